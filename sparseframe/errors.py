@@ -1,0 +1,63 @@
+"""The errors that sparseframe raises, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class SparseframeError(Exception):
+    """The base of every error that sparseframe raises on purpose."""
+
+
+class ConfigError(SparseframeError, ValueError):
+    """An argument, a pipeline file or a data file is wrong."""
+
+
+class PatternError(ConfigError):
+    """A sparsity pattern is impossible, or does not go with an algorithm, a checker or a layout."""
+
+
+class TensorError(SparseframeError, ValueError):
+    """A tensor has values, a shape or a dtype that cannot be used."""
+
+
+class PluginError(SparseframeError):
+    """A plugin is broken, or a name is unknown or offered twice."""
+
+
+class CheckpointError(SparseframeError):
+    """A checkpoint cannot be written or read."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin is broken and was left out."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or else lists the first few."""
+    known = list(dict.fromkeys(choices))
+    if near := difflib.get_close_matches(word[:200], known, n=1):
+        return f'Did you mean "{near[0]}"?'
+    return f"The choices are {some(known, 8)}." if known else "There is none to choose from."
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    every = list(names)
+    return ", ".join(every[:limit]) + (f" and {len(every) - limit} more" if len(every) > limit else "")
+
+
+def describe(error: BaseException) -> str:
+    """One line about an error from other code."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:400]}".removesuffix(": ")
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Put `where` (a file, a key or a layer) in front of the message of any of our errors."""
+    try:
+        yield
+    except SparseframeError as error:
+        error.args = (f"{where}: {error}",)
+        raise

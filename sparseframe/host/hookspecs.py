@@ -1,0 +1,65 @@
+"""The hooks. They only register: each takes no argument and yields specs, once, when its plugin is loaded."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from sparseframe.host.specs import (
+    ActivationStrategy,
+    Checker,
+    LayoutHandler,
+    MaskAlgorithm,
+    Pruner,
+    QuantizationRewrite,
+    Spec,
+)
+
+PROJECT = "sparseframe"
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+@_hookspec
+def sparseframe_mask_algorithms() -> Iterable[MaskAlgorithm]:
+    """Yield ways to turn scores into a mask."""
+    return ()
+
+
+@_hookspec
+def sparseframe_checkers() -> Iterable[Checker]:
+    """Yield tests of whether a tensor has a pattern."""
+    return ()
+
+
+@_hookspec
+def sparseframe_pruners() -> Iterable[Pruner]:
+    """Yield ways to score, and perhaps adjust, a layer's weights."""
+    return ()
+
+
+@_hookspec
+def sparseframe_layout_handlers() -> Iterable[LayoutHandler]:
+    """Yield ways to hold a sparse weight in memory and multiply by it."""
+    return ()
+
+
+@_hookspec
+def sparseframe_activation_sparsifiers() -> Iterable[ActivationStrategy]:
+    """Yield ways to make a layer's inputs sparse."""
+    return ()
+
+
+@_hookspec
+def sparseframe_quantization_rewrites() -> Iterable[QuantizationRewrite]:
+    """Yield rewrites of a model to low precision."""
+    return ()
+
+
+YIELDS: dict[str, type[Spec]] = {
+    "sparseframe_mask_algorithms": MaskAlgorithm,
+    "sparseframe_checkers": Checker,
+    "sparseframe_pruners": Pruner,
+    "sparseframe_layout_handlers": LayoutHandler,
+    "sparseframe_activation_sparsifiers": ActivationStrategy,
+    "sparseframe_quantization_rewrites": QuantizationRewrite,
+}

@@ -1,0 +1,124 @@
+"""The records that plugins yield from their hooks."""
+
+import functools
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import attrs
+from attrs.validators import deep_iterable, instance_of, matches_re
+
+from sparseframe.errors import ConfigError, PluginError, describe
+from sparseframe.records import build
+
+
+@attrs.frozen(kw_only=True)
+class Spec:
+    """What every spec has.
+
+    `target` is a callable, or "module:name" to import it on first use. `options` is an attrs class; its fields are
+    checked and passed to the target as keyword arguments.
+    """
+
+    kind: ClassVar[str]
+    name: str = attrs.field(validator=matches_re(r"[a-z0-9][a-z0-9_]*"))
+    summary: str = attrs.field(validator=instance_of(str))
+    target: Callable[..., Any] | str = attrs.field()
+    options: type | None = attrs.field(default=None)
+
+    @target.validator
+    def _check_target(self, _: object, target: object) -> None:
+        if not callable(target) and not (isinstance(target, str) and re.fullmatch(r"[\w.]+:[\w.]+", target)):
+            raise PluginError(f'the target of "{self.name}" must be a callable or "module:name", not {target!r}')
+
+    @options.validator
+    def _check_options(self, _: object, options: Any) -> None:
+        if options is not None and not attrs.has(options):
+            raise PluginError(f'the options of "{self.name}" must be an attrs class, not {options!r}')
+
+    def read_options(self, given: Mapping[str, Any] | None, path: str = "options") -> dict[str, Any]:
+        """The target's keyword arguments: `given`, checked, with the defaults filled in."""
+        if self.options is not None:
+            return attrs.asdict(build(self.options, given or {}, path), recurse=False)
+        if given:
+            raise ConfigError(f'{path}: the {self.kind} "{self.name}" takes no options')
+        return {}
+
+    def bind(self, given: Mapping[str, Any] | None = None, path: str = "options") -> Callable[..., Any]:
+        """The target, imported if need be, with its options applied."""
+        options = self.read_options(given, path)
+        try:
+            target = pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
+            return functools.partial(target, **options)
+        except Exception as error:
+            raise PluginError(
+                f'the {self.kind} "{self.name}" cannot load {self.target}: {describe(error)}'
+            ) from error
+
+
+def _pattern_kinds(kinds: Any) -> tuple[str, ...]:
+    return (kinds,) if isinstance(kinds, str) else tuple(kinds)
+
+
+@attrs.frozen(kw_only=True)
+class PatternSpec(Spec):
+    """A spec that works for some kinds of pattern only: "n:m", "unstructured"."""
+
+    patterns: tuple[str, ...] = attrs.field(
+        default=("n:m",), converter=_pattern_kinds, validator=deep_iterable(instance_of(str))
+    )
+
+
+@attrs.frozen(kw_only=True)
+class MaskAlgorithm(PatternSpec):
+    """`target(scores, pattern)` returns a bool mask of the scores' shape, in which True is kept.
+
+    The scores are a 2-D float tensor without NaN; higher is better, and groups run along the last axis. Every mask
+    must pass the checker that is named by `checker`.
+    """
+
+    kind: ClassVar[str] = "mask algorithm"
+    checker: str = attrs.field(validator=instance_of(str))
+
+
+@attrs.frozen(kw_only=True)
+class Checker(PatternSpec):
+    """`target(kept, pattern)` returns None, or a sentence about the first violation.
+
+    `kept` is a 2-D bool tensor that marks the non-zeros, with groups along the last axis.
+    """
+
+    kind: ClassVar[str] = "checker"
+
+
+@attrs.frozen(kw_only=True)
+class Pruner(Spec):
+    """`target(weight, statistics, pattern, select)` returns `(weight, mask)`, both of shape (outputs, inputs).
+
+    `select(scores, pattern)` is the mask algorithm. `statistics` is None when there is no calibration data. The
+    given weight must not be changed: return it as it is, or a new tensor. The host applies the mask.
+    """
+
+    kind: ClassVar[str] = "pruner"
+
+
+@attrs.frozen(kw_only=True)
+class LayoutHandler(Spec):
+    """`target()` returns a `sparseframe.Layout`, which packs a sparse weight and multiplies by it."""
+
+    kind: ClassVar[str] = "layout"
+
+
+@attrs.frozen(kw_only=True)
+class ActivationStrategy(Spec):
+    """A way to choose which of a layer's inputs become zero. It is registered and listed; no verb calls it."""
+
+    kind: ClassVar[str] = "activation sparsifier"
+
+
+@attrs.frozen(kw_only=True)
+class QuantizationRewrite(Spec):
+    """A rewrite of a model to low-precision operators. It is registered and listed; no verb calls it."""
+
+    kind: ClassVar[str] = "quantization rewrite"
