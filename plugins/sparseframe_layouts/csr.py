@@ -1,0 +1,122 @@
+"""Compressed sparse rows, cut up for the cache and for vector lanes.
+
+The weight is cut into cells of `WINDOW` outputs by `PANEL` inputs, so that one byte can name either. Within a cell
+the rows are sorted by length and taken `SLICE` at a time. A slice stores the first entry of each of its rows, then
+the second of each, and so on, with short rows padded. Neighbours in that order are nearly equal in length, so the
+padding is a few percent, and every loop serves a whole slice.
+
+| index   | holds                                                              |
+|---------|--------------------------------------------------------------------|
+| cells   | where each cell's slices start; cells go panel by panel            |
+| starts  | where each slice's values start                                    |
+| targets | for each row of each slice, its output within the window           |
+| columns | for each value, its input within the panel, or `PADDING`           |
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import sparseframe as sf
+from sparseframe_layouts.schedule import Product, Work
+
+SLICE = 8
+WINDOW = 128
+PANEL = 192  # times a tile of 32 rows is 24 KiB, which stays in the L1 cache
+PADDING = 255  # the kernel keeps this input at zero
+
+_CYCLES = {1: 0.95, 2: 1.1, 4: 1.4, 8: 1.5, 16: 2.1, 32: 3.3, 64: 6.0}
+_INDICES = {"cells": torch.int64, "starts": torch.int64, "targets": torch.uint8, "columns": torch.uint8}
+
+
+class CsrLayout(sf.Layout):
+    """Any pattern, at a little over five bytes for each non-zero."""
+
+    def pack(self, weight: Tensor) -> sf.PackedWeight:
+        (rows, columns), device = weight.indices(), weight.device
+        windows, panels = _grid(weight.shape)
+        panel = columns // PANEL
+        runs = rows * panels + panel  # a run is one row within one panel; the entries come sorted by it
+        lengths = torch.bincount(runs, minlength=windows * WINDOW * panels)
+        by_cell = lengths.view(-1, panels).T.reshape(-1, WINDOW)
+        sorted_lengths, order = by_cell.sort(dim=1, descending=True, stable=True)
+        sizes = sorted_lengths[:, ::SLICE] * SLICE
+        used, starts = sizes > 0, _starts(sizes.flatten())
+
+        first_slots = (starts[:-1, None] + torch.arange(SLICE, device=device)).view_as(order)
+        first_slots = torch.empty_like(order).scatter_(1, order, first_slots).view(panels, -1).T.flatten()
+        slots = (first_slots - _starts(lengths)[:-1] * SLICE)[runs] + torch.arange(len(runs), device=device) * SLICE
+        values = weight.values().new_zeros(int(starts[-1])).scatter_(0, slots, weight.values())
+        local = torch.full_like(values, PADDING, dtype=torch.uint8).scatter_(0, slots, (columns - panel * PANEL).byte())
+        indices = {
+            "cells": _starts(used.sum(1)),
+            "starts": _starts(sizes[used]),
+            "targets": order.view(len(order), -1, SLICE)[used].flatten().byte(),
+            "columns": local,
+        }
+        return sf.PackedWeight(shape=weight.shape, values=values, indices=indices)
+
+    def unpack(self, packed: sf.PackedWeight) -> tuple[Tensor, Tensor]:
+        cells, starts, targets, local = (packed.indices[name] for name in _INDICES)
+        windows = _grid(packed.shape)[0]
+        cell, slice_of_step = torch.repeat_interleave(cells.diff()), torch.repeat_interleave(starts.diff() // SLICE)
+        rows = ((cell % windows * WINDOW)[:, None] + targets.view(-1, SLICE))[slice_of_step]
+        columns = ((cell // windows * PANEL)[slice_of_step, None] + local.view(-1, SLICE)).flatten()
+        return rows.flatten(), columns.masked_fill_(local == PADDING, packed.shape[1])
+
+    def check(self, packed: sf.PackedWeight) -> None:
+        cells, starts, targets, local = packed.vectors(_INDICES)
+        windows, panels = _grid(packed.shape)
+        if len(local) != len(packed.values) or len(targets) % SLICE:
+            raise sf.TensorError(f"{len(packed.values)} values do not go with {len(local)} columns, {len(targets)} targets")
+        _check_starts("cells", cells, windows * panels, len(targets) // SLICE, step=1)
+        _check_starts("starts", starts, len(targets) // SLICE, len(local), step=SLICE)
+        if (targets >= WINDOW).any():
+            raise sf.TensorError("an index in targets is out of range")
+        last_panel = local[int(starts[cells[-1 - windows]]) :]
+        for part, width in (local, PANEL), (last_panel, packed.shape[1] - (panels - 1) * PANEL):
+            if ((part >= width) & (part != PADDING)).any():
+                raise sf.TensorError("an index in columns is out of range")
+
+    def cost(self, packed: sf.PackedWeight, rows: int) -> float:
+        work = _work(packed)
+        return work.cost(work.passes(rows, tallest=32))
+
+    def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        from sparseframe.kernels import LANES, thread_count
+        from sparseframe_layouts.csr_kernel import multiply, scratch_floats
+
+        cells, starts, targets, columns = (packed.indices[name] for name in _INDICES)
+        return Product(
+            work=_work(packed),
+            tallest=4 * LANES,
+            unit=WINDOW,
+            launcher=lambda height: multiply(height).launch,
+            scratch_floats=scratch_floats,
+            thread_count=thread_count,
+            # No byte can point outside a tile, so with its own copy of the offsets the kernel is safe even from
+            # writes that torch does not count, such as through NumPy.
+            indices=(cells.clone(), starts.clone(), targets, columns),
+        )
+
+
+def _grid(shape: tuple[int, ...]) -> tuple[int, int]:
+    return -(-shape[0] // WINDOW), -(-shape[1] // PANEL)
+
+
+def _starts(sizes: Tensor) -> Tensor:
+    return pad(sizes.cumsum(0), (1, 0))
+
+
+def _check_starts(name: str, starts: Tensor, count: int, end: int, step: int) -> None:
+    fits = len(starts) == count + 1 and starts[0] == 0 and starts[-1] == end
+    if not fits or (starts[1:] < starts[:-1]).any() or (starts % step).any():
+        raise sf.TensorError(f"{name} must be {count + 1} multiples of {step} that go from 0 to {end} and never fall")
+
+
+def _work(packed: sf.PackedWeight) -> Work:
+    # Each row of a slice ends with an addition to the output, which costs about as much as two entries.
+    stored = len(packed.values) + 2 * len(packed.indices["targets"])
+    return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=stored, cycles=_CYCLES)

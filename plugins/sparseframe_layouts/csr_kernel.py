@@ -1,0 +1,81 @@
+"""The product with a CSR weight. One body serves every row count: the fewer the rows, the more outputs at once."""
+
+import functools
+
+from sparseframe.kernels import (
+    LANES,
+    Bytes,
+    Floats,
+    Kernel,
+    Offsets,
+    advance,
+    fma,
+    gather,
+    load,
+    prefetch,
+    scatter_add,
+    spread,
+    store,
+    zeros,
+)
+from sparseframe_layouts.csr import PADDING, PANEL, SLICE, WINDOW
+from sparseframe_layouts.tiles import clear, locate, transpose
+
+_BYTE_RANGE = 256
+_READ_AHEAD = 512  # values
+
+
+def scratch_floats(height: int, span: int) -> int:
+    """A tile of inputs and one of outputs, each with room for whatever a byte can name."""
+    return (_BYTE_RANGE + span + _BYTE_RANGE) * height
+
+
+@functools.cache
+def multiply(height: int) -> Kernel:
+    """The kernel for tiles of `height` rows."""
+    together = min(SLICE, 8 * LANES // height)  # eight accumulators hide the latency of the multiply-add
+    width = together * height
+
+    def csr_product(
+        task: int,
+        scratch: Floats,
+        x: Floats,
+        y: Floats,
+        values: Floats,
+        bias: Floats,
+        rows: int,
+        span: int,
+        inputs: int,
+        outputs: int,
+        cells: Offsets,
+        starts: Offsets,
+        targets: Bytes,
+        columns: Bytes,
+    ) -> None:
+        top, live, first, count = locate(task, rows, height, outputs, span)
+        x_tile, y_tile = scratch, advance(scratch, _BYTE_RANGE * height)
+        windows = (outputs + WINDOW - 1) // WINDOW
+        if live < height:
+            clear(x_tile, PANEL * height)  # idle lanes must not hold denormals, which are slow
+        store(x_tile, PADDING * height, zeros(height))
+        for o in range(count):
+            store(y_tile, o * height, spread(load(bias, first + o, 1), height))
+
+        for left in range(0, inputs, PANEL):
+            transpose(advance(x, top * inputs + left), inputs, x_tile, height, live, min(PANEL, inputs - left))
+            for o in range(0, count, WINDOW):
+                cell = left // PANEL * windows + (first + o) // WINDOW
+                for s in range(cells[cell], cells[cell + 1]):
+                    for lane in range(0, SLICE, together):
+                        sums, at, end = zeros(width), starts[s] + lane, starts[s + 1]
+                        while at < end:
+                            if together == SLICE:
+                                prefetch(values, at + _READ_AHEAD)
+                            weights = spread(load(values, at, together), height)
+                            sums = fma(weights, gather(x_tile, advance(columns, at), together, height), sums)
+                            at += SLICE
+                        scatter_add(advance(y_tile, o * height), advance(targets, s * SLICE + lane), sums, height)
+
+        transpose(y_tile, height, advance(y, top * outputs + first), outputs, count, live)
+
+    return Kernel(csr_product)

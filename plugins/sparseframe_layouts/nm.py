@@ -1,0 +1,155 @@
+"""Packed N:M: exactly N values for every M inputs, and each one's position within its group in a few bits.
+
+Outputs are taken `BLOCK` at a time and lie side by side, one to a vector lane. A 32-bit word holds the positions of
+as many whole groups of one output as fit. Both axes are padded with zeros to whole blocks and words.
+
+| tensor    | order                                  |
+|-----------|----------------------------------------|
+| values    | block, word, group, slot (N), output   |
+| positions | block, word, output                    |
+| pattern   | N, M                                   |
+"""
+
+import functools
+from collections.abc import Callable
+
+import attrs
+import torch
+from torch import Tensor
+
+import sparseframe as sf
+from sparseframe_layouts.schedule import Product, Work
+
+BLOCK = 16
+GROUP_SIZES = (4, 8, 16)
+TALLEST_PICKING_TILE = 8
+
+_TILE_CYCLES = {16: 2.2, 32: 3.2, 64: 5.2, 128: 10.0}
+_PICKING_CYCLES = {
+    4: {1: 0.3, 2: 0.48, 4: 0.78, 8: 1.45},
+    8: {1: 0.3, 2: 0.55, 4: 1.1, 8: 2.1},
+    16: {1: 0.6, 2: 1.1, 4: 2.2, 8: 4.4},
+}
+_INDICES = {"positions": torch.int32, "pattern": torch.int32}
+
+
+@attrs.frozen
+class Geometry:
+    """How one N:M pattern fills a word of positions."""
+
+    n: int
+    m: int
+
+    @property
+    def bits(self) -> int:
+        """Bits in one position."""
+        return self.m.bit_length() - 1
+
+    @property
+    def groups(self) -> int:
+        """Groups in one word; at most as many as span 64 inputs, which is what the tallest tile can cache."""
+        return min(32 // (self.n * self.bits), 64 // self.m)
+
+    @property
+    def allowed(self) -> bool:
+        return self.m in GROUP_SIZES and 0 < self.n < self.m and self.groups > 0
+
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The blocks and words that cover a weight."""
+        return -(-shape[0] // BLOCK), -(-shape[1] // (self.groups * self.m))
+
+    def shifts(self, device: torch.device) -> Tensor:
+        """Where each position of a word starts, as a column."""
+        return torch.arange(self.groups * self.n, dtype=torch.int32, device=device)[:, None] * self.bits
+
+
+class NmLayout(sf.Layout):
+    """N:M with M of 4, 8 or 16 and N up to 8. The pattern is read from the weight; 2:4 takes 53% of dense."""
+
+    def pack(self, weight: Tensor) -> sf.PackedWeight:
+        geometry = _tightest(weight)
+        n, m, (blocks, words) = geometry.n, geometry.m, geometry.grid(weight.shape)
+        rows, columns = weight.indices()
+        groups, within = rows * (words * geometry.groups) + (columns >> geometry.bits), columns & (m - 1)
+        slots = torch.zeros_like(groups)  # entries come sorted, so those of one group are neighbours
+        for back in range(1, n):
+            slots[back:] += groups[back:] == groups[:-back]
+        places = groups * n + slots
+
+        size = blocks * BLOCK * words * geometry.groups * n
+        values = weight.values().new_zeros(size).scatter_(0, places, weight.values())
+        positions = torch.full_like(values, -1, dtype=torch.int32).scatter_(0, places, within.int())
+        _fill_short_groups(positions.view(-1, n), m)
+        values, positions = (t.view(blocks, BLOCK, words, -1).permute(0, 2, 3, 1) for t in (values, positions))
+        indices = {
+            "positions": (positions << geometry.shifts(weight.device)).sum(2, dtype=torch.int32).flatten(),
+            "pattern": torch.tensor([n, m], dtype=torch.int32, device=weight.device),
+        }
+        return sf.PackedWeight(shape=weight.shape, values=values.contiguous().flatten(), indices=indices)
+
+    def unpack(self, packed: sf.PackedWeight) -> tuple[Tensor, Tensor]:
+        geometry, device = _geometry(packed), packed.values.device
+        blocks, words = geometry.grid(packed.shape)
+        fields = packed.indices["positions"].view(blocks, words, 1, BLOCK) >> geometry.shifts(device)
+        groups = torch.arange(words * geometry.groups * geometry.n, device=device).view(words, -1, 1) // geometry.n
+        columns = groups * geometry.m + (fields & (geometry.m - 1))
+        rows = torch.arange(blocks * BLOCK, device=device).view(blocks, 1, 1, BLOCK)
+        return rows.expand_as(columns).flatten(), columns.flatten()
+
+    def check(self, packed: sf.PackedWeight) -> None:
+        positions, pattern = packed.vectors(_INDICES)
+        if len(pattern) != 2 or not (geometry := _geometry(packed)).allowed:
+            raise sf.TensorError(f"the nm layout cannot hold the pattern {pattern[:8].tolist()}")
+        blocks, words = geometry.grid(packed.shape)
+        needed = blocks * words * BLOCK * geometry.groups * geometry.n, blocks * words * BLOCK
+        if (found := (len(packed.values), len(positions))) != needed:
+            raise sf.TensorError(f"the counts of values and positions must be {needed}, not {found}")
+
+    def cost(self, packed: sf.PackedWeight, rows: int) -> float:
+        work = _work(packed)
+        return work.cost(work.passes(rows, tallest=64))
+
+    def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        from sparseframe.kernels import LANES, thread_count
+        from sparseframe_layouts.nm_kernels import multiply, scratch_floats
+
+        geometry = _geometry(packed)
+        return Product(
+            work=_work(packed),
+            tallest=8 * LANES,
+            unit=BLOCK,
+            launcher=lambda height: multiply(geometry, height).launch,
+            scratch_floats=functools.partial(scratch_floats, packed.shape[1]),
+            thread_count=thread_count,
+            indices=(packed.indices["positions"],),
+        )
+
+
+def _geometry(packed: sf.PackedWeight) -> Geometry:
+    return Geometry(*packed.indices["pattern"].tolist())
+
+
+def _tightest(weight: Tensor) -> Geometry:
+    """The pattern that stores the fewest values; among equals, the one with the smallest groups."""
+    (rows, columns), (outputs, inputs) = weight.indices(), weight.shape
+    quads = -(-inputs // 16) * 4
+    counts = torch.bincount(rows * quads + (columns >> 2), minlength=outputs * quads)
+    fitting = [Geometry(max(1, int(counts.view(-1, m // 4).sum(1).max())), m) for m in GROUP_SIZES]
+    if not any(geometry.allowed for geometry in fitting):
+        found = ", ".join(f"{geometry.n}:{geometry.m}" for geometry in fitting)
+        raise sf.PatternError(f"the nm layout holds at most 3:4, 7:8 or 8:16, and this weight's fullest groups are {found}")
+    return min((geometry for geometry in fitting if geometry.allowed), key=lambda geometry: geometry.n / geometry.m)
+
+
+def _fill_short_groups(positions: Tensor, m: int) -> None:
+    """Give the empty slots (-1) of each group its lowest free positions, so that no place is stored twice."""
+    short = (positions[:, -1] < 0).nonzero().flatten()
+    partial = positions[short].long()
+    taken = partial.new_zeros(len(short), m + 1, dtype=torch.uint8).scatter_(1, partial % (m + 1), 1)[:, :m]
+    rank = ((partial < 0).cumsum(1) - 1).clamp(min=0)
+    positions[short] = partial.where(partial >= 0, taken.argsort(dim=1, stable=True).gather(1, rank)).int()
+
+
+def _work(packed: sf.PackedWeight) -> Work:
+    cycles = _PICKING_CYCLES[_geometry(packed).m] | _TILE_CYCLES
+    return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=len(packed.values), cycles=cycles)

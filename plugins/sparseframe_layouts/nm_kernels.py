@@ -1,0 +1,141 @@
+"""The product with a packed N:M weight: outputs in the vector lanes for a few rows, rows in the lanes for many."""
+
+import functools
+
+from sparseframe.kernels import (
+    LANES,
+    Floats,
+    Kernel,
+    Words,
+    add,
+    advance,
+    fma,
+    gather_fields,
+    load,
+    pick,
+    prefetch,
+    repeat,
+    shift_right,
+    spread,
+    store,
+    zeros,
+)
+from sparseframe_layouts.nm import BLOCK, TALLEST_PICKING_TILE, Geometry
+from sparseframe_layouts.tiles import clear, locate, transpose
+
+_INPUT_TILE_FLOATS = 6 * 1024 if LANES < 16 else 8 * 1024  # stays in the L1 cache
+_LONGEST_WORD = 64  # inputs
+_READ_AHEAD = 128  # values
+
+
+def scratch_floats(inputs: int, height: int, span: int) -> int:
+    """Room for a tile of inputs and one of outputs."""
+    if height <= TALLEST_PICKING_TILE:
+        return (BLOCK + inputs + _LONGEST_WORD) * height
+    return _INPUT_TILE_FLOATS + span * height
+
+
+@functools.cache
+def multiply(geometry: Geometry, height: int) -> Kernel:
+    """The kernel for tiles of `height` rows."""
+    build = _picking if height <= TALLEST_PICKING_TILE else _tiled
+    return build(geometry.n, geometry.m, geometry.bits, geometry.groups, height)
+
+
+def _picking(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
+    """Each lane is an output, and picks its input from the group with a permute. The weight is read once, in order."""
+    together = min(BLOCK, 8 * LANES // height)
+    width, reach = together * height, groups * m
+
+    def nm_picking_product(
+        task: int,
+        scratch: Floats,
+        x: Floats,
+        y: Floats,
+        values: Floats,
+        bias: Floats,
+        rows: int,
+        span: int,
+        inputs: int,
+        outputs: int,
+        positions: Words,
+    ) -> None:
+        top, live, first, count = locate(task, rows, height, outputs, span)
+        words, whole = (inputs + reach - 1) // reach, inputs // m * m
+        y_tile, x_tile = scratch, advance(scratch, BLOCK * height)  # x_tile[group][row][position]
+        written = whole if live == height else 0
+        clear(advance(x_tile, written * height), (words * reach - written) * height)
+        for r in range(live):
+            row = advance(x, (top + r) * inputs)
+            for k in range(0, whole, m):
+                store(x_tile, k * height + r * m, load(row, k, m))
+            for k in range(whole, inputs):
+                x_tile[whole * height + r * m + k - whole] = row[k]
+
+        for o in range(first, first + count, together):
+            block, lane = divmod(o, BLOCK)
+            sums = spare = zeros(width)
+            for word in range(words):
+                at = (block * words + word) * BLOCK
+                where, weights = load(positions, at + lane, together), advance(values, at * groups * n + lane)
+                for slot in range(groups * n):
+                    if height == 1:
+                        prefetch(weights, slot * BLOCK + _READ_AHEAD)
+                    picked = pick(advance(x_tile, (word * groups + slot // n) * m * height), where, height, m)
+                    sums = fma(repeat(load(weights, slot * BLOCK, together), height), picked, sums)
+                    where = shift_right(where, bits)
+                    if width <= 4 * LANES:
+                        sums, spare = spare, sums  # two chains of multiply-adds, while there are registers for them
+            store(y_tile, 0, add(sums, spare))
+            for r in range(live):
+                for k in range(min(together, outputs - o)):
+                    y[(top + r) * outputs + o + k] = y_tile[r * together + k] + bias[o + k]
+
+    return Kernel(nm_picking_product)
+
+
+def _tiled(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
+    """Each lane is a row, and each stored value is multiplied into all of them."""
+    together = 8 * LANES // height  # eight accumulators hide the latency of the multiply-add
+    width, reach = together * height, groups * m
+    panel = _INPUT_TILE_FLOATS // (reach * height)  # in words
+
+    def nm_tiled_product(
+        task: int,
+        scratch: Floats,
+        x: Floats,
+        y: Floats,
+        values: Floats,
+        bias: Floats,
+        rows: int,
+        span: int,
+        inputs: int,
+        outputs: int,
+        positions: Words,
+    ) -> None:
+        top, live, first, count = locate(task, rows, height, outputs, span)
+        words = (inputs + reach - 1) // reach
+        x_tile, y_tile = scratch, advance(scratch, _INPUT_TILE_FLOATS)
+        for o in range(count):
+            store(y_tile, o * height, spread(load(bias, first + o, 1), height))
+
+        for start in range(0, words, panel):
+            length = min(panel * reach, inputs - start * reach)
+            if live < height or length % reach:
+                clear(x_tile, _INPUT_TILE_FLOATS)  # padding multiplies these, and idle lanes must not hold denormals
+            transpose(advance(x, top * inputs + start * reach), inputs, x_tile, height, live, length)
+            for o in range(0, count, together):
+                block, lane = divmod(first + o, BLOCK)
+                sums = load(y_tile, o * height, width)
+                for word in range(start, min(start + panel, words)):
+                    at = (block * words + word) * BLOCK
+                    where, weights = advance(positions, at + lane), advance(values, at * groups * n + lane)
+                    for slot in range(groups * n):
+                        group = advance(x_tile, ((word - start) * groups + slot // n) * m * height)
+                        picked = gather_fields(group, where, slot * bits, bits, together, height)
+                        sums = fma(spread(load(weights, slot * BLOCK, together), height), picked, sums)
+                store(y_tile, o * height, sums)
+
+        transpose(y_tile, height, advance(y, top * outputs + first), outputs, count, live)
+
+    return Kernel(nm_tiled_product)

@@ -1,0 +1,128 @@
+"""Runs a kernel's tasks on torch's own threads.
+
+Numba's parallel mode is not used: it starts a second OpenMP runtime, which kills forked workers and overwrites
+torch's thread count.
+"""
+
+import ctypes
+import functools
+import inspect
+import os
+import threading
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+
+from sparseframe.kernels.compiler import Offsets, compile_kernel
+from sparseframe.kernels.vectors import advance, operation
+
+# A job is an array of int64: these fields, then the kernel's own arguments.
+_NEXT_TASK, _NEXT_WORKER, _TASKS, _FUNCTION, _SCRATCH, _SCRATCH_BYTES, _ARGUMENTS = range(7)
+
+
+class Kernel:
+    """A compiled `body(task, scratch, ...)`, to be run once for each task number.
+
+    `scratch` is float memory that belongs to the running thread, aligned to a cache line and not cleared. The other
+    parameters are annotated as `compile_kernel` says.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        self._compiled = compile_kernel(body)
+        self._worker = _compile_worker(len(inspect.signature(body).parameters) - 2)
+        self._function, self._work_address = self._compiled.address, self._worker.address
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._work_address)
+
+    def launch(self, tasks: int, threads: int, scratch_floats: int, arguments: tuple[int, ...]) -> None:
+        """Run tasks 0 to `tasks - 1` on at most `threads` threads. Pointers are passed as addresses."""
+        share = (scratch_floats * 4 + 127) & -128
+        if _local.capacity < share * threads:
+            _local.grow(share * threads)
+        job = array("q", (0, 0, tasks, self._function, _local.address, share, *arguments))
+        address = job.buffer_info()[0]
+        if threads == 1 or tasks == 1:
+            self._work(address)
+        elif _gomp_parallel:
+            _gomp_parallel(self._work_address, address, threads, 0)
+        else:
+            self._work_in_pool(job, threads)
+
+    def _work_in_pool(self, job: "array[int]", threads: int) -> None:
+        def work(job: "array[int]" = job, memory: object = _local.memory) -> None:  # keeps both alive on Ctrl-C
+            self._work(job.buffer_info()[0])
+
+        helpers = [_pool().submit(work) for _ in range(threads - 1)]
+        try:
+            work()
+        finally:
+            wait(helpers)
+
+
+def thread_count() -> int:
+    """The threads that a kernel may use: torch's count, or one in a forked child, where OpenMP would hang."""
+    return 1 if _forked else torch.get_num_threads()
+
+
+class _Scratch(threading.local):
+    memory: torch.Tensor | None = None
+    address = capacity = 0
+
+    def grow(self, capacity: int) -> None:
+        self.memory = torch.empty(capacity, dtype=torch.uint8, device="cpu")
+        self.address, self.capacity = self.memory.data_ptr(), capacity
+
+
+@operation(lambda counter: types.int64)
+def _take_number(builder: Any, counter: Any) -> Any:
+    return builder.atomic_rmw("add", counter, counter.type.pointee(1), "monotonic")
+
+
+@operation(lambda *_: types.void)
+def _call_body(builder: Any, function: Any, task: Any, scratch: Any, arguments: Any, count: int) -> None:
+    # Addresses and 64-bit integers are passed alike in every 64-bit calling convention.
+    values = [task, scratch, *(builder.load(builder.gep(arguments, [task.type(k)])) for k in range(count))]
+    kind = ir.FunctionType(ir.VoidType(), [task.type] * len(values))
+    builder.call(builder.inttoptr(function, kind.as_pointer()), values)
+
+
+@functools.cache
+def _compile_worker(argument_count: int) -> Any:
+    def work(job: Offsets) -> None:
+        scratch = job[_SCRATCH] + _take_number(advance(job, _NEXT_WORKER)) * job[_SCRATCH_BYTES]
+        while True:
+            task = _take_number(advance(job, _NEXT_TASK))
+            if task >= job[_TASKS]:
+                break
+            _call_body(job[_FUNCTION], task, scratch, advance(job, _ARGUMENTS), argument_count)
+
+    return compile_kernel(work)
+
+
+def _find_gomp_parallel() -> Callable[[int, int, int, int], None] | None:
+    """The entry to the OpenMP runtime that torch has loaded, if that one speaks GNU's interface."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if function is not None:
+        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return function
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="sparseframe")
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+_local = _Scratch()
+_gomp_parallel = _find_gomp_parallel()
+_forked = False
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,77 @@
+"""How each kind of layer is seen as a matrix of (outputs, inputs), and where its mask lives."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MASK = "weight_mask"
+"""The name of a pruned layer's mask: a bool buffer of the weight's shape that is left out of `state_dict`."""
+
+
+def linear_types() -> tuple[type[nn.Module], ...]:
+    """The layer types that can be pruned. A model can hold a Conv1D only if transformers has been imported."""
+    module = sys.modules.get("transformers.pytorch_utils")
+    return (nn.Linear,) if module is None else (nn.Linear, module.Conv1D)
+
+
+def is_linear(module: object) -> bool:
+    return isinstance(module, linear_types())
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether calling the module computes the linear product and nothing else, so that another layer can stand in."""
+    own_forward = "forward" not in vars(module) and any(type(module).forward is t.forward for t in linear_types())
+    return is_linear(module) and own_forward
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether the layer stores its weight as (inputs, outputs)."""
+    return not isinstance(layer, nn.Linear)
+
+
+def oriented(layer: nn.Module, tensor: Tensor) -> Tensor:
+    """Turn a tensor of the weight's shape into (outputs, inputs), or back. The result is a view."""
+    return tensor.T if is_transposed(layer) else tensor
+
+
+def matrix(layer: Any) -> Tensor:
+    """The weight as (outputs, inputs)."""
+    return oriented(layer, layer.weight)
+
+
+def empty_linear(inputs: int, outputs: int, *, transposed: bool) -> Any:
+    """A layer whose parameters are still to be set."""
+    if transposed:
+        from transformers.pytorch_utils import Conv1D
+    with torch.device("meta"):
+        return Conv1D(outputs, inputs) if transposed else nn.Linear(inputs, outputs)
+
+
+def mask_of(module: nn.Module) -> Tensor | None:
+    """The mask that `prune` left on the module, if any."""
+    return module._buffers.get(MASK) if MASK in module._non_persistent_buffers_set else None
+
+
+def set_mask(module: nn.Module, mask: Tensor) -> None:
+    module.register_buffer(MASK, mask, persistent=False)
+
+
+def holders(model: nn.Module) -> dict[int, dict[nn.Module, str]]:
+    """For the id of each parameter, the modules that hold it and their names. Several mean that it is tied."""
+    found: dict[int, dict[nn.Module, str]] = defaultdict(dict)
+    for name, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            found[id(parameter)][module] = name
+    return found
+
+
+def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """Swap modules wherever they stand in `model`, also where one stands under several names."""
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in replacements:
+                parent._modules[name] = replacements[child]

@@ -1,0 +1,67 @@
+"""Chooses a layout for a weight, by estimated speed against the fastest dense product."""
+
+import statistics
+import warnings
+from collections.abc import Sequence
+
+import attrs
+from torch import Tensor
+
+from sparseframe.errors import PatternError, PluginError, PluginWarning
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import LayoutHandler
+from sparseframe.sparse.layout import PackedWeight
+from sparseframe.sparse.operators import find_layout
+
+ANY_ROWS = (1, 2, 3, 5, 9, 17, 64, 512)
+"""Stands for every row count: one row, the counts just past a tile's height, and many."""
+
+BREAK_EVEN = 0.95
+
+# Cycles of one AVX2 core, fitted to `benchmarks/sweep.py`.
+_SPARSE_CALL = 24_000
+_DENSE_CALL = 28_000
+_DENSE_READ = 0.2  # for each weight, from the cache
+_DENSE_MULTIPLY = 0.068  # for each weight and row
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Packing:
+    """A weight in one layout, with its estimated speed over dense at some row counts."""
+
+    layout: str
+    packed: PackedWeight
+    speedups: dict[int, float]
+
+    @property
+    def loses(self) -> bool:
+        return min(self.speedups.values()) < BREAK_EVEN
+
+
+def choose(weight: Tensor, layout: str | None, rows: Sequence[int] = ANY_ROWS) -> Packing:
+    """Pack a COO matrix in `layout`, or else in the layout that is fastest over `rows`, favouring any that never loses."""
+    registry = default_registry()
+    if layout is not None:
+        return _pack(weight, registry.full_name(LayoutHandler, layout), rows)
+    packings, refusals = [], []
+    for name in registry.offers(LayoutHandler):
+        try:
+            packings.append(_pack(weight, name, rows))
+        except PatternError as error:
+            refusals.append(str(error))
+        except PluginError as error:
+            warnings.warn(str(error), PluginWarning, stacklevel=1)
+    if not packings:
+        raise PluginError(f"no installed layout can hold this weight. {' '.join(refusals)}")
+    return max(packings, key=lambda p: (not p.loses, statistics.geometric_mean(s + 1e-9 for s in p.speedups.values())))
+
+
+def _pack(weight: Tensor, name: str, rows: Sequence[int]) -> Packing:
+    layout = find_layout(name)
+    packed = layout.pack(weight)
+    speedups = {
+        count: (_DENSE_CALL + weight.numel() * (_DENSE_READ + _DENSE_MULTIPLY * count))
+        / (_SPARSE_CALL + layout.cost(packed, count))
+        for count in rows
+    }
+    return Packing(layout=name, packed=packed, speedups=speedups)

@@ -1,0 +1,192 @@
+"""The layer that `compress` swaps in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from sparseframe import layers
+from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import LayoutHandler
+from sparseframe.sparse import choice, operators
+from sparseframe.sparse.layout import PackedWeight
+from sparseframe.sparse.weight_view import WeightView
+
+
+class SparseLinear(nn.Module):
+    """A linear layer that stores only its non-zero weights. Build one with `from_dense`.
+
+    `values` is an ordinary dense Parameter, in the layout's own order and with its padding; the indices are buffers.
+    float32 on the CPU runs on the layout's kernel. Other dtypes and devices, and the backward pass, build the dense
+    weight for the length of the call: they are correct, not fast.
+
+    >>> dense = nn.Linear(64, 32)
+    >>> _ = dense.weight.data.mul_(torch.rand(32, 64) < 0.1)
+    >>> layer, x = SparseLinear.from_dense(dense, layout="csr"), torch.randn(5, 64)
+    >>> torch.allclose(layer(x), dense(x), atol=1e-6)
+    True
+    """
+
+    bias: nn.Parameter | None
+    _checked: operators.Checked | None = None
+
+    def __init__(self, packed: PackedWeight, bias: Tensor | None, layout: str, *, transposed: bool = False) -> None:
+        """`transposed` says that the dense layer was GPT-2's Conv1D, whose weight is (inputs, outputs)."""
+        super().__init__()
+        self._layout = default_registry().full_name(LayoutHandler, layout)
+        self._names = " ".join(packed.indices)
+        self.out_features, self.in_features = packed.shape
+        self.transposed = transposed
+        operators.check_packed(operators.find_layout(self._layout), packed)
+        with torch.inference_mode(False):
+            self.values = nn.Parameter(_ordinary(packed.values))
+            self.register_parameter("bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias))
+            for name, index in packed.indices.items():
+                self.register_buffer(name, _ordinary(index))
+
+    @classmethod
+    def from_dense(cls, linear: nn.Module, layout: str | None = None) -> "SparseLinear":
+        """A sparse copy of the non-zeros of an nn.Linear or GPT-2 Conv1D, by default in the fastest layout for them.
+
+        Raises `PatternError` if `layout` cannot hold the weight.
+        """
+        if not layers.is_linear(linear):
+            raise ConfigError(f"from_dense takes an nn.Linear or GPT-2's Conv1D, not {type(linear).__name__}")
+        packing = choice.choose(layers.matrix(linear).detach().to_sparse(), layout)
+        layer = cls.replacing(linear, packing.packed, packing.layout)
+        if layer.bias is not None:
+            layer.bias = nn.Parameter(layer.bias.detach().clone(), layer.bias.requires_grad)
+        return layer
+
+    @classmethod
+    def replacing(cls, linear: Any, packed: PackedWeight, layout: str) -> "SparseLinear":
+        """The layer that stands in for `linear`: it has `packed` as its weight, and takes over the bias itself."""
+        layer = cls(packed, linear.bias, layout, transposed=layers.is_transposed(linear))
+        layer.values.requires_grad_(linear.weight.requires_grad)
+        return layer.train(linear.training)
+
+    def to_dense(self) -> nn.Module:
+        """A dense copy, of the kind that this layer was made from: nn.Linear or GPT-2's Conv1D."""
+        dense = layers.empty_linear(self.in_features, self.out_features, transposed=self.transposed)
+        dense.weight = nn.Parameter(self._dense_weight().detach().contiguous(), self.values.requires_grad)
+        dense.bias = None if self.bias is None else nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
+        return dense.train(self.training)  # type: ignore[no-any-return]
+
+    @property
+    def layout(self) -> str:
+        """The layout's name, such as "csr"."""
+        return self._layout.rpartition(":")[2]
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight as the dense layer had it, read-only. It is built when its values are used, and is not kept."""
+        if is_compiling():
+            return self._dense_weight()
+        shape = (self.in_features, self.out_features) if self.transposed else (self.out_features, self.in_features)
+        return WeightView(shape, self.values, self._dense_weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """`input @ weight.T + bias`, for input of any rank and strides."""
+        # Going through torch's dispatcher costs as much as a small product, so it is done only when someone watches.
+        if is_compiling() or type(input) is not Tensor or _is_watched():
+            return self._forward_in_graph(input)
+        try:
+            values: Any = self._parameters["values"]
+            bias = self._parameters["bias"]
+        except KeyError:  # a parametrization has taken it over
+            return self._forward_in_graph(input)
+        if torch.is_grad_enabled() and (
+            input.requires_grad or values.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            return self._forward_in_graph(input)
+        checked = self._checked
+        if checked is None or checked.fingerprint != operators.fingerprint([*self._buffers.values()]):
+            if values.is_meta:
+                return self._forward_in_graph(input)
+            checked = self._checked = operators.checked(values, *self._structure())
+        return checked.linear(input, values, bias)
+
+    def _forward_in_graph(self, x: Tensor) -> Tensor:
+        if not is_compiling() and (_are_functorch_transforms_active() or forward_ad._current_level >= 0):
+            return nn.functional.linear(x, self._matrix(), self.bias)
+        device = self.values.device.type
+        if device != "meta" and torch.is_autocast_enabled(device) and self.values.dtype != torch.float64:
+            with torch.autocast(device, enabled=False):
+                return self._forward_in_graph(x.to(self.values.dtype)).to(torch.get_autocast_dtype(device))
+        return torch.ops.sparseframe.linear(x, self.bias, self.values, *self._structure())  # type: ignore[no-any-return]
+
+    def _structure(self) -> tuple[list[Tensor], str, str, int, int]:
+        indices = [getattr(self, name) for name in self._names.split()]
+        return indices, self._names, self._layout, self.out_features, self.in_features
+
+    def _places(self) -> Tensor:
+        return torch.ops.sparseframe.places(self.values.detach(), *self._structure())  # type: ignore[no-any-return]
+
+    def _matrix(self) -> Tensor:
+        return operators.scatter(self.values, self._places(), self.out_features, self.in_features)
+
+    def _dense_weight(self) -> Tensor:
+        return self._matrix().T if self.transposed else self._matrix()
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Check the incoming weight whole, then make room for it: it may store another count of values."""
+        keys = {name: prefix + name for name in ("values", *self._names.split())}
+        if any(key in state_dict for key in keys.values()):
+            incoming = {name: state_dict.get(key, getattr(self, name)).detach() for name, key in keys.items()}
+            packed = PackedWeight(shape=(self.out_features, self.in_features), values=incoming.pop("values"), indices=incoming)
+            with located(keys["values"]):
+                operators.check_packed(operators.find_layout(self._layout), packed)
+                if self.bias is not None and state_dict.get(f"{prefix}bias", self.bias).shape != self.bias.shape:
+                    raise TensorError(f"its bias does not have the layer's {self.out_features} outputs")
+            for name, index in incoming.items():
+                setattr(self, name, index.to(self.values.device, copy=True))
+            if packed.values.shape != self.values.shape:
+                self.values.data, self.values.grad = self.values.new_empty(packed.values.shape), None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_checked": None}  # type: ignore[no-any-return]
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, layout={self.layout}, stored={len(self.values)}"
+        )
+
+
+@attrs.frozen(eq=False)
+class Entries:
+    """A layer's stored weights without its layout: ascending indices into the flattened matrix, and their values."""
+
+    layout: str
+    places: Tensor
+    values: Tensor
+
+
+def entries(layer: SparseLinear) -> Entries:
+    """What a checkpoint keeps of `layer`."""
+    size, values = layer.out_features * layer.in_features, layer.values.detach()
+    merged = torch.sparse_coo_tensor(layer._places()[None], values, (size + 1,), check_invariants=False).coalesce()
+    real = merged.indices()[0] < size
+    return Entries(layer._layout, merged.indices()[0][real], merged.values()[real])
+
+
+def _is_watched() -> bool:
+    """Whether a tracer, a transform or autocast needs to see this call."""
+    return bool(
+        _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
