@@ -1,5 +1,6 @@
 """How each kind of layer is seen as a matrix of (outputs, inputs), and where its mask lives."""
 
+import copy
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -69,9 +70,21 @@ def holders(model: nn.Module) -> dict[int, dict[nn.Module, str]]:
     return found
 
 
-def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    """Swap modules wherever they stand in `model`, also where one stands under several names."""
+def twin(model: nn.Module) -> nn.Module:
+    """A copy of the tree of modules that shares every tensor with `model`, for swapping layers in."""
+    copies: dict[nn.Module, nn.Module] = {}
+    for module in model.modules():
+        copies[module] = clone = object.__new__(type(module))
+        vars(clone).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    for clone in copies.values():
+        clone._modules.update({name: copies[child] for name, child in clone._modules.items() if child is not None})
+    return copies[model]
+
+
+def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """Swap modules wherever they stand in `model`. Returns `model`, or its own replacement if it has one."""
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
-            if child in replacements:
+            if child is not None and child in replacements:
                 parent._modules[name] = replacements[child]
+    return replacements.get(model, model)

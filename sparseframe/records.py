@@ -23,7 +23,7 @@ def build(cls: type[_Record], table: object, path: str = "") -> _Record:
     """An instance of the attrs class `cls` from a mapping of its fields. `path` is where that mapping stands."""
     if not isinstance(table, Mapping):
         raise _mismatch(path, "a table", table)
-    fields = {field.alias: field for field in attrs.fields(attrs.resolve_types(cls)) if field.init}  # type: ignore[type-var]
+    fields = {field.alias: field for field in attrs.fields(attrs.resolve_types(cls)) if field.init}  # type: ignore[type-var, arg-type]
     for key in table:
         if key not in fields:
             raise ConfigError(f"{_join(path, key)}: unknown key. {suggest(str(key), fields)}")

@@ -70,7 +70,9 @@ class CsrLayout(sf.Layout):
         cells, starts, targets, local = packed.vectors(_INDICES)
         windows, panels = _grid(packed.shape)
         if len(local) != len(packed.values) or len(targets) % SLICE:
-            raise sf.TensorError(f"{len(packed.values)} values do not go with {len(local)} columns, {len(targets)} targets")
+            raise sf.TensorError(
+                f"{len(packed.values)} values do not go with {len(local)} columns, {len(targets)} targets"
+            )
         _check_starts("cells", cells, windows * panels, len(targets) // SLICE, step=1)
         _check_starts("starts", starts, len(targets) // SLICE, len(local), step=SLICE)
         if (targets >= WINDOW).any():

@@ -137,7 +137,9 @@ def _tightest(weight: Tensor) -> Geometry:
     fitting = [Geometry(max(1, int(counts.view(-1, m // 4).sum(1).max())), m) for m in GROUP_SIZES]
     if not any(geometry.allowed for geometry in fitting):
         found = ", ".join(f"{geometry.n}:{geometry.m}" for geometry in fitting)
-        raise sf.PatternError(f"the nm layout holds at most 3:4, 7:8 or 8:16, and this weight's fullest groups are {found}")
+        raise sf.PatternError(
+            f"the nm layout holds at most 3:4, 7:8 or 8:16, and this weight's fullest groups are {found}"
+        )
     return min((geometry for geometry in fitting if geometry.allowed), key=lambda geometry: geometry.n / geometry.m)
 
 

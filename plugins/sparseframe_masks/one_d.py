@@ -25,7 +25,9 @@ def check(kept: Tensor, pattern: sf.NM) -> str | None:
         return None
     row, group = divmod(int(over.flatten().byte().argmax()), over.shape[1])
     first, last = group * pattern.m, min((group + 1) * pattern.m, kept.shape[1]) - 1
-    return f"row {row} has {int(counts[row, group])} non-zeros in inputs {first} to {last}; {pattern} allows {pattern.n}"
+    return (
+        f"row {row} has {int(counts[row, group])} non-zeros in inputs {first} to {last}; {pattern} allows {pattern.n}"
+    )
 
 
 def _select_rows(scores: Tensor, pattern: sf.NM) -> Tensor:
@@ -35,4 +37,4 @@ def _select_rows(scores: Tensor, pattern: sf.NM) -> Tensor:
 
 
 def _groups(matrix: Tensor, size: int, fill: float) -> Tensor:
-    return pad(matrix, (0, -matrix.shape[1] % size), value=fill).unflatten(1, (-1, size))
+    return pad(matrix, (0, -matrix.shape[1] % size), value=fill).reshape(len(matrix), -1, size)

@@ -45,7 +45,9 @@ class Registry:
         for point in sorted(entry_points(group=hookspecs.PROJECT), key=_precedence):
             name = f"{_distribution(point)}.{point.name}" if point.name in registry.plugins else point.name
             plugin = Plugin(name=name, source=f"{_distribution(point)} {point.dist.version if point.dist else ''}")
-            registry.plugins[name] = attrs.evolve(plugin, status="disabled") if name in disable else _load(plugin, point)
+            registry.plugins[name] = (
+                attrs.evolve(plugin, status="disabled") if name in disable else _load(plugin, point)
+            )
             if error := registry.plugins[name].error:
                 message = f'the plugin "{name}" ({plugin.source}) is broken: {error}'
                 if strict:

@@ -52,9 +52,7 @@ class Spec:
             target = pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
             return functools.partial(target, **options)
         except Exception as error:
-            raise PluginError(
-                f'the {self.kind} "{self.name}" cannot load {self.target}: {describe(error)}'
-            ) from error
+            raise PluginError(f'the {self.kind} "{self.name}" cannot load {self.target}: {describe(error)}') from error
 
 
 def _pattern_kinds(kinds: Any) -> tuple[str, ...]:

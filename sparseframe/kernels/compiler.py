@@ -5,14 +5,17 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from numba import cfunc, njit, types
 
 from sparseframe.kernels.processor import LANES, TARGET
 
 if TYPE_CHECKING:
-    Floats = Bytes = Words = Offsets = Any
+    Floats: TypeAlias = Any
+    Bytes: TypeAlias = Any
+    Words: TypeAlias = Any
+    Offsets: TypeAlias = Any
 else:
     Floats = types.CPointer(types.float32)
     Bytes = types.CPointer(types.uint8)

@@ -46,7 +46,9 @@ class SparseLinear(nn.Module):
         operators.check_packed(operators.find_layout(self._layout), packed)
         with torch.inference_mode(False):
             self.values = nn.Parameter(_ordinary(packed.values))
-            self.register_parameter("bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias))
+            self.register_parameter(
+                "bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+            )
             for name, index in packed.indices.items():
                 self.register_buffer(name, _ordinary(index))
 
@@ -139,7 +141,9 @@ class SparseLinear(nn.Module):
         keys = {name: prefix + name for name in ("values", *self._names.split())}
         if any(key in state_dict for key in keys.values()):
             incoming = {name: state_dict.get(key, getattr(self, name)).detach() for name, key in keys.items()}
-            packed = PackedWeight(shape=(self.out_features, self.in_features), values=incoming.pop("values"), indices=incoming)
+            packed = PackedWeight(
+                shape=(self.out_features, self.in_features), values=incoming.pop("values"), indices=incoming
+            )
             with located(keys["values"]):
                 operators.check_packed(operators.find_layout(self._layout), packed)
                 if self.bias is not None and state_dict.get(f"{prefix}bias", self.bias).shape != self.bias.shape:
@@ -151,7 +155,7 @@ class SparseLinear(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_checked": None}  # type: ignore[no-any-return]
+        return super().__getstate__() | {"_checked": None}  # type: ignore[no-any-return, no-untyped-call]
 
     def extra_repr(self) -> str:
         return (
@@ -175,6 +179,12 @@ def entries(layer: SparseLinear) -> Entries:
     merged = torch.sparse_coo_tensor(layer._places()[None], values, (size + 1,), check_invariants=False).coalesce()
     real = merged.indices()[0] < size
     return Entries(layer._layout, merged.indices()[0][real], merged.values()[real])
+
+
+def densified(model: nn.Module) -> nn.Module:
+    """A twin of `model` with dense layers in place of the compressed ones. It shares all other tensors."""
+    twin = layers.twin(model)
+    return layers.replace(twin, {m: m.to_dense() for m in twin.modules() if isinstance(m, SparseLinear)})
 
 
 def _is_watched() -> bool:

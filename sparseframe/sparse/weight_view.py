@@ -14,7 +14,18 @@ from torch.utils._pytree import tree_map_only
 from sparseframe.errors import TensorError
 
 _DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "is_cpu", "is_cuda", "is_floating_point", "is_meta"}
-_DESCRIPTIONS |= {"is_nested", "is_sparse", "layout", "ndim", "numel", "requires_grad", "shape", "size", "__len__"}
+_DESCRIPTIONS |= {
+    "is_nested",
+    "is_sparse",
+    "layout",
+    "ndim",
+    "numel",
+    "requires_grad",
+    "nbytes",
+    "shape",
+    "size",
+    "__len__",
+}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 
 
@@ -44,7 +55,9 @@ class WeightView(Tensor):
         if name == "data":
             return cls(args[0].shape, args[0], lambda: args[0].build().detach())
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        if isinstance(kwargs.get("out"), cls) or (in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls)):
+        if isinstance(kwargs.get("out"), cls) or (
+            in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls)
+        ):
             raise TensorError("the weight of a SparseLinear is read-only: change its values, or use to_dense()")
         args, kwargs = tree_map_only(cls, lambda view: view.build(), (args, kwargs))
         return func(*args, **kwargs)

@@ -1,0 +1,6 @@
+"""`python -m sparseframe`."""
+
+from sparseframe.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="sparseframe")

@@ -1,0 +1,206 @@
+"""Replaces a set of files in a folder all at once, and touches no others.
+
+Everything is first written to a staging folder inside it. One rename then puts the record in place, a JSON file that
+lists the files and names the staging folder: that is the commit. The files follow by renames, and if the process dies
+in between, whoever opens the folder next completes them.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import attrs
+from safetensors import SafetensorError
+
+from sparseframe.checkpoint.manifest import check_version
+from sparseframe.errors import CheckpointError, describe, located, some
+
+MAX_RECORD_BYTES = 64 * 2**20
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    """The SHA-256 of each file that was written, the folder that they were staged in, and the writer's own content."""
+
+    files: dict[str, str]
+    staging: str
+    content: dict[str, Any]
+
+
+def publish(
+    folder: Path, record_name: str, write: Callable[[Path], dict[str, Any]], *, keep_earlier: bool
+) -> list[str]:
+    """Let `write` fill a staging folder and return the record's content, then commit. Returns the new files' names.
+
+    Files of the earlier record that are not written again are removed, unless edited since or `keep_earlier` is set.
+    """
+    with located(folder), file_errors("cannot write"), _created(folder), _locked(folder):
+        earlier = _settled(folder, record_name)
+        owned = earlier.files if earlier else {}
+        staging = Path(tempfile.mkdtemp(prefix=_staging_prefix(record_name), dir=folder))
+        try:
+            content = write(staging)
+            names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+            files = {name: digest(staging / name) for name in names}
+            _refuse_foreign(folder, (n for n in names if n not in owned and not _holds(folder / n, files[n])))
+            listed = (owned if keep_earlier else {}) | files
+            text = json.dumps(content | {"files": listed, "staging": staging.name}, indent=1)
+            (staging / record_name).write_text(text + "\n", encoding="utf-8")
+            for name in names:
+                shutil.copymode(staging / record_name, staging / name)  # safetensors makes its files private
+            for path in *staging.rglob("*"), staging:
+                _flush(path)
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        (staging / record_name).replace(folder / record_name)
+        _flush(folder)
+        _settled(folder, record_name)
+        for name in owned.keys() - listed.keys():
+            if _holds(folder / name, owned[name]):
+                (folder / name).unlink()
+    return [record_name, *names]
+
+
+def check_writable(folder: Path, record_name: str, names: Iterable[str]) -> None:
+    """Raise now the errors that `publish` would raise for these files, as far as they can be known."""
+    with located(folder), file_errors("cannot write"):
+        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise CheckpointError(f"{nearest} is not a folder that can be written to")
+        earlier = _read(folder / record_name)
+        _refuse_foreign(folder, (name for name in names if not earlier or name not in earlier.files))
+
+
+@contextmanager
+def opened(folder: Path, record_name: str) -> Iterator[Record]:
+    """The folder's record. No save to the folder commits until the block ends."""
+    if not folder.is_dir():
+        raise CheckpointError("there is no such folder")
+    with _locked(folder, shared=True):
+        if (record := _read(folder / record_name)) is None:
+            raise CheckpointError(f"it has no {record_name}, so sparseframe.save did not write it")
+        _complete(folder, record)
+        yield record
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def file_errors(what: str) -> Iterator[None]:
+    """Turn errors of the file system and of safetensors into ours."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{what}: {describe(error)}") from error
+
+
+def _read(path: Path) -> Record | None:
+    if not path.is_file():
+        return None
+    with located(path.name):
+        if path.stat().st_size > MAX_RECORD_BYTES:
+            raise CheckpointError(f"it is larger than the limit of {MAX_RECORD_BYTES // 2**20} MiB")
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"it is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise CheckpointError("it is not a JSON object")
+        check_version(content)
+        files, staging = content.pop("files", None), content.pop("staging", None)
+        if not isinstance(files, dict) or not all(_stays_inside(name) for name in files):
+            raise CheckpointError("files must list names inside the folder")
+        if not isinstance(staging, str) or not re.fullmatch(rf"{re.escape(_staging_prefix(path.name))}\w+", staging):
+            raise CheckpointError("staging does not name a staging folder")
+    return Record(files=files, staging=staging, content=content)
+
+
+def _staging_prefix(record_name: str) -> str:
+    return f".{Path(record_name).stem}-staging-"
+
+
+def _stays_inside(name: str) -> bool:
+    return not re.search(r"[\\:\0]", name) and all(part not in ("", ".", "..") for part in name.split("/"))
+
+
+def _complete(folder: Path, record: Record) -> None:
+    staging = folder / record.staging
+    if staging.is_dir() and not staging.is_symlink():
+        for name in record.files:
+            if (staging / name).is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):  # another reader was quicker
+                    (staging / name).replace(folder / name)
+        _flush(folder)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _settled(folder: Path, record_name: str) -> Record | None:
+    """Complete the last commit, and clear away what killed saves left before theirs."""
+    if record := _read(folder / record_name):
+        _complete(folder, record)
+    for leftover in folder.glob(f"{_staging_prefix(record_name)}*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    return record
+
+
+def _holds(path: Path, sha256: str) -> bool:
+    return path.is_file() and digest(path) == sha256
+
+
+def _refuse_foreign(folder: Path, names: Iterable[str]) -> None:
+    if foreign := [name for name in names if os.path.lexists(folder / name)]:
+        raise CheckpointError(
+            f"this would overwrite {some(foreign)}, which sparseframe did not write; choose another folder"
+        )
+
+
+@contextmanager
+def _created(folder: Path) -> Iterator[None]:
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in new:
+                path.rmdir()
+        raise
+
+
+@contextmanager
+def _locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _flush(path: Path) -> None:
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,169 @@
+"""The verb `load`."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe import huggingface, layers
+from sparseframe.checkpoint.folder import digest, file_errors, opened
+from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
+from sparseframe.checkpoint.reader import Reader
+from sparseframe.checkpoint.state import dense_state, key_of
+from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
+from sparseframe.records import build
+from sparseframe.reports import Progress, no_progress
+from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.operators import find_layout
+
+
+def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, progress: Progress | None = None) -> Any:
+    """Read a checkpoint that `save` wrote, and return the model. Compressed layers are never made dense on the way.
+
+    A Hugging Face model is rebuilt from the folder, in eval mode. Any other needs a fresh instance as `model`, which
+    may be on the meta device. That gets new parameters, of the saved dtypes, so make optimizers afterwards.
+    A checkpoint that is damaged, newer or of another model raises `CheckpointError` and leaves `model` as it was.
+    """
+    path = Path(folder)
+    if model is not None and not isinstance(model, nn.Module):
+        raise ConfigError(f"model: expected a torch.nn.Module, not {type(model).__name__}")
+    with located(path), _as_checkpoint_errors(), file_errors("cannot read"), opened(path, MANIFEST) as record:
+        with located(MANIFEST):
+            manifest = build(Manifest, record.content)
+        for layout in {weight.layout for weight in manifest.sparse.values() if weight.layout}:
+            find_layout(layout)
+        with Reader(path / WEIGHTS, manifest) as reader, torch.inference_mode(False):
+            if digest(path / WEIGHTS) != record.files.get(WEIGHTS):
+                raise CheckpointError(f"{WEIGHTS} is not the file that was saved: its checksum differs")
+            model = _empty_model(path, manifest) if model is None else model
+            with _restored_on_error(model):
+                return _fill(model, reader, progress or no_progress)
+
+
+def _empty_model(path: Path, manifest: Manifest) -> nn.Module:
+    if manifest.transformers is None:
+        raise CheckpointError(
+            "it is not of a class from transformers, so pass a fresh instance: load(folder, model=...)"
+        )
+    return huggingface.empty_model(path, manifest.transformers.architecture, manifest.transformers.attention)
+
+
+def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
+    devices = {key: _device(item) for key, item in dense_state(model).items()}
+    model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, SparseLinear)})
+    state = model.state_dict(keep_vars=True)
+    _compare(state, reader)
+    owners = {key_of(name): module for name, module in model.named_modules(remove_duplicate=False)}
+
+    loaded: dict[str, Tensor | SparseLinear] = {}
+    masks: dict[str, Tensor] = {}
+    for done, key in enumerate(reader.stored):
+        progress("load", done, len(reader.stored))
+        with located(key):
+            if reader.is_compressed(key):
+                loaded[key] = _sparse_layer(reader, key, owners.get(key), devices[key])
+                continue
+            tensor, mask = reader.dense(key)
+            loaded[key] = _in_place_of(state[key], tensor.to(devices[key]))
+            masks |= {} if mask is None else {key: mask.to(devices[key])}
+    progress("load", len(reader.stored), len(reader.stored))
+
+    tensors: Any = OrderedDict()
+    tensors._metadata = getattr(state, "_metadata", None)
+    replacements: dict[nn.Module, nn.Module] = {}
+    for key in state:
+        source = reader.manifest.tied.get(key, key)
+        if isinstance(item := loaded[source], SparseLinear):
+            if owners.get(key) is not owners[source]:
+                raise CheckpointError(f"{key} and {source} are one layer in the checkpoint, and two in the model")
+            replacements[owners[key]] = item
+        else:
+            tensors[key] = item
+            _set_mask(owners.get(key), masks.get(source))
+    model = layers.replace(model, replacements)
+    model.load_state_dict(tensors, strict=False, assign=True)  # the keys have been compared
+    if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
+        raise CheckpointError(f"the model's {some(empty)} is not part of its state; build the model on a real device")
+    return model
+
+
+def _compare(state: dict[str, Tensor], reader: Reader) -> None:
+    shapes = reader.shapes
+    if missing := [key for key in state if key not in shapes]:
+        raise CheckpointError(f"the model has {some(missing)}, which the checkpoint lacks")
+    if unknown := [key for key in shapes if key not in state]:
+        raise CheckpointError(f"the checkpoint has {some(unknown)}, which the model lacks")
+    for key, tensor in state.items():
+        if not nn.parameter.is_lazy(tensor) and tuple(tensor.shape) != shapes[key]:
+            raise CheckpointError(
+                f"{key} is {list(shapes[key])} in the checkpoint and {list(tensor.shape)} in the model"
+            )
+
+
+def _sparse_layer(reader: Reader, key: str, linear: Any, device: torch.device) -> SparseLinear:
+    weight = reader.manifest.sparse[key]
+    if linear is None or not layers.is_plain_linear(linear) or layers.is_transposed(linear) != weight.transposed:
+        kind = "Conv1D" if weight.transposed else "nn.Linear"
+        raise CheckpointError(f"it is a compressed {kind}, and the model has {type(linear).__name__} there")
+    places, values = reader.entries(key)
+    indices = torch.stack([places // weight.shape[1], places % weight.shape[1]])
+    matrix = torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True, check_invariants=False)
+    return SparseLinear.replacing(linear, find_layout(str(weight.layout)).pack(matrix.to(device)), str(weight.layout))
+
+
+def _in_place_of(current: Tensor, tensor: Tensor) -> Tensor:
+    if current.is_floating_point() != tensor.is_floating_point():
+        raise CheckpointError(f"it is {tensor.dtype} in the checkpoint and {current.dtype} in the model")
+    # One Parameter object under all of its keys is what keeps tied weights tied.
+    return nn.Parameter(tensor, current.requires_grad) if isinstance(current, nn.Parameter) else tensor
+
+
+def _set_mask(module: nn.Module | None, mask: Tensor | None) -> None:
+    if module is not None and mask is not None:
+        layers.set_mask(module, mask)
+    elif module is not None and layers.mask_of(module) is not None:
+        delattr(module, layers.MASK)
+
+
+def _device(item: Tensor | SparseLinear) -> torch.device:
+    device = (item.values if isinstance(item, SparseLinear) else item).device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def _dense_shell(layer: SparseLinear) -> nn.Module:
+    shell: nn.Module = layers.empty_linear(layer.in_features, layer.out_features, transposed=layer.transposed)
+    shell.requires_grad_(layer.values.requires_grad).train(layer.training).register_parameter("bias", layer.bias)
+    return shell
+
+
+@contextmanager
+def _restored_on_error(model: nn.Module) -> Iterator[None]:
+    """Loading only rebinds names, so putting back what each module held undoes it."""
+    tables: list[Any] = [
+        table
+        for m in model.modules()
+        for table in (m._modules, m._parameters, m._buffers, m._non_persistent_buffers_set)
+    ]
+    copies = [table.copy() for table in tables]
+    try:
+        yield
+    except BaseException:
+        for table, earlier in zip(tables, copies, strict=True):
+            table.clear()
+            table.update(earlier)
+        raise
+
+
+@contextmanager
+def _as_checkpoint_errors() -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, PluginError):
+        raise
+    except SparseframeError as error:
+        raise CheckpointError(str(error)) from error

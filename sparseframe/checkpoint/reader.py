@@ -1,0 +1,75 @@
+"""Reads a checkpoint's tensors one at a time, checked against its manifest."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from sparseframe.checkpoint import encoding
+from sparseframe.checkpoint.folder import file_errors
+from sparseframe.checkpoint.manifest import Manifest
+from sparseframe.errors import CheckpointError, some
+
+
+class Reader:
+    """`stored` lists the keys that have a tensor of their own. `shapes` has the dense shape of every key, tied ones too."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.manifest = manifest
+        with file_errors(f"{path.name} is missing, truncated or damaged"):
+            self._file: Any = safe_open(path, "pt", backend="pread")
+        names = set(self._file.keys())
+        parts = {f"{key}:{part}" for key, weight in manifest.sparse.items() for part in encoding.PARTS[weight.encoding]}
+        parts |= {f"{key}:mask" for key, kind in manifest.masks.items() if kind == "bits"}
+        if missing := sorted(parts - names):
+            raise CheckpointError(f"{path.name} lacks {some(missing)}")
+        self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in sorted(names - parts)}
+        if twice := sorted(self.shapes.keys() & manifest.sparse.keys()):
+            raise CheckpointError(f"{some(twice)} is stored twice")
+        self.shapes |= {key: weight.shape[:: -1 if weight.transposed else 1] for key, weight in manifest.sparse.items()}
+        self.stored = list(self.shapes)
+        self._check_references()
+        self.shapes |= {key: self.shapes[source] for key, source in manifest.tied.items()}
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.__exit__(None, None, None)
+
+    def is_compressed(self, key: str) -> bool:
+        return key in self.manifest.sparse and self.manifest.sparse[key].layout is not None
+
+    def entries(self, key: str) -> tuple[Tensor, Tensor]:
+        """The ascending places and the values of a sparse weight."""
+        weight = self.manifest.sparse[key]
+        return encoding.decode(lambda part: self._file.get_tensor(f"{key}:{part}"), weight.shape, weight.encoding)
+
+    def dense(self, key: str) -> tuple[Tensor, Tensor | None]:
+        """The tensor as the dense model holds it, and its mask if it has one."""
+        kind, mask = self.manifest.masks.get(key), None
+        if key in self.manifest.sparse:
+            places, values = self.entries(key)
+            tensor = self._scattered(key, places, values)
+            if kind == "entries":
+                mask = self._scattered(key, places, torch.ones_like(values, dtype=torch.bool))
+        else:
+            tensor = self._file.get_tensor(key).clone()  # in torch's own, aligned memory
+        if kind == "bits":
+            mask = encoding.from_bits(self._file.get_tensor(f"{key}:mask"), tensor.numel()).view(tensor.shape)
+        return tensor, mask
+
+    def _scattered(self, key: str, places: Tensor, values: Tensor) -> Tensor:
+        weight = self.manifest.sparse[key]
+        matrix = values.new_zeros(weight.shape[0] * weight.shape[1]).scatter_(0, places, values).view(weight.shape)
+        return matrix.T.contiguous() if weight.transposed else matrix
+
+    def _check_references(self) -> None:
+        for key, source in self.manifest.tied.items():
+            if key in self.shapes or source not in self.shapes:
+                raise CheckpointError(f"{key} is tied to {source}, so {source} alone must be stored")
+        for key, kind in self.manifest.masks.items():
+            if key not in (self.manifest.sparse if kind == "entries" else self.shapes) or self.is_compressed(key):
+                raise CheckpointError(f"the mask of {key} has no weight to go with")

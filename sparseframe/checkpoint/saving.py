@@ -1,0 +1,111 @@
+"""The verb `save`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from sparseframe import huggingface, layers
+from sparseframe.checkpoint import encoding
+from sparseframe.checkpoint.folder import check_writable, publish
+from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, SparseWeight, TransformersModel
+from sparseframe.checkpoint.state import State, dense_bytes, key_of, saveable_state, separate, ties
+from sparseframe.errors import ConfigError, located
+from sparseframe.reports import Progress, SaveReport, no_progress
+from sparseframe.sparse.linear import SparseLinear, entries
+
+
+def save(
+    model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None, progress: Progress | None = None
+) -> SaveReport:
+    """Write a checkpoint that `load` reads back exactly, masks and compressed layers included.
+
+    Pruned weights are stored as their entries, whether compressed or not. `tokenizer` is anything that has
+    `save_pretrained`. An earlier checkpoint in `folder` is replaced whole or stays whole, and no other file is touched.
+    """
+    path, state = Path(folder), saveable_state(model)
+    check_tokenizer(tokenizer)
+    check_writable(path, MANIFEST, [WEIGHTS])
+    manifest, tensors = _encode(model, state, progress or no_progress)
+
+    def write(staging: Path) -> dict[str, Any]:
+        save_file(separate(tensors), staging / WEIGHTS)
+        if huggingface.is_model(model):
+            huggingface.write_config(model, staging)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
+        return attrs.asdict(manifest)
+
+    files = publish(path, MANIFEST, write, keep_earlier=tokenizer is None)
+    size = (path / WEIGHTS).stat().st_size
+    return SaveReport(path=path, files=tuple(files), weight_bytes=size, dense_bytes=dense_bytes(state))
+
+
+def check_tokenizer(tokenizer: object) -> None:
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise ConfigError(f"tokenizer: expected an object with save_pretrained, not {type(tokenizer).__name__}")
+
+
+def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifest, dict[str, Tensor]]:
+    architecture = huggingface.architecture(model)
+    origin = (
+        TransformersModel(architecture=architecture, attention=huggingface.attention(model)) if architecture else None
+    )
+    manifest = Manifest(transformers=origin, sparse={}, masks={}, tied=ties(state))
+    linears: dict[str, nn.Module] = {}  # by the key that holds their weight, which may be a tied embedding's
+    for name, module in model.named_modules(remove_duplicate=False):
+        if layers.is_linear(module) and key_of(name) in state:
+            linears.setdefault(manifest.tied.get(key_of(name), key_of(name)), module)
+
+    tensors: dict[str, Tensor] = {}
+    stored = [key for key in state if key not in manifest.tied]
+    for done, key in enumerate(stored):
+        progress("save", done, len(stored))
+        item = state[key]
+        with located(key):
+            if isinstance(item, SparseLinear):
+                found = entries(item)
+                shape = (item.out_features, item.in_features)
+                tensors |= _sparse(manifest, key, found.places, found.values, shape, item.transposed, found.layout)
+            else:
+                tensors |= _dense_layer(manifest, key, linears[key]) if key in linears else {key: item}
+    progress("save", len(stored), len(stored))
+    return manifest, tensors
+
+
+def _dense_layer(manifest: Manifest, key: str, layer: Any) -> dict[str, Tensor]:
+    """The weight of a layer that is not compressed, as entries if that is smaller, and its mask."""
+    matrix, mask = layers.matrix(layer).detach(), layers.mask_of(layer)
+    kept = matrix != 0
+    mask_covers = mask is not None and not (kept & ~layers.oriented(layer, mask)).any()  # training may fill the zeros
+    if mask is not None and mask_covers:
+        kept = layers.oriented(layer, mask)
+    count, shape = int(kept.count_nonzero()), (matrix.shape[0], matrix.shape[1])
+    as_entries = count * matrix.element_size() + encoding.smallest(count, shape)[1] < matrix.nbytes
+    tensors = {key: layer.weight}
+    if as_entries:
+        places = kept.flatten().nonzero().flatten()
+        tensors = _sparse(manifest, key, places, matrix.flatten()[places], shape, layers.is_transposed(layer), None)
+    if mask is not None:
+        manifest.masks[key] = "entries" if as_entries and mask_covers else "bits"
+        if manifest.masks[key] == "bits":
+            tensors[f"{key}:mask"] = encoding.to_bits(mask)
+    return tensors
+
+
+def _sparse(
+    manifest: Manifest,
+    key: str,
+    places: Tensor,
+    values: Tensor,
+    shape: tuple[int, int],
+    transposed: bool,
+    layout: str | None,
+) -> dict[str, Tensor]:
+    chosen = encoding.smallest(len(places), shape)[0]
+    manifest.sparse[key] = SparseWeight(shape=shape, transposed=transposed, encoding=chosen, layout=layout)
+    parts = {"values": values, **encoding.encode(places.cpu(), shape, chosen)}
+    return {f"{key}:{part}": tensor for part, tensor in parts.items()}

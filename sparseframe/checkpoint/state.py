@@ -1,0 +1,75 @@
+"""A model's state under the keys that it had when it was dense."""
+
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.errors import CheckpointError, ConfigError
+from sparseframe.sparse.linear import SparseLinear
+
+State = dict[str, Tensor | SparseLinear]
+
+
+def key_of(module_name: str, tensor_name: str = "weight") -> str:
+    return f"{module_name}.{tensor_name}" if module_name else tensor_name
+
+
+def dense_state(model: nn.Module) -> State:
+    """`state_dict()`, with each compressed layer standing for its own weight."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    state: State = dict(model.state_dict(keep_vars=True))
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, SparseLinear):
+            for own in module.state_dict():
+                del state[key_of(name, own)]
+            state[key_of(name)] = module
+            if module.bias is not None:
+                state[key_of(name, "bias")] = module.bias
+    for key, item in state.items():
+        if not isinstance(item, SparseLinear) and (not isinstance(item, Tensor) or item.layout != torch.strided):
+            raise CheckpointError(f"{key} is not a dense tensor, and safetensors holds nothing else")
+    return state
+
+
+def saveable_state(model: nn.Module) -> State:
+    """`dense_state`, once it is clear that every tensor has values."""
+    state = dense_state(model)
+    for key, item in state.items():
+        tensor = item.values if isinstance(item, SparseLinear) else item
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise CheckpointError(f"{key} has no values yet")
+    return state
+
+
+def ties(state: State) -> dict[str, str]:
+    """For each key whose tensor an earlier key has too, that earlier key."""
+    first: dict[Hashable, str] = {}
+    sources = {key: first.setdefault(_identity(item), key) for key, item in state.items()}
+    return {key: source for key, source in sources.items() if key != source}
+
+
+def dense_bytes(state: State) -> int:
+    """The bytes of the state as dense tensors, with tied ones counted once."""
+    tied = ties(state)
+    return sum(
+        (item.weight if isinstance(item, SparseLinear) else item).nbytes for k, item in state.items() if k not in tied
+    )
+
+
+def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous CPU tensors that share no memory, as safetensors wants them. Only those that need it are copied."""
+    seen, result = set(), {}
+    for key, tensor in tensors.items():
+        plain = tensor.detach().cpu().contiguous()
+        address = plain.untyped_storage().data_ptr()
+        result[key] = plain.clone() if address in seen else plain
+        seen.add(address)
+    return result
+
+
+def _identity(item: Tensor | SparseLinear) -> Hashable:
+    if isinstance(item, SparseLinear) or item.numel() == 0:
+        return id(item)
+    return item.data_ptr(), item.shape, item.stride(), item.dtype, item.device, isinstance(item, nn.Parameter)

@@ -1,0 +1,36 @@
+"""Progress on stderr: a bar for each stage on a terminal, and a line for each finished stage in a log."""
+
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+
+class ProgressBars:
+    """A progress callback, to be used as a context so that an error does not land in the middle of a bar."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._started = 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if self._bar is None:
+            layout = "{desc:<9}{percentage:4.0f}% |{bar:30}| {n}/{total} [{elapsed}<{remaining}]"
+            self._bar, self._started = tqdm(desc=stage, total=total, bar_format=layout, disable=None), time.monotonic()
+        self._bar.update(done - self._bar.n)
+        if done == total:
+            if self._bar.disable:
+                print(f"{stage}: {done}/{total} in {time.monotonic() - self._started:.1f} s", file=sys.stderr)
+            self._close()
+
+    def __enter__(self) -> "ProgressBars":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

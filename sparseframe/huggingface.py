@@ -1,0 +1,162 @@
+"""All that sparseframe knows about transformers, which is imported only when one of its models is involved."""
+
+import copy
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from sparseframe.errors import ConfigError, SparseframeError, describe, some
+
+_LOCAL_IMPLEMENTATIONS = {"eager", "sdpa", "batched_mm", "grouped_mm"}  # any other name may fetch code from the hub
+
+
+def is_model(model: object) -> bool:
+    """Whether `model` is a transformers model."""
+    module = sys.modules.get("transformers.modeling_utils")
+    return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+def is_causal_language_model(model: nn.Module) -> bool:
+    if not is_model(model):
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+
+def head_modules(model: Any) -> set[nn.Module]:
+    """The output embedding, the pooler, and all that a task class adds around its base model."""
+    heads = set(model.modules()) - set(model.base_model.modules())
+    for part in model.get_output_embeddings(), getattr(model, "pooler", None):
+        heads.update(part.modules() if isinstance(part, nn.Module) else ())
+    return heads
+
+
+def architecture(model: nn.Module) -> str | None:
+    """The model's class name, if transformers alone can rebuild it from its configuration."""
+    name = type(model).__name__
+    return name if is_model(model) and getattr(_transformers(), name, None) is type(model) else None
+
+
+def attention(model: Any) -> Literal["eager", "sdpa"] | None:
+    """The attention implementation, which the saved configuration leaves out."""
+    name = model.config._attn_implementation
+    return name if name in ("eager", "sdpa") else None
+
+
+def from_pretrained(name: str, class_name: str | None, dtype: str) -> nn.Module:
+    """A model from the hub or a folder, as the class it was saved from. Runs no remote code and invents no weights."""
+    with _explained(f'cannot load "{name}"'):
+        config = _config(name)
+        if class_name is None and not config.architectures:
+            raise ConfigError(f'"{name}" does not say which class it is; set architecture, such as "BertModel"')
+        model, found = _model_class(class_name or config.architectures[0]).from_pretrained(
+            name, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise ConfigError(f'"{name}" has no weights for {some(missing)} of {type(model).__name__}')
+    return model  # type: ignore[no-any-return]
+
+
+def stored_dtype(name: str) -> str | None:
+    """The dtype that a pretrained model's configuration states."""
+    dtype = _config(name).dtype
+    return None if dtype is None else str(dtype).removeprefix("torch.")
+
+
+def find_preprocessor(name: str, model: Any) -> Any:
+    """The tokenizer of a text model, or the processor of another. Raises `ConfigError` if there is none."""
+    transformers = _transformers()
+    takes_text = model.main_input_name == "input_ids"
+    with _explained(f'cannot load the {"tokenizer" if takes_text else "processor"} of "{name}"'):
+        loader = transformers.AutoTokenizer if takes_text else transformers.AutoProcessor
+        found = loader.from_pretrained(name, trust_remote_code=False)
+    if (
+        takes_text and len(found) <= len(found.all_special_tokens) + 1
+    ):  # what transformers makes up when files are absent
+        raise ConfigError(f'"{name}" has no tokenizer')
+    return found
+
+
+def write_config(model: Any, folder: Path) -> None:
+    """Write config.json and, for a model that generates, generation_config.json."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # save_pretrained refuses settings that generate() only warns about.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Module:
+    """The model that `write_config` described, with real buffers and with parameters that take no memory."""
+    with (
+        _explained("cannot build the model from config.json"),
+        _parameters_on_meta(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        options = {"attn_implementation": attention} if attention else {}
+        model = _model_class(class_name)._from_config(_config(str(folder)), **options)
+        if model.can_generate() and (folder / "generation_config.json").exists():
+            model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
+    return model.eval()  # type: ignore[no-any-return]
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ConfigError('Hugging Face models need transformers: install sparseframe with its "hf" extra') from error
+    return transformers
+
+
+def _config(name: str) -> Any:
+    config = _transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+    parts = [config]
+    while parts:
+        part = parts.pop()
+        parts += filter(None, (getattr(part, key, None) for key in part.sub_configs))
+        for setting in "_attn_implementation", "_experts_implementation":
+            if getattr(part, setting, None) not in (None, *_LOCAL_IMPLEMENTATIONS):
+                setattr(part, setting, None)
+    return config
+
+
+def _model_class(name: str) -> Any:
+    transformers = _transformers()
+    found = getattr(transformers, name, None) if name.isidentifier() and name[0].isupper() else None
+    if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):
+        raise ConfigError(
+            f'transformers has no model class "{name}", and sparseframe runs no code that comes with a model'
+        )
+    return found
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except SparseframeError:
+        raise
+    except Exception as error:  # transformers and its hub client raise a great many kinds
+        raise ConfigError(f"{what}: {describe(error)}") from error
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Unlike `torch.device("meta")`, this leaves real the buffers that a constructor computes and no file holds."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if threading.get_ident() != thread or parameter.is_meta:
+            return None
+        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield

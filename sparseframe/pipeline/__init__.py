@@ -1,0 +1,1 @@
+"""Pipelines: steps, their TOML form, and the measurements that are taken around them."""

@@ -1,0 +1,127 @@
+"""Turns data into batches for one model."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from sparseframe import huggingface
+from sparseframe.errors import ConfigError, suggest
+from sparseframe.pipeline.config import DataTable
+from sparseframe.pipeline.datafiles import Row, Tensors, Texts
+
+_BATCH_SIZE = 16
+
+
+@attrs.frozen(eq=False)
+class Batch:
+    """The arguments of one call, and the right answers if they are known."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = attrs.Factory(dict)
+    labels: Tensor | None = None
+
+    @classmethod
+    def of(cls, batch: object) -> "Batch":
+        """From a tensor, a tuple of positional arguments, or a mapping of keyword arguments and perhaps "labels"."""
+        if isinstance(batch, Tensor):
+            return cls((batch,))
+        if isinstance(batch, tuple | list):
+            return cls(tuple(batch))
+        if isinstance(batch, Mapping):
+            return cls((), {key: value for key, value in batch.items() if key != "labels"}, batch.get("labels"))
+        raise ConfigError(f"a batch must be a tensor, a tuple or a mapping, not {type(batch).__name__}")
+
+    def run(self, model: nn.Module) -> Any:
+        with torch.no_grad():
+            return model(*self.args, **self.kwargs)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the first tensor."""
+        return next((tuple(v.shape) for v in (*self.args, *self.kwargs.values()) if isinstance(v, Tensor)), ())
+
+
+def make_batches(
+    data: Texts | Tensors, model: nn.Module, tokenizer: Any, table: DataTable, limit: int | None
+) -> list[Batch]:
+    """Batches of the first `limit` examples: rows, or windows of packed text for a language model."""
+    if isinstance(data, Tensors):
+        return list(_tensor_batches(data, table.batch_size or _BATCH_SIZE, limit))
+    if not hasattr(tokenizer, "encode"):
+        raise ConfigError("text needs a model with a tokenizer; give any other model a .safetensors file of inputs")
+    length = min(table.max_length, context_length(model, tokenizer))
+    if huggingface.is_causal_language_model(model):
+        return list(_windows(data.whole, tokenizer, length, table.batch_size or 1, limit))
+    can_pad = tokenizer.pad_token is not None and getattr(getattr(model, "config", None), "pad_token_id", 0) is not None
+    size, rows = (table.batch_size or _BATCH_SIZE) if can_pad else 1, data.rows[:limit]
+    if table.label_column and rows[0].label is not None and not _is_classifier(model):
+        raise ConfigError(f"label_column is set, but {type(model).__name__} does not classify whole texts")
+    return [_sentences(rows[k : k + size], model, tokenizer, length) for k in range(0, len(rows), size)]
+
+
+def context_length(model: nn.Module, tokenizer: Any) -> int:
+    """The most tokens that the model takes."""
+    limits = (
+        getattr(getattr(model, "config", None), "max_position_embeddings", None),
+        getattr(tokenizer, "model_max_length", None),
+    )
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=2**31)
+
+
+def token_batch(model: Any, inputs: Mapping[str, Tensor], labels: Tensor | None = None) -> Batch:
+    """A batch of token inputs. An encoder-decoder is given the same tokens to decode."""
+    kwargs = dict(inputs)
+    if huggingface.is_model(model) and model.config.is_encoder_decoder and not _is_classifier(model):
+        start = getattr(model.config, "decoder_start_token_id", None) or 0
+        kwargs["decoder_input_ids"] = nn.functional.pad(kwargs["input_ids"][:, :-1], (1, 0), value=start)
+    return Batch((), kwargs, labels)
+
+
+def _tensor_batches(data: Tensors, size: int, limit: int | None) -> Iterator[Batch]:
+    inputs = {name: tensor[:limit].split(size) for name, tensor in data.inputs.items()}
+    labels = None if data.labels is None else data.labels[:limit].split(size)
+    for k, parts in enumerate(zip(*inputs.values(), strict=True)):
+        answers = None if labels is None else labels[k]
+        yield (
+            Batch(parts, {}, answers) if len(parts) == 1 else Batch((), dict(zip(inputs, parts, strict=True)), answers)
+        )
+
+
+def _windows(text: str, tokenizer: Any, length: int, size: int, limit: int | None) -> Iterator[Batch]:
+    tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    windows = [window for window in tokens.split(length) if len(window) > 1][:limit]
+    if not windows:
+        raise ConfigError("the text has fewer than two tokens")
+    whole = [window for window in windows if len(window) == length]
+    for group in *(whole[k : k + size] for k in range(0, len(whole), size)), windows[len(whole) :]:
+        if group:
+            yield Batch((), {"input_ids": torch.stack(group)}, torch.stack(group))
+
+
+def _sentences(rows: list[Row], model: Any, tokenizer: Any, length: int) -> Batch:
+    texts = [row.text for row in rows]
+    inputs = tokenizer(texts, padding=len(rows) > 1, truncation=True, max_length=length, return_tensors="pt")
+    labelled = rows[0].label is not None and _is_classifier(model)
+    names = getattr(getattr(model, "config", None), "id2label", None)
+    return token_batch(model, inputs, torch.tensor([_class_of(row, names) for row in rows]) if labelled else None)
+
+
+def _is_classifier(model: Any) -> bool:
+    if not huggingface.is_model(model):
+        return True
+    return type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels > 1
+
+
+def _class_of(row: Row, names: Mapping[int, str] | None) -> int:
+    label = str(row.label)
+    known = {str(name).casefold(): int(number) for number, name in (names or {}).items()}
+    if label.casefold() in known:
+        return known[label.casefold()]
+    if (match := re.fullmatch(r"(\d{1,9})(\.0*)?", label)) and (names is None or int(match[1]) < len(names)):
+        return int(match[1])
+    choices = [*map(str, (names or {}).values()), *map(str, names or ())]
+    raise ConfigError(f'line {row.line}: "{label}" is not a class of the model. {suggest(label, choices)}')

@@ -1,0 +1,118 @@
+"""Measures a model against a copy of itself from before the steps."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from sparseframe.errors import ConfigError, SparseframeError, describe, located
+from sparseframe.pipeline.batches import Batch
+from sparseframe.pipeline.config import MeasureTable
+from sparseframe.pipeline.quality import Quality, check_batch, measure_quality
+from sparseframe.pipeline.samples import sample_batches, timing_batch
+from sparseframe.pipeline.timing import median_seconds, with_onednn
+from sparseframe.reports import Progress
+from sparseframe.sparse.linear import SparseLinear, densified
+
+_TIMING_SECONDS = 2.0
+
+
+@attrs.frozen(kw_only=True)
+class Latency:
+    """Median milliseconds for one call on an input of `shape`. `fastest_dense` names the way that took `fastest_dense_ms`."""
+
+    before_ms: float
+    fastest_dense_ms: float
+    after_ms: float
+    fastest_dense: str
+    shape: tuple[int, ...]
+    threads: int
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Inputs:
+    """Batches, what to call them, and whether they were made from text."""
+
+    batches: list[Batch]
+    name: str
+    from_text: bool = False
+
+
+class Measurement:
+    """Made before the steps, when it tries the inputs and copies the model. `notes` says what cannot be measured."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any, inputs: Inputs | None, table: MeasureTable) -> None:
+        self.notes: list[str] = []
+        self._model, self._table, self._before = model, table, None
+        if not (table.quality or table.latency):
+            return
+        try:
+            with _evaluating(model):
+                self._prepare(tokenizer, inputs)
+        except Exception as error:
+            problem = str(error) if isinstance(error, SparseframeError) else f"the model fails on it: {describe(error)}"
+            if inputs is not None:
+                raise ConfigError(f"{inputs.name}: {problem}") from error
+            self.notes.append("Quality and latency were not measured: give data, since the inputs cannot be guessed.")
+            return
+        try:
+            self._before = copy.deepcopy(model).eval()
+        except Exception as error:
+            self.notes.append(f"Quality and latency were not measured: the model cannot be copied ({describe(error)}).")
+
+    def _prepare(self, tokenizer: Any, inputs: Inputs | None) -> None:
+        if inputs is None:
+            batches, name = sample_batches(self._model, tokenizer)
+            inputs = Inputs(batches=batches, name=name, from_text="input_ids" in batches[0].kwargs)
+        self._inputs, self._timed = inputs, inputs.batches[0]
+        check_batch(self._model, inputs.batches[0])
+        if inputs.from_text and self._table.latency:
+            self._timed = timing_batch(inputs.batches, self._model, tokenizer, self._table)
+            self._timed.run(self._model)
+
+    def quality(self, progress: Progress) -> tuple[Quality, ...]:
+        if self._before is None or not self._table.quality:
+            return ()
+        with _evaluating(self._model), located(self._inputs.name):
+            return measure_quality(self._before, self._model, self._inputs.batches, self._inputs.name, progress)
+
+    def latency(self, progress: Progress) -> Latency | None:
+        if self._before is None or not self._table.latency:
+            return None
+        if not all(parameter.is_cpu for parameter in self._model.parameters()):
+            self.notes.append("Latency was not measured: the model is not on the CPU.")
+            return None
+        progress("time", 0, 1)
+        was_compressed = any(isinstance(module, SparseLinear) for module in self._before.modules())
+        dense = densified(self._before) if was_compressed else self._before
+        rivals = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
+        models = rivals | {"before": self._before if was_compressed else None, "after": self._model}
+        with _evaluating(self._model):
+            calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
+            seconds = median_seconds(calls, _TIMING_SECONDS)
+        progress("time", 1, 1)
+        fastest = min(rivals.keys() & seconds.keys(), key=seconds.__getitem__)
+        return Latency(
+            before_ms=1e3 * seconds.get("before", seconds["torch"]),
+            fastest_dense_ms=1e3 * seconds[fastest],
+            after_ms=1e3 * seconds["after"],
+            fastest_dense=fastest,
+            shape=self._timed.shape,
+            threads=torch.get_num_threads(),
+        )
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

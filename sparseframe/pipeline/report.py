@@ -1,0 +1,70 @@
+"""The report of a whole run, and its table."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+from torch import nn
+
+from sparseframe.pipeline.measurement import Latency
+from sparseframe.pipeline.quality import Quality
+from sparseframe.reports import CompressReport, PruneReport, Report, SaveReport, counted, format_bytes
+
+
+@attrs.frozen(kw_only=True)
+class PipelineReport(Report):
+    """The changed `model`, each step's report, and the measurements. Sparsity and bytes are the whole model's."""
+
+    model: nn.Module = attrs.field(repr=False, eq=False, metadata={"data": False})
+    steps: tuple[Report, ...]
+    sparsity_before: float
+    sparsity_after: float
+    bytes_before: int
+    bytes_after: int
+    quality: tuple[Quality, ...]
+    latency: Latency | None
+    saved: SaveReport | None
+    exported: SaveReport | None
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"steps": [{"kind": step.kind, **step.to_dict()} for step in self.steps]}
+
+    def __str__(self) -> str:
+        compressed = any(isinstance(s, CompressReport) and s.bytes_after < s.bytes_before for s in self.steps)
+        steps = [s.summary() if isinstance(s, PruneReport) and compressed else str(s) for s in self.steps]
+        files = [
+            f"{verb} {report.path}" for verb, report in (("Saved", self.saved), ("Exported", self.exported)) if report
+        ]
+        rows = [("", "before", "after", ""), *self._rows()]
+        widths = [max(len(row[k]) for row in rows) for k in range(3)]
+        table = [f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in rows]
+        return "\n".join([*steps, *self.notes, *files, "", *table]).lstrip("\n")
+
+    def _rows(self) -> Iterator[tuple[str, str, str, str]]:
+        pruned = [step.sparsity for step in self.steps if isinstance(step, PruneReport)]
+        remark = f"{pruned[0]:.1%} in the pruned layers" if len(pruned) == 1 else ""
+        yield "sparsity", f"{self.sparsity_before:.1%}", f"{self.sparsity_after:.1%}", remark
+        yield _size_row("bytes in memory", self.bytes_before, self.bytes_after)
+        if self.saved:
+            yield _size_row("bytes on disk", self.saved.dense_bytes, self.saved.weight_bytes)
+        labelled = [quality for quality in self.quality if quality.metric in ("accuracy", "perplexity")]
+        for quality in labelled or self.quality:
+            style = ",.2f" if quality.metric == "perplexity" else ".1%"
+            about = (
+                f"{counted(quality.count, 'token' if quality.metric == 'perplexity' else 'output')} on {quality.data}"
+            )
+            yield quality.metric.replace("_", " "), f"{quality.before:{style}}", f"{quality.after:{style}}", about
+        if time := self.latency:
+            setting = f"input {' x '.join(map(str, time.shape))}, {counted(time.threads, 'thread')}"
+            yield _time_row("latency", time.before_ms, time.after_ms, setting)
+            yield _time_row("fastest dense", time.fastest_dense_ms, time.after_ms, time.fastest_dense)
+
+
+def _size_row(name: str, before: int, after: int) -> tuple[str, str, str, str]:
+    return name, format_bytes(before), format_bytes(after), f"{after / max(before, 1):.0%} of the size"
+
+
+def _time_row(name: str, before: float, after: float, remark: str) -> tuple[str, str, str, str]:
+    digits = 1 if after >= 10 else 3
+    return name, f"{before:.{digits}f} ms", f"{after:.{digits}f} ms", f"{before / after:.2f}x the speed ({remark})"

@@ -1,0 +1,70 @@
+"""Gets the model that a `[model]` table names."""
+
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import attrs
+from torch import nn
+
+from sparseframe import huggingface
+from sparseframe.checkpoint.loading import load
+from sparseframe.checkpoint.manifest import MANIFEST
+from sparseframe.errors import ConfigError, describe, located
+from sparseframe.pipeline.config import ModelTable, resolve
+
+
+@attrs.frozen(eq=False)
+class Source:
+    """A model, its tokenizer if it has one, and what the user should know about how it was loaded."""
+
+    model: nn.Module
+    tokenizer: Any = None
+    notes: tuple[str, ...] = ()
+
+
+def load_source(table: ModelTable, base: Path) -> Source:
+    """`base` is the folder that paths and the factory's module are looked up in first."""
+    if table.factory:
+        with located("model.factory"):
+            return _from_factory(table.factory, base)
+    with located("model.name"):
+        return _from_name(table, base)
+
+
+def _from_name(table: ModelTable, base: Path) -> Source:
+    name, notes = str(table.name), []
+    folder = resolve(base, name)
+    if folder.is_dir():
+        name = str(folder)
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name or folder.exists():
+        raise ConfigError(f"there is no folder {folder}")
+    if (folder / MANIFEST).exists():
+        if table.architecture or table.dtype:
+            raise ConfigError("a sparseframe checkpoint fixes its own architecture and dtype")
+        model = load(folder)
+    else:
+        model = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
+        if table.dtype is None and (stored := huggingface.stored_dtype(name)) not in (None, "float32"):
+            notes.append(f"The model is stored as {stored} and was loaded as float32, which the kernels take.")
+    try:
+        return Source(model, huggingface.find_preprocessor(name, model), tuple(notes))
+    except ConfigError as error:
+        return Source(model, None, (*notes, f"No tokenizer or processor is saved along: {error}"))
+
+
+def _from_factory(factory: str, base: Path) -> Source:
+    sys.path.insert(0, str(base))
+    try:
+        made = pkgutil.resolve_name(factory)()
+    except Exception as error:
+        raise ConfigError(f"{factory} failed: {describe(error)}") from error
+    finally:
+        sys.path.remove(str(base))
+    model, tokenizer = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"{factory} must return a torch.nn.Module, or one and its tokenizer, not {type(made).__name__}"
+        )
+    return Source(model, tokenizer)

@@ -1,0 +1,109 @@
+"""The steps of a pipeline. Each holds a verb's arguments, under the same names in Python and in TOML."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+from torch import nn
+
+from sparseframe.errors import ConfigError, located, suggest
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import MaskAlgorithm, Pruner
+from sparseframe.patterns import Pattern, parse_pattern
+from sparseframe.records import READ, build
+from sparseframe.reports import Progress, Report
+from sparseframe.sparse.operators import find_layout
+from sparseframe.verbs import compression, pruning
+from sparseframe.verbs.masks import find_spec
+from sparseframe.verbs.selection import read_globs
+
+
+class Step(abc.ABC):
+    """One change to a model, which can be checked before any work starts."""
+
+    kind: ClassVar[str]
+
+    @abc.abstractmethod
+    def check(self, path: str) -> None:
+        """Raise the errors that can be known without a model. `path` is the step's place, such as "steps[0]"."""
+
+    @abc.abstractmethod
+    def check_model(self, model: nn.Module) -> None:
+        """Raise the errors that the model's layers give away."""
+
+    @abc.abstractmethod
+    def apply(self, model: nn.Module, progress: Progress) -> Report:
+        """Call the verb."""
+
+
+@attrs.frozen
+class Prune(Step):
+    """Calls `prune` with these arguments."""
+
+    kind: ClassVar[str] = "prune"
+    pattern: Pattern = attrs.field(converter=parse_pattern, metadata={READ: parse_pattern})
+    method: str = "magnitude"
+    algorithm: str | None = attrs.field(default=None, kw_only=True)
+    include: tuple[str, ...] | None = attrs.field(
+        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
+    )
+    exclude: tuple[str, ...] | None = attrs.field(
+        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
+    )
+    options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+    algorithm_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+
+    def check(self, path: str) -> None:
+        with located(f"{path}.method"):
+            pruner = default_registry().get(Pruner, self.method)
+        with located(f"{path}.algorithm"):
+            algorithm = find_spec(MaskAlgorithm, self.algorithm, self.pattern)
+        pruner.read_options(self.options, f"{path}.options")
+        algorithm.read_options(self.algorithm_options, f"{path}.algorithm_options")
+        with located(path):
+            pruning.matrix_pruner(self.pattern, self.method, self.algorithm, self.options, self.algorithm_options)
+
+    def check_model(self, model: nn.Module) -> None:
+        pruning.plan_layers(model, self.pattern, self.include, self.exclude)
+
+    def apply(self, model: nn.Module, progress: Progress) -> Report:
+        return pruning.prune(model, **attrs.asdict(self, recurse=False), progress=progress)
+
+
+@attrs.frozen(kw_only=True)
+class Compress(Step):
+    """Calls `compress` with these arguments."""
+
+    kind: ClassVar[str] = "compress"
+    layout: str | None = None
+    rows: tuple[int, ...] | None = attrs.field(
+        default=None, converter=compression.read_rows, metadata={READ: compression.read_rows}
+    )
+    include: tuple[str, ...] | None = attrs.field(default=None, converter=read_globs, metadata={READ: read_globs})
+    exclude: tuple[str, ...] | None = attrs.field(default=None, converter=read_globs, metadata={READ: read_globs})
+
+    def check(self, path: str) -> None:
+        if self.layout is not None:
+            with located(f"{path}.layout"):
+                find_layout(self.layout)
+
+    def check_model(self, model: nn.Module) -> None:
+        compression.plan_layers(model, self.include, self.exclude)
+
+    def apply(self, model: nn.Module, progress: Progress) -> Report:
+        return compression.compress(model, **attrs.asdict(self, recurse=False), progress=progress)
+
+
+_KINDS: dict[str, type[Step]] = {step.kind: step for step in (Prune, Compress)}
+
+
+def read_step(table: Mapping[str, Any], path: str) -> Step:
+    """The step that a `[[steps]]` table describes, checked."""
+    kind = table.get("kind")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        problem = "this key is required" if kind is None else f'there is no step "{kind}"'
+        raise ConfigError(f"{path}.kind: {problem}. {suggest(str(kind or ''), _KINDS)}")
+    step = build(_KINDS[kind], {key: value for key, value in table.items() if key != "kind"}, path)
+    step.check(path)
+    return step

@@ -1,0 +1,63 @@
+"""Fair timing: the dense rival, and interleaved rounds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe import layers
+
+
+class OneDnnLinear(nn.Module):
+    """A dense float32 layer on oneDNN with its weight prepacked, which is often twice as fast as nn.Linear."""
+
+    def __init__(self, linear: Any, rows: int) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias  # model code may read them
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layers.matrix(linear).detach().contiguous(), rows)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def with_onednn(model: nn.Module, run: Callable[[nn.Module], object]) -> nn.Module | None:
+    """A copy of `model` on the same tensors, with each linear layer that `run` calls prepacked for the rows it gets.
+
+    None if torch has no oneDNN, or no layer qualifies.
+    """
+    if not torch.backends.mkldnn.is_available():
+        return None
+    twin = layers.twin(model)
+    rows: dict[nn.Module, int] = {}
+
+    def note(layer: nn.Module, _: object, output: Tensor) -> None:
+        if not output.is_nested:
+            rows[layer] = output.numel() // output.shape[-1]
+
+    hooks = [layer.register_forward_hook(note) for layer in twin.modules() if _qualifies(layer)]
+    run(twin)
+    for hook in hooks:
+        hook.remove()
+    return layers.replace(twin, {layer: OneDnnLinear(layer, count) for layer, count in rows.items()}) if rows else None
+
+
+def median_seconds(calls: Mapping[str, Callable[[], object]], budget: float, least_rounds: int = 5) -> dict[str, float]:
+    """The median time of each call. They take turns for about `budget` seconds, after one turn to warm up."""
+    for call in calls.values():
+        call()
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    deadline, rounds = time.perf_counter() + budget, 0
+    while rounds < least_rounds or time.perf_counter() < deadline:
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - start)
+        rounds += 1
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def _qualifies(layer: Any) -> bool:
+    return layers.is_plain_linear(layer) and layer.weight.dtype == torch.float32 and layer.weight.is_cpu

@@ -1,0 +1,138 @@
+"""What the verbs return. A report prints as a few lines, and `to_dict()` gives all of it, ready for JSON."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import attrs
+from torch import nn
+
+from sparseframe.errors import some
+
+Progress = Callable[[str, int, int], None]
+"""Called with a stage's name, the units of work that are done, and their total."""
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    """The callback of those who do not watch."""
+
+
+class Report:
+    """The base of the reports."""
+
+    kind: ClassVar[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain dicts, lists, strings and numbers."""
+        return attrs.asdict(self, filter=lambda field, _: field.metadata.get("data", True), value_serializer=_plain)  # type: ignore[arg-type]
+
+
+@attrs.frozen(kw_only=True)
+class LayerReport:
+    """What happened to one layer. `action` is "pruned", "compressed" or "skipped"; `note` gives a reason or a notice."""
+
+    name: str
+    action: str
+    note: str | None = None
+    sparsity: float | None = None
+    layout: str | None = None
+    bytes_before: int | None = None
+    bytes_after: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class PruneReport(Report):
+    """`sparsity` is the share of zeros in the pruned weights, and `model_sparsity` in all of the model's parameters."""
+
+    kind: ClassVar[str] = "prune"
+    pattern: str
+    method: str
+    layers: tuple[LayerReport, ...]
+    sparsity: float
+    model_sparsity: float
+    model_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.summary()}\nMasking alone is neither smaller nor faster: the model takes "
+            f"{format_bytes(self.model_bytes)} in memory with its masks. compress is what makes it so."
+        )
+
+    def summary(self) -> str:
+        """What was pruned, and what was not."""
+        count = sum(layer.action == "pruned" for layer in self.layers)
+        return "\n".join([
+            f"Pruned {counted(count, 'layer')} to {self.pattern} by {self.method}: {self.sparsity:.1%} zeros in them, "
+            f"{self.model_sparsity:.1%} in the whole model.",
+            *note_lines(self.layers),
+        ])  # fmt: skip
+
+
+@attrs.frozen(kw_only=True)
+class CompressReport(Report):
+    """The bytes are those of all parameters and buffers in memory."""
+
+    kind: ClassVar[str] = "compress"
+    layers: tuple[LayerReport, ...]
+    bytes_before: int
+    bytes_after: int
+
+    def __str__(self) -> str:
+        layouts = [layer.layout for layer in self.layers if layer.layout]
+        kinds = f" ({', '.join(sorted(set(layouts)))})" if layouts else ""
+        return "\n".join([
+            f"Compressed {counted(len(layouts), 'layer')}{kinds}: the model went from {format_bytes(self.bytes_before)} "
+            f"to {format_bytes(self.bytes_after)} in memory.",
+            *note_lines(self.layers, skipped="kept dense"),
+        ])  # fmt: skip
+
+
+@attrs.frozen(kw_only=True)
+class SaveReport(Report):
+    """The files that were written, and the bytes of the weight files among them, beside those of dense weights."""
+
+    path: Path
+    files: tuple[str, ...]
+    weight_bytes: int
+    dense_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"Wrote {self.path}: {format_bytes(self.weight_bytes)} of weights ({format_bytes(self.dense_bytes)} dense)."
+        )
+
+
+def note_lines(layers: Iterable[LayerReport], skipped: str = "skipped") -> list[str]:
+    """A line for each distinct note, with the layers that it is about."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for layer in layers:
+        if layer.note:
+            action = skipped if layer.action == "skipped" else layer.action
+            groups.setdefault((action, layer.note), []).append(layer.name or "the model")
+    return [f"  {action} {some(names, 2)}: {note}" for (action, note), names in groups.items()]
+
+
+def memory_bytes(module: nn.Module) -> int:
+    """The bytes of all parameters and buffers, with tied ones counted once."""
+    tensors = [t for t in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(t)]
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def format_bytes(count: float) -> str:
+    """Decimal units.
+
+    >>> format_bytes(267_832_558), format_bytes(512)
+    ('267.8 MB', '512 B')
+    """
+    for unit, size in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _plain(instance: object, field: object, value: object) -> object:
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,1 @@
+"""The verbs that work on tensors and on models in memory."""

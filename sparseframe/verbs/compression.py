@@ -1,0 +1,144 @@
+"""The verb `compress`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparseframe import layers
+from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.reports import CompressReport, LayerReport, Progress, memory_bytes, no_progress
+from sparseframe.sparse import choice
+from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.operators import find_layout
+from sparseframe.verbs.commit import commit
+from sparseframe.verbs.selection import Candidate, Globs, select, weight_problem
+
+MAX_ROWS = 10**9
+_LEAST_SPARSITY = 0.05  # fewer zeros than this are chance, not pruning
+
+
+def compress(
+    model: nn.Module,
+    *,
+    layout: str | None = None,
+    rows: int | Iterable[int] | None = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    progress: Progress | None = None,
+) -> CompressReport:
+    """Replace pruned layers by `SparseLinear`, in place, and drop their dense weights and masks.
+
+    A layer stays dense, with the reason in the report, if sparse would be slower at any row count (the product of the
+    input's leading sizes), or at any of `rows` if they are given. Naming a `layout` compresses whatever the speed.
+    The zeros may come from anywhere, not only from `prune`. On any error the model is as it was.
+
+    >>> import sparseframe as sf
+    >>> model = nn.Sequential(nn.Linear(768, 768))
+    >>> _ = sf.prune(model, "2:4")
+    >>> compress(model).layers[0].layout
+    'nm'
+    """
+    counts, progress = read_rows(rows) or choice.ANY_ROWS, progress or no_progress
+    if layout is not None:
+        find_layout(layout)
+    candidates = plan_layers(model, include, exclude)
+    before, obstacles = memory_bytes(model), _obstacles(model)
+    reports, replacements = [], {}
+    for done, candidate in enumerate(candidates):
+        progress("compress", done, len(candidates))
+        layer = candidate.module
+        with located(candidate.name):
+            result = candidate.left_out or _reason(layer, obstacles, layout) or _sparse_layer(layer, layout, counts)
+        if isinstance(result, SparseLinear):
+            replacements[layer] = result
+        reports.append(_layer_report(candidate, result))
+    progress("compress", len(candidates), len(candidates))
+    commit([lambda: layers.replace(model, replacements)])
+    return CompressReport(layers=tuple(reports), bytes_before=before, bytes_after=memory_bytes(model))
+
+
+def read_rows(rows: object) -> tuple[int, ...] | None:
+    """One row count, or several."""
+    if rows is None:
+        return None
+    counts = tuple(rows) if isinstance(rows, Iterable) else (rows,)
+    if not counts or not all(type(count) is int and 1 <= count <= MAX_ROWS for count in counts):
+        raise ConfigError(f"expected row counts from 1 to {MAX_ROWS:,}, found {rows!r:.80}")
+    return counts
+
+
+def plan_layers(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
+    """The dense linear layers. Raises `ConfigError` if the selection holds no linear layer at all."""
+    candidates = select(model, include, exclude)
+    if layers.is_linear(model):
+        raise ConfigError(
+            "a lone layer cannot be replaced in place: use SparseLinear.from_dense, or wrap it in a module"
+        )
+    if not any(
+        not c.left_out and (layers.is_linear(c.module) or isinstance(c.module, SparseLinear)) for c in candidates
+    ):
+        raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
+    return [candidate for candidate in candidates if layers.is_linear(candidate.module)]
+
+
+def _obstacles(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers whose place in the model rules out a swap."""
+    found: dict[nn.Module, str] = {}
+    for sharers in layers.holders(model).values():
+        for module in sharers if len(sharers) > 1 else ():
+            if (weight := module._parameters.get("weight")) is not None:
+                others = [n for m, n in sharers.items() if m is not module and any(p is weight for p in m.parameters())]
+                found |= {module: f"its weight is tied to {others[0]}"} if others else {}
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            found[module.out_proj] = "MultiheadAttention reads its weight directly"
+    return found
+
+
+def _reason(layer: Any, obstacles: dict[nn.Module, str], layout: str | None) -> str | None:
+    if problem := weight_problem(layer):
+        return problem
+    weight = layer.weight
+    if int(weight.count_nonzero()) > (1 - _LEAST_SPARSITY) * weight.numel():
+        return "not pruned"
+    if layer in obstacles:
+        return obstacles[layer]
+    if not layers.is_plain_linear(layer):
+        return f"{type(layer).__name__} has a forward of its own"
+    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+        return "it has hooks, which a new layer would lose"
+    if extra := sorted(set(layer.state_dict()) - {"weight", "bias"}):
+        return f"it holds {extra[0]}, which a new layer would lose"
+    if layout is None and (weight.dtype != torch.float32 or not weight.is_cpu):
+        return f"it is {weight.dtype} on {weight.device}, and the fast kernels take float32 on the CPU"
+    return None
+
+
+def _sparse_layer(layer: nn.Module, layout: str | None, rows: tuple[int, ...]) -> SparseLinear | str:
+    weight = layers.matrix(layer).detach().to_sparse()
+    if count := int(weight.values().isnan().count_nonzero()):
+        raise TensorError(f"its weight holds {count} NaN")
+    packing = choice.choose(weight, layout, rows)
+    if layout is None and packing.loses:
+        ratios = packing.speedups
+        worst, best = min(ratios, key=ratios.__getitem__), max(ratios, key=ratios.__getitem__)
+        reason = f"sparse would be slower, about {ratios[worst]:.1f} times dense speed at rows={worst}"
+        return reason + (
+            f" (and {ratios[best]:.1f} at rows={best}: set rows to choose for that)" if ratios[best] > 1.1 else ""
+        )
+    return SparseLinear.replacing(layer, packing.packed, packing.layout)
+
+
+def _layer_report(candidate: Candidate, result: SparseLinear | str) -> LayerReport:
+    if isinstance(result, str):
+        return LayerReport(name=candidate.name, action="skipped", note=result)
+    return LayerReport(
+        name=candidate.name,
+        action="compressed",
+        sparsity=1 - int(result.values.count_nonzero()) / (result.in_features * result.out_features),
+        layout=result.layout,
+        bytes_before=sum(parameter.nbytes for parameter in candidate.module.parameters()),
+        bytes_after=memory_bytes(result),
+    )
