@@ -15,7 +15,6 @@ from sparseframe.pipeline.timing import OneDnnLinear, median_seconds
 
 SHAPES = [(768, 768), (3072, 768), (768, 3072)]
 PATTERNS = ["2:4", "75%", "90%", "95%"]
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 warnings.filterwarnings("ignore", message="Sparse (CSR tensor support|invariant checks)")
 

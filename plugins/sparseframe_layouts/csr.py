@@ -27,7 +27,7 @@ WINDOW = 128
 PANEL = 192  # times a tile of 32 rows is 24 KiB, which stays in the L1 cache
 PADDING = 255  # the kernel keeps this input at zero
 
-_CYCLES = {1: 0.95, 2: 1.1, 4: 1.4, 8: 1.5, 16: 2.1, 32: 3.3, 64: 6.0}
+_CYCLES = {1: 0.92, 2: 1.1, 4: 1.4, 8: 1.5, 16: 2.1, 32: 3.3, 64: 6.0}
 _INDICES = {"cells": torch.int64, "starts": torch.int64, "targets": torch.uint8, "columns": torch.uint8}
 
 
@@ -83,8 +83,7 @@ class CsrLayout(sf.Layout):
                 raise sf.TensorError("an index in columns is out of range")
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
-        work = _work(packed)
-        return work.cost(work.passes(rows, tallest=32))
+        return _work(packed, tallest=32).cost(rows)
 
     def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
@@ -92,16 +91,15 @@ class CsrLayout(sf.Layout):
 
         cells, starts, targets, columns = (packed.indices[name] for name in _INDICES)
         return Product(
-            work=_work(packed),
-            tallest=4 * LANES,
+            work=_work(packed, tallest=4 * LANES),
             unit=WINDOW,
-            launcher=lambda height: multiply(height).launch,
+            kernel=multiply,
             scratch_floats=scratch_floats,
             thread_count=thread_count,
             # No byte can point outside a tile, so with its own copy of the offsets the kernel is safe even from
             # writes that torch does not count, such as through NumPy.
             indices=(cells.clone(), starts.clone(), targets, columns),
-        )
+        ).forward
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -118,7 +116,8 @@ def _check_starts(name: str, starts: Tensor, count: int, end: int, step: int) ->
         raise sf.TensorError(f"{name} must be {count + 1} multiples of {step} that go from 0 to {end} and never fall")
 
 
-def _work(packed: sf.PackedWeight) -> Work:
+def _work(packed: sf.PackedWeight, tallest: int) -> Work:
     # Each row of a slice ends with an addition to the output, which costs about as much as two entries.
     stored = len(packed.values) + 2 * len(packed.indices["targets"])
-    return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=stored, cycles=_CYCLES)
+    cycles = {height: cost for height, cost in _CYCLES.items() if height <= tallest}
+    return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=stored, cycles=cycles)

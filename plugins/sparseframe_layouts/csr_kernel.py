@@ -22,7 +22,8 @@ from sparseframe_layouts.csr import PADDING, PANEL, SLICE, WINDOW
 from sparseframe_layouts.tiles import clear, locate, transpose
 
 _BYTE_RANGE = 256
-_READ_AHEAD = 512  # values
+_VALUES_AHEAD = 512
+_COLUMNS_AHEAD = 768
 
 
 def scratch_floats(height: int, span: int) -> int:
@@ -66,11 +67,13 @@ def multiply(height: int) -> Kernel:
             for o in range(0, count, WINDOW):
                 cell = left // PANEL * windows + (first + o) // WINDOW
                 for s in range(cells[cell], cells[cell + 1]):
+                    for line in range(starts[s], starts[s + 1], 64):
+                        prefetch(columns, line + _COLUMNS_AHEAD)
                     for lane in range(0, SLICE, together):
                         sums, at, end = zeros(width), starts[s] + lane, starts[s + 1]
                         while at < end:
                             if together == SLICE:
-                                prefetch(values, at + _READ_AHEAD)
+                                prefetch(values, at + _VALUES_AHEAD)
                             weights = spread(load(values, at, together), height)
                             sums = fma(weights, gather(x_tile, advance(columns, at), together, height), sums)
                             at += SLICE

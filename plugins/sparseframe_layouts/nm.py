@@ -22,14 +22,10 @@ from sparseframe_layouts.schedule import Product, Work
 
 BLOCK = 16
 GROUP_SIZES = (4, 8, 16)
-TALLEST_PICKING_TILE = 8
+TALLEST_PICKING_TILE = 10
 
 _TILE_CYCLES = {16: 2.2, 32: 3.2, 64: 5.2, 128: 10.0}
-_PICKING_CYCLES = {
-    4: {1: 0.3, 2: 0.48, 4: 0.78, 8: 1.45},
-    8: {1: 0.3, 2: 0.55, 4: 1.1, 8: 2.1},
-    16: {1: 0.6, 2: 1.1, 4: 2.2, 8: 4.4},
-}
+_PICKING_CYCLES = {4: (0.14, 0.16), 8: (0.08, 0.27), 16: (0.05, 0.62)}  # by M: once, and for each row
 _INDICES = {"positions": torch.int32, "pattern": torch.int32}
 
 
@@ -106,8 +102,7 @@ class NmLayout(sf.Layout):
             raise sf.TensorError(f"the counts of values and positions must be {needed}, not {found}")
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
-        work = _work(packed)
-        return work.cost(work.passes(rows, tallest=64))
+        return _work(packed, tallest=64).cost(rows)
 
     def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
@@ -115,14 +110,13 @@ class NmLayout(sf.Layout):
 
         geometry = _geometry(packed)
         return Product(
-            work=_work(packed),
-            tallest=8 * LANES,
+            work=_work(packed, tallest=8 * LANES),
             unit=BLOCK,
-            launcher=lambda height: multiply(geometry, height).launch,
+            kernel=functools.partial(multiply, geometry),
             scratch_floats=functools.partial(scratch_floats, packed.shape[1]),
             thread_count=thread_count,
             indices=(packed.indices["positions"],),
-        )
+        ).forward
 
 
 def _geometry(packed: sf.PackedWeight) -> Geometry:
@@ -152,6 +146,8 @@ def _fill_short_groups(positions: Tensor, m: int) -> None:
     positions[short] = partial.where(partial >= 0, taken.argsort(dim=1, stable=True).gather(1, rank)).int()
 
 
-def _work(packed: sf.PackedWeight) -> Work:
-    cycles = _PICKING_CYCLES[_geometry(packed).m] | _TILE_CYCLES
+def _work(packed: sf.PackedWeight, tallest: int) -> Work:
+    once, per_row = _PICKING_CYCLES[_geometry(packed).m]
+    cycles = {height: once + per_row * height for height in range(1, TALLEST_PICKING_TILE + 1)} | _TILE_CYCLES
+    cycles = {height: cost for height, cost in cycles.items() if height <= tallest}
     return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=len(packed.values), cycles=cycles)

@@ -44,8 +44,11 @@ def multiply(geometry: Geometry, height: int) -> Kernel:
 
 def _picking(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
     """Each lane is an output, and picks its input from the group with a permute. The weight is read once, in order."""
-    together = min(BLOCK, 8 * LANES // height)
+    together = BLOCK if BLOCK * height <= 8 * LANES else LANES
     width, reach = together * height, groups * m
+    # LLVM unrolls the loop over whole groups. That pays with several rows; with one or two, memory is the limit, and
+    # the processor prefetches a short loop better.
+    slots_per_step = n if height > 2 else 1
 
     def nm_picking_product(
         task: int,
@@ -78,14 +81,15 @@ def _picking(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
             for word in range(words):
                 at = (block * words + word) * BLOCK
                 where, weights = load(positions, at + lane, together), advance(values, at * groups * n + lane)
-                for slot in range(groups * n):
-                    if height == 1:
+                for step in range(0, groups * n, slots_per_step):
+                    table = advance(x_tile, (word * groups + step // n) * m * height)
+                    for slot in range(step, step + slots_per_step):
                         prefetch(weights, slot * BLOCK + _READ_AHEAD)
-                    picked = pick(advance(x_tile, (word * groups + slot // n) * m * height), where, height, m)
-                    sums = fma(repeat(load(weights, slot * BLOCK, together), height), picked, sums)
-                    where = shift_right(where, bits)
-                    if width <= 4 * LANES:
-                        sums, spare = spare, sums  # two chains of multiply-adds, while there are registers for them
+                        picked = pick(table, where, height, m)
+                        sums = fma(repeat(load(weights, slot * BLOCK, together), height), picked, sums)
+                        where = shift_right(where, bits)
+                        if width <= 4 * LANES:
+                            sums, spare = spare, sums  # two chains of multiply-adds, while there are registers
             store(y_tile, 0, add(sums, spare))
             for r in range(live):
                 for k in range(min(together, outputs - o)):
@@ -130,10 +134,12 @@ def _tiled(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
                 for word in range(start, min(start + panel, words)):
                     at = (block * words + word) * BLOCK
                     where, weights = advance(positions, at + lane), advance(values, at * groups * n + lane)
-                    for slot in range(groups * n):
-                        group = advance(x_tile, ((word - start) * groups + slot // n) * m * height)
-                        picked = gather_fields(group, where, slot * bits, bits, together, height)
-                        sums = fma(spread(load(weights, slot * BLOCK, together), height), picked, sums)
+                    prefetch(weights, (words * BLOCK + lane) * groups * n)  # this word of the next block
+                    for group in range(groups):
+                        table = advance(x_tile, ((word - start) * groups + group) * m * height)
+                        for slot in range(group * n, group * n + n):
+                            picked = gather_fields(table, where, slot * bits, bits, together, height)
+                            sums = fma(spread(load(weights, slot * BLOCK, together), height), picked, sums)
                 store(y_tile, o * height, sums)
 
         transpose(y_tile, height, advance(y, top * outputs + first), outputs, count, live)

@@ -1,48 +1,56 @@
 """Cuts a product into passes over the weight, and each pass into tasks for the threads.
 
-A kernel is compiled for one tile height, a power of two. A pass applies one kernel to a run of rows; a task is one
-tile of those rows times `span` outputs.
+A kernel is compiled for one tile height. A pass applies one kernel to a run of rows; a task is one tile of those rows
+times `span` outputs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from sparseframe.kernels import Kernel
+
 _OUTPUT_TILE_FLOATS = 48 * 1024  # stays in a 256 KiB L2 cache
-_CYCLES_PER_THREAD = 12_000  # less work than this does not pay for waking a thread
-_CYCLES_PER_PASS = 9_000  # Python's share of a launch
+_CYCLES_PER_THREAD = 15_000  # less work than this does not pay for waking a thread
+_CYCLES_PER_PASS = 7_000  # Python's share of a launch
 _CYCLES_PER_MOVE = 1.0  # one input into a tile, or one output out of it
 _REMEMBERED_PLANS = 64
 
-_Launch = Callable[[int, int, int, tuple[int, ...]], None]
+Pass = tuple[int, int]
+"""A tile height and a count of rows."""
 
 
 @attrs.frozen(kw_only=True)
 class Work:
-    """What a product with one weight costs. `cycles` is per stored value and tile, for each tile height."""
+    """What a product with one weight costs. `cycles` is per stored value and tile, for each tile height on offer."""
 
     outputs: int
     inputs: int
     stored: int
     cycles: Mapping[int, float]
 
-    def passes(self, rows: int, tallest: int) -> list[tuple[int, int]]:
-        """The cheapest way to cover `rows` rows, as pairs of tile height and row count."""
+    def passes(self, rows: int) -> list[Pass]:
+        """The cheapest way to cover `rows` rows: one pass with a ragged last tile, or whole tiles and then the rest."""
         if rows == 0:
             return []
-        height = min(tallest, 1 << (rows.bit_length() - 1))
-        rest = rows % height
-        padded = [(min(tallest, 2 * height) if rest else height, rows)]
-        return min(padded, [(height, rows - rest), *self.passes(rest, tallest)], key=self.cost)
+        below = max(height for height in self.cycles if height <= rows)
+        above = min((height for height in self.cycles if height >= rows), default=below)
+        split = [(below, rows - rows % below), *self.passes(rows % below)]
+        return min([(above, rows)], split, key=self._total)
 
-    def cost(self, passes: Sequence[tuple[int, int]]) -> float:
+    def cost(self, rows: int) -> float:
         """Processor cycles on one thread."""
-        moves = (self.inputs + self.outputs) * _CYCLES_PER_MOVE
-        return sum(
-            _CYCLES_PER_PASS + -(-rows // height) * self.stored * self.cycles[height] + rows * moves
-            for height, rows in passes
-        )
+        return self._total(self.passes(rows))
+
+    def pass_cycles(self, height: int, rows: int) -> float:
+        moves = rows * (self.inputs + self.outputs)
+        return -(-rows // height) * self.stored * self.cycles[height] + moves * _CYCLES_PER_MOVE
+
+    def _total(self, passes: Sequence[Pass]) -> float:
+        return sum(_CYCLES_PER_PASS + self.pass_cycles(*one) for one in passes)
 
 
 @attrs.define(kw_only=True)
@@ -54,38 +62,36 @@ class Product:
     """
 
     work: Work
-    tallest: int
     unit: int
-    launcher: Callable[[int], _Launch]
+    kernel: Callable[[int], "Kernel"]
     scratch_floats: Callable[[int, int], int]
     thread_count: Callable[[], int]
     indices: Sequence[Tensor]
-    _plans: dict[tuple[int, int], list[tuple[_Launch, int, int, int, int, int, tuple[int, ...]]]] = attrs.Factory(dict)
+    _plans: dict[tuple[int, int], list[tuple[Callable[..., None], int, int]]] = attrs.Factory(dict)
 
-    def __call__(self, x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
-        key = (y.numel() // self.work.outputs, self.thread_count())
-        x_at, y_at, values_at, bias_at = x.data_ptr(), y.data_ptr(), values.data_ptr(), bias.data_ptr()
-        for launch, tasks, threads, scratch, x_skip, y_skip, rest in self._plans.get(key) or self._plan(*key):
-            launch(tasks, threads, scratch, (x_at + x_skip, y_at + y_skip, values_at, bias_at, *rest))
+    def forward(self, x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
+        key = y.numel(), self.thread_count()
+        for run, x_skip, y_skip in self._plans.get(key) or self._plan(*key):
+            run(x.data_ptr() + x_skip, y.data_ptr() + y_skip, values.data_ptr(), bias.data_ptr())
 
-    def _plan(self, rows: int, threads: int) -> list[tuple[_Launch, int, int, int, int, int, tuple[int, ...]]]:
+    def _plan(self, size: int, threads: int) -> list[tuple[Callable[..., None], int, int]]:
+        """A job for each pass, with the bytes of x and of y that come before its rows."""
         inputs, outputs, plan, done = self.work.inputs, self.work.outputs, [], 0
-        for height, count in self.work.passes(rows, self.tallest):
-            team = max(1, min(threads, int(self.work.cost([(height, count)]) - _CYCLES_PER_PASS) // _CYCLES_PER_THREAD))
-            tiles = -(-count // height)
+        for height, rows in self.work.passes(size // outputs):
+            team = max(1, min(threads, int(self.work.pass_cycles(height, rows)) // _CYCLES_PER_THREAD))
+            tiles = -(-rows // height)
             span = self._span(tiles, height, team)
-            tasks = tiles * -(-outputs // span)
-            rest = (count, span, inputs, outputs, *(index.data_ptr() for index in self.indices))
-            scratch, skips = self.scratch_floats(height, span), (4 * done * inputs, 4 * done * outputs)
-            plan.append((self.launcher(height), tasks, min(team, tasks), scratch, *skips, rest))
-            done += count
+            arguments = (rows, span, inputs, outputs, *(index.data_ptr() for index in self.indices))
+            job = self.kernel(height).job(tiles * -(-outputs // span), team, self.scratch_floats(height, span), arguments)
+            plan.append((job, 4 * done * inputs, 4 * done * outputs))
+            done += rows
         if len(self._plans) >= _REMEMBERED_PLANS:
             self._plans.clear()
-        self._plans[rows, threads] = plan
+        self._plans[size, threads] = plan
         return plan
 
     def _span(self, tiles: int, height: int, team: int) -> int:
-        """Outputs per task: as many as fit the cache, since each task transposes its rows, unless threads would idle."""
+        """Outputs per task: all that fit the cache, since each task transposes its rows, unless threads would idle."""
         units = -(-self.work.outputs // self.unit)
         parts = -(-units * self.unit * height // _OUTPUT_TILE_FLOATS)
         while parts < units and (tiles * parts) % team and tiles * parts < 8 * team:

@@ -31,11 +31,7 @@ def subroutine(function: _Function) -> _Function:
 
 
 def compile_kernel(body: Callable[..., None]) -> Any:
-    """Compile `body`, whose parameters are annotated `int`, `Floats`, `Bytes`, `Words` or `Offsets`.
-
-    Integers that the body closes over are compile-time constants. The result's `address` is the C function, which
-    lives as long as the result does.
-    """
+    """Compile `body` for the types in its annotations. The C function at the result's `address` dies with it."""
     kinds = [types.int64 if p.annotation is int else p.annotation for p in inspect.signature(body).parameters.values()]
     # Numba names a cache file after the function, watches only the function's own source file, and does not lock.
     # A name per variant keeps edited helpers from being served stale and parallel processes from swapping code.

@@ -8,10 +8,12 @@ import ctypes
 import functools
 import inspect
 import os
+import struct
 import threading
 from array import array
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,48 +21,60 @@ from llvmlite import ir
 from numba import types
 
 from sparseframe.kernels.compiler import Offsets, compile_kernel
-from sparseframe.kernels.vectors import advance, operation
+from sparseframe.kernels.registers import operation
+from sparseframe.kernels.vectors import advance
 
-# A job is an array of int64: these fields, then the kernel's own arguments.
-_NEXT_TASK, _NEXT_WORKER, _TASKS, _FUNCTION, _SCRATCH, _SCRATCH_BYTES, _ARGUMENTS = range(7)
+# The threads share an array of int64: these fields, then the kernel's own arguments.
+_NEXT_TASK, _NEXT_WORKER, _TASKS, _FUNCTION, _SCRATCH_BYTES, _SCRATCH, _ARGUMENTS = range(7)
 
 
 class Kernel:
     """A compiled `body(task, scratch, ...)`, to be run once for each task number.
 
     `scratch` is float memory that belongs to the running thread, aligned to a cache line and not cleared. The other
-    parameters are annotated as `compile_kernel` says.
+    parameters are annotated `int`, `Floats`, `Bytes`, `Words` or `Offsets`, and pointers are passed as addresses.
+    Integers that the body closes over are compile-time constants.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self._compiled = compile_kernel(body)
-        self._worker = _compile_worker(len(inspect.signature(body).parameters) - 2)
-        self._function, self._work_address = self._compiled.address, self._worker.address
-        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._work_address)
+        self._argument_count = len(inspect.signature(body).parameters) - 2
+        self._compiled, self._worker = compile_kernel(body), _compile_worker(self._argument_count)
 
-    def launch(self, tasks: int, threads: int, scratch_floats: int, arguments: tuple[int, ...]) -> None:
-        """Run tasks 0 to `tasks - 1` on at most `threads` threads. Pointers are passed as addresses."""
-        share = (scratch_floats * 4 + 127) & -128
-        if _local.capacity < share * threads:
-            _local.grow(share * threads)
-        job = array("q", (0, 0, tasks, self._function, _local.address, share, *arguments))
-        address = job.buffer_info()[0]
-        if threads == 1 or tasks == 1:
-            self._work(address)
-        elif _gomp_parallel:
-            _gomp_parallel(self._work_address, address, threads, 0)
-        else:
-            self._work_in_pool(job, threads)
+    def job(self, tasks: int, threads: int, scratch_floats: int, last_arguments: Sequence[int] = ()) -> Callable[..., None]:
+        """A function of the remaining arguments that runs tasks 0 to `tasks - 1` on at most `threads` threads.
 
-    def _work_in_pool(self, job: "array[int]", threads: int) -> None:
-        def work(job: "array[int]" = job, memory: object = _local.memory) -> None:  # keeps both alive on Ctrl-C
-            self._work(job.buffer_info()[0])
+        All that does not change between calls is settled here, since a small product takes only microseconds.
+        """
+        share, threads = (scratch_floats * 4 + 127) & -128, max(1, min(threads, tasks))
+        varying, needed, worker = self._argument_count - len(last_arguments), share * threads, self._worker.address
+        blank = array("q", (0, 0, tasks, self._compiled.address, share, 0, *[0] * varying, *last_arguments))
+        fill, work = struct.Struct(f"{1 + varying}q").pack_into, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker)
 
-        helpers = [_pool().submit(work) for _ in range(threads - 1)]
-        try:
-            work()
-        finally:
-            wait(helpers)
+        def run(*arguments: int) -> None:
+            if _local.capacity < needed:
+                _local.grow(needed)
+            shared = blank[:]
+            fill(shared, 8 * _SCRATCH, _local.address, *arguments)
+            if threads == 1:
+                work(shared.buffer_info()[0])
+            elif _gomp_parallel:
+                _gomp_parallel(worker, shared.buffer_info()[0], threads, 0)
+            else:
+                _run_in_pool(functools.partial(work, shared.buffer_info()[0]), threads)
+
+        run.kernel = self  # type: ignore[attr-defined]  # the machine code lives only as long as its owner
+        return run
+
+
+def _run_in_pool(work: Callable[[], None], threads: int) -> None:
+    helpers: list[Future[None]] = []
+    try:
+        helpers += (_pool().submit(work) for _ in range(threads - 1))
+        work()
+    finally:
+        while not all(helper.done() for helper in helpers):
+            with suppress(KeyboardInterrupt):  # the helpers write to memory that only the caller keeps alive
+                wait(helpers)
 
 
 def thread_count() -> int:

@@ -1,5 +1,6 @@
 """Fair timing: the dense rival, and interleaved rounds."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -49,11 +50,12 @@ def median_seconds(calls: Mapping[str, Callable[[], object]], budget: float, lea
     for call in calls.values():
         call()
     times: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)  # a call pays for what the one before it did to the cache and the heap
     deadline, rounds = time.perf_counter() + budget, 0
     while rounds < least_rounds or time.perf_counter() < deadline:
-        for name, call in calls.items():
+        for name in order.sample(list(calls), len(calls)):
             start = time.perf_counter()
-            call()
+            calls[name]()
             times[name].append(time.perf_counter() - start)
         rounds += 1
     return {name: statistics.median(seconds) for name, seconds in times.items()}

@@ -13,16 +13,17 @@ from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse.layout import PackedWeight
 from sparseframe.sparse.operators import find_layout
 
-ANY_ROWS = (1, 2, 3, 5, 9, 17, 64, 512)
-"""Stands for every row count: one row, the counts just past a tile's height, and many."""
+ANY_ROWS = (1, 2, 3, 5, 8, 11, 17, 64, 512)
+"""Stands for every row count: the few at which sparse does worst, and many."""
 
 BREAK_EVEN = 0.95
 
 # Cycles of one AVX2 core, fitted to `benchmarks/sweep.py`.
-_SPARSE_CALL = 24_000
-_DENSE_CALL = 28_000
-_DENSE_READ = 0.2  # for each weight, from the cache
-_DENSE_MULTIPLY = 0.068  # for each weight and row
+_SPARSE_CALL = 45_000
+_DENSE_WAYS = (  # for the call, for reading a weight from the cache, and for each weight and row
+    (37_000, 0.195, 0.085),  # nn.Linear
+    (105_000, 0.22, 0.07),  # prepacked oneDNN
+)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -59,9 +60,9 @@ def choose(weight: Tensor, layout: str | None, rows: Sequence[int] = ANY_ROWS) -
 def _pack(weight: Tensor, name: str, rows: Sequence[int]) -> Packing:
     layout = find_layout(name)
     packed = layout.pack(weight)
-    speedups = {
-        count: (_DENSE_CALL + weight.numel() * (_DENSE_READ + _DENSE_MULTIPLY * count))
-        / (_SPARSE_CALL + layout.cost(packed, count))
-        for count in rows
-    }
+    speedups = {count: _dense_cost(weight.numel(), count) / (_SPARSE_CALL + layout.cost(packed, count)) for count in rows}
     return Packing(layout=name, packed=packed, speedups=speedups)
+
+
+def _dense_cost(size: int, rows: int) -> float:
+    return min(call + size * (read + multiply * rows) for call, read, multiply in _DENSE_WAYS)

@@ -108,7 +108,7 @@ class SparseLinear(nn.Module):
         ):
             return self._forward_in_graph(input)
         checked = self._checked
-        if checked is None or checked.fingerprint != operators.fingerprint([*self._buffers.values()]):
+        if checked is None or checked.fingerprint != operators.fingerprint(self._buffers.values()):
             if values.is_meta:
                 return self._forward_in_graph(input)
             checked = self._checked = operators.checked(values, *self._structure())

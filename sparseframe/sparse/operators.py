@@ -7,7 +7,8 @@ other tensors on each call.
 import functools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from sparseframe.errors import ConfigError, PluginError, TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse.layout import Layout, PackedWeight
+
+
+_address, _writes = Tensor.data_ptr, attrgetter("_version")
 
 
 def find_layout(name: str) -> Layout:
@@ -41,12 +45,12 @@ def check_packed(layout: Layout, packed: PackedWeight) -> None:
     layout.check(packed)
 
 
-def fingerprint(indices: Sequence[Any]) -> list[tuple[int, int]]:
+def fingerprint(indices: Collection[Any]) -> list[int]:
     """Changes when one of the tensors is replaced, moved or written to."""
     try:
-        return [(index.data_ptr(), index._version) for index in indices]
+        return [*map(_address, indices), *map(_writes, indices)]
     except RuntimeError:  # tensors made in inference mode count no writes
-        return [(index.data_ptr(), -1 if index.is_inference() else index._version) for index in indices]
+        return [*map(_address, indices), *(-1 if index.is_inference() else index._version for index in indices)]
 
 
 class Checked:
@@ -55,7 +59,7 @@ class Checked:
     def __init__(self, layout: str, packed: PackedWeight) -> None:
         self.layout = find_layout(layout)
         check_packed(self.layout, packed)
-        self.fingerprint = fingerprint(list(packed.indices.values()))
+        self.fingerprint = fingerprint(packed.indices.values())
         self.outputs, self.inputs = packed.shape
         self.values_shape, self.bias_shape = packed.values.shape, torch.Size([self.outputs])
         self.indices = {name: index.detach() for name, index in packed.indices.items()}
@@ -76,10 +80,10 @@ class Checked:
         """`x @ weight.T + bias`, outside autograd: by the kernel for float32 on the CPU, and else by plain torch."""
         if x.is_nested or x.layout is not torch.strided:
             raise TensorError("a sparse layer takes dense input, not a sparse or nested tensor")
-        shape = x.shape
+        shape = [*x.shape]
         if not shape or shape[-1] != self.inputs:
             raise TensorError(
-                f"the layer takes {self.inputs} input features, and the input has the shape {list(shape)}"
+                f"the layer takes {self.inputs} input features, and the input has the shape {shape}"
             )
         if bias is not None and bias.shape != self.bias_shape:
             raise TensorError(f"the layer has {self.outputs} outputs, and its bias has the shape {list(bias.shape)}")
@@ -93,7 +97,8 @@ class Checked:
         )
         if not native or (forward := self._forward) is None:
             return self._plain_linear(x, values, bias)
-        y = x.new_empty(*shape[:-1], self.outputs)
+        shape[-1] = self.outputs
+        y = x.new_empty(*shape)
         if 0 not in shape:
             forward(x.contiguous(), values.contiguous(), self._no_bias if bias is None else bias.contiguous(), y)
         return y
