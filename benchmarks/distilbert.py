@@ -72,7 +72,9 @@ def measure(pattern, folder):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     result["error"] = float((found - expected).abs().max())
     for name, layer in model.named_modules():
-        if isinstance(layer, sf.SparseLinear) and not torch.equal(layer.weight, layers.matrix(dense.get_submodule(name))):
+        if isinstance(layer, sf.SparseLinear) and not torch.equal(
+            layer.weight, layers.matrix(dense.get_submodule(name))
+        ):
             raise SystemExit(f"{name} is not exact after reloading")
     for threads in 1, 2:
         torch.set_num_threads(threads)
@@ -100,7 +102,9 @@ def main():
         column = {"layers compressed": sizes["layers"]}
         for threads in "12":
             times = found[threads]
-            column[f"ms as loaded / oneDNN / ours, threads: {threads}"] = " / ".join(f"{1e3 * t:.0f}" for t in times.values())
+            column[f"ms as loaded / oneDNN / ours, threads: {threads}"] = " / ".join(
+                f"{1e3 * t:.0f}" for t in times.values()
+            )
             column[f"speed over the faster, threads: {threads}"] = against(
                 min(times["loaded"], times["onednn"]) / times["ours"], floor["speed"]
             )

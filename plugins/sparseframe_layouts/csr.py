@@ -37,8 +37,7 @@ class CsrLayout(sf.Layout):
     def pack(self, weight: Tensor) -> sf.PackedWeight:
         (rows, columns), device = weight.indices(), weight.device
         windows, panels = _grid(weight.shape)
-        panel = columns // PANEL
-        runs = rows * panels + panel  # a run is one row within one panel; the entries come sorted by it
+        runs = (columns // PANEL).add_(rows, alpha=panels)  # a run is one row in one panel; entries come sorted by it
         lengths = torch.bincount(runs, minlength=windows * WINDOW * panels)
         by_cell = lengths.view(-1, panels).T.reshape(-1, WINDOW)
         sorted_lengths, order = by_cell.sort(dim=1, descending=True, stable=True)
@@ -47,9 +46,11 @@ class CsrLayout(sf.Layout):
 
         first_slots = (starts[:-1, None] + torch.arange(SLICE, device=device)).view_as(order)
         first_slots = torch.empty_like(order).scatter_(1, order, first_slots).view(panels, -1).T.flatten()
-        slots = (first_slots - _starts(lengths)[:-1] * SLICE)[runs] + torch.arange(len(runs), device=device) * SLICE
+        slots = (first_slots - _starts(lengths)[:-1] * SLICE)[runs]
+        slots += torch.arange(0, len(runs) * SLICE, SLICE, out=runs)
+        within = torch.remainder(columns, PANEL, out=runs).byte()
         values = weight.values().new_zeros(int(starts[-1])).scatter_(0, slots, weight.values())
-        local = torch.full_like(values, PADDING, dtype=torch.uint8).scatter_(0, slots, (columns - panel * PANEL).byte())
+        local = torch.full_like(values, PADDING, dtype=torch.uint8).scatter_(0, slots, within)
         indices = {
             "cells": _starts(used.sum(1)),
             "starts": _starts(sizes[used]),

@@ -11,11 +11,12 @@ as many whole groups of one output as fit. Both axes are padded with zeros to wh
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import sparseframe as sf
 from sparseframe_layouts.schedule import Product, Work
@@ -26,6 +27,7 @@ TALLEST_PICKING_TILE = 10
 
 _TILE_CYCLES = {16: 2.2, 32: 3.2, 64: 5.2, 128: 10.0}
 _PICKING_CYCLES = {4: (0.14, 0.16), 8: (0.08, 0.27), 16: (0.05, 0.62)}  # by M: once, and for each row
+_BAND_SIZE = 2**17  # weights
 _INDICES = {"positions": torch.int32, "pattern": torch.int32}
 
 
@@ -64,24 +66,14 @@ class NmLayout(sf.Layout):
 
     def pack(self, weight: Tensor) -> sf.PackedWeight:
         geometry = _tightest(weight)
-        n, m, (blocks, words) = geometry.n, geometry.m, geometry.grid(weight.shape)
-        rows, columns = weight.indices()
-        groups, within = rows * (words * geometry.groups) + (columns >> geometry.bits), columns & (m - 1)
-        slots = torch.zeros_like(groups)  # entries come sorted, so those of one group are neighbours
-        for back in range(1, n):
-            slots[back:] += groups[back:] == groups[:-back]
-        places = groups * n + slots
-
-        size = blocks * BLOCK * words * geometry.groups * n
-        values = weight.values().new_zeros(size).scatter_(0, places, weight.values())
-        positions = torch.full_like(values, -1, dtype=torch.int32).scatter_(0, places, within.int())
-        _fill_short_groups(positions.view(-1, n), m)
-        values, positions = (t.view(blocks, BLOCK, words, -1).permute(0, 2, 3, 1) for t in (values, positions))
-        indices = {
-            "positions": (positions << geometry.shifts(weight.device)).sum(2, dtype=torch.int32).flatten(),
-            "pattern": torch.tensor([n, m], dtype=torch.int32, device=weight.device),
-        }
-        return sf.PackedWeight(shape=weight.shape, values=values.contiguous().flatten(), indices=indices)
+        blocks, words = geometry.grid(weight.shape)
+        values = weight.values().new_empty(blocks, words, geometry.groups * geometry.n, BLOCK)
+        positions = values.new_empty(blocks, words, BLOCK, dtype=torch.int32)
+        for band, rows, columns, band_values in _bands(weight):
+            _pack_band(geometry, rows, columns, band_values, values[band], positions[band])
+        pattern = torch.tensor([geometry.n, geometry.m], dtype=torch.int32, device=weight.device)
+        indices = {"positions": positions.flatten(), "pattern": pattern}
+        return sf.PackedWeight(shape=weight.shape, values=values.flatten(), indices=indices)
 
     def unpack(self, packed: sf.PackedWeight) -> tuple[Tensor, Tensor]:
         geometry, device = _geometry(packed), packed.values.device
@@ -123,12 +115,44 @@ def _geometry(packed: sf.PackedWeight) -> Geometry:
     return Geometry(*packed.indices["pattern"].tolist())
 
 
+def _bands(weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """The weight a few blocks at a time, so that temporaries stay small: the blocks, and their rows, columns, values."""
+    (rows, columns), (outputs, inputs) = weight.indices(), weight.shape
+    count = max(1, _BAND_SIZE // (BLOCK * inputs))
+    tops = range(0, outputs, count * BLOCK)
+    starts = torch.searchsorted(rows.contiguous(), rows.new_tensor([*tops, outputs])).tolist()
+    for top, start, end in zip(tops, starts, starts[1:], strict=False):
+        yield (
+            slice(top // BLOCK, top // BLOCK + count),
+            rows[start:end] - top,
+            columns[start:end],
+            weight.values()[start:end],
+        )
+
+
+def _pack_band(geometry: Geometry, rows: Tensor, columns: Tensor, given: Tensor, values: Tensor, words: Tensor) -> None:
+    """Fill a band's part of the packed `values` and of the `words` of positions."""
+    n, m, (blocks, width, _) = geometry.n, geometry.m, words.shape
+    groups = rows * (width * geometry.groups) + (columns >> geometry.bits)
+    places = groups * n
+    for back in range(1, n):  # entries come sorted, so those of one group are neighbours
+        places[back:] += groups[back:] == groups[:-back]
+    by_row = given.new_zeros(values.numel()).scatter_(0, places, given)
+    positions = torch.full_like(by_row, -1, dtype=torch.int32).scatter_(0, places, (columns & (m - 1)).int())
+    _fill_short_groups(positions.view(-1, n), m)
+    by_row, positions = (tensor.view(blocks, BLOCK, width, -1).permute(0, 2, 3, 1) for tensor in (by_row, positions))
+    values.copy_(by_row)
+    words.copy_((positions << geometry.shifts(words.device)).sum(2, dtype=torch.int32))
+
+
 def _tightest(weight: Tensor) -> Geometry:
     """The pattern that stores the fewest values; among equals, the one with the smallest groups."""
-    (rows, columns), (outputs, inputs) = weight.indices(), weight.shape
-    quads = -(-inputs // 16) * 4
-    counts = torch.bincount(rows * quads + (columns >> 2), minlength=outputs * quads)
-    fitting = [Geometry(max(1, int(counts.view(-1, m // 4).sum(1).max())), m) for m in GROUP_SIZES]
+    fullest, quads = dict.fromkeys(GROUP_SIZES, 1), -(-weight.shape[1] // 16) * 4
+    for _, rows, columns, _ in _bands(weight):
+        counts = torch.bincount(rows * quads + (columns >> 2), minlength=4)
+        counts = pad(counts, (0, -len(counts) % 4))
+        fullest = {m: max(n, int(counts.view(-1, m // 4).sum(1).max())) for m, n in fullest.items()}
+    fitting = [Geometry(n, m) for m, n in fullest.items()]
     if not any(geometry.allowed for geometry in fitting):
         found = ", ".join(f"{geometry.n}:{geometry.m}" for geometry in fitting)
         raise sf.PatternError(

@@ -82,7 +82,9 @@ class Product:
             tiles = -(-rows // height)
             span = self._span(tiles, height, team)
             arguments = (rows, span, inputs, outputs, *(index.data_ptr() for index in self.indices))
-            job = self.kernel(height).job(tiles * -(-outputs // span), team, self.scratch_floats(height, span), arguments)
+            job = self.kernel(height).job(
+                tiles * -(-outputs // span), team, self.scratch_floats(height, span), arguments
+            )
             plan.append((job, 4 * done * inputs, 4 * done * outputs))
             done += rows
         if len(self._plans) >= _REMEMBERED_PLANS:

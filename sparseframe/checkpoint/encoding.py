@@ -30,17 +30,17 @@ def encode(places: Tensor, shape: tuple[int, int], encoding: Encoding) -> dict[s
 
 
 def decode(part: Callable[[str], Tensor], shape: tuple[int, int], encoding: Encoding) -> tuple[Tensor, Tensor]:
-    """The ascending places and their values, checked. `part` reads one of `PARTS`."""
+    """The rows and columns, shaped (2, count) and in ascending order, and their values, checked. `part` reads one of `PARTS`."""
     values = part("values")
     if values.dim() != 1 or not values.is_floating_point():
         raise CheckpointError(f"its values must be a 1-D float tensor, not {values.dtype} {list(values.shape)}")
     if encoding == "bitmask":
-        places = from_bits(part("bits"), shape[0] * shape[1]).nonzero().flatten()
+        indices = from_bits(part("bits"), shape[0] * shape[1]).view(shape).nonzero().T
     else:
-        places = _from_indices(part("counts"), part("columns"), shape)
-    if len(places) != len(values):
-        raise CheckpointError(f"it has {len(values)} values for {len(places)} places")
-    return places, values
+        indices = _from_indices(part("counts"), part("columns"), shape)
+    if indices.shape[1] != len(values):
+        raise CheckpointError(f"it has {len(values)} values for {indices.shape[1]} places")
+    return indices, values
 
 
 def to_bits(mask: Tensor) -> Tensor:
@@ -59,11 +59,10 @@ def _from_indices(counts: Tensor, columns: Tensor, shape: tuple[int, int]) -> Te
     if (counts < 0).any():
         raise CheckpointError("a row has a negative count")
     _expect("columns", columns, _column_dtype(inputs), int(counts.sum()))
-    columns = columns.long()
-    places = torch.repeat_interleave(counts.long()) * inputs + columns
-    if ((columns < 0) | (columns >= inputs)).any() or (places.diff() <= 0).any():
+    rows, columns = torch.repeat_interleave(counts.long()), columns.long()
+    if ((columns < 0) | (columns >= inputs)).any() or ((rows * inputs + columns).diff() <= 0).any():
         raise CheckpointError(f"the columns of each row must rise, and stay below {inputs}")
-    return places
+    return torch.stack([rows, columns])
 
 
 def _column_dtype(inputs: int) -> torch.dtype:

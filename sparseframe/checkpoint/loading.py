@@ -110,8 +110,7 @@ def _sparse_layer(reader: Reader, key: str, linear: Any, device: torch.device) -
     if linear is None or not layers.is_plain_linear(linear) or layers.is_transposed(linear) != weight.transposed:
         kind = "Conv1D" if weight.transposed else "nn.Linear"
         raise CheckpointError(f"it is a compressed {kind}, and the model has {type(linear).__name__} there")
-    places, values = reader.entries(key)
-    indices = torch.stack([places // weight.shape[1], places % weight.shape[1]])
+    indices, values = reader.entries(key)
     matrix = torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True, check_invariants=False)
     return SparseLinear.replacing(linear, find_layout(str(weight.layout)).pack(matrix.to(device)), str(weight.layout))
 

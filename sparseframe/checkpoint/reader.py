@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, checked against its manifest."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,10 @@ from sparseframe.checkpoint import encoding
 from sparseframe.checkpoint.folder import file_errors
 from sparseframe.checkpoint.manifest import Manifest
 from sparseframe.errors import CheckpointError, some
+
+# The rounding of a dense product depends on the weight's alignment, so tensors are copied to torch's own memory.
+# Embedding tables are spared, since a copy of one would be the peak of the whole load.
+_LARGEST_COPY = 32 * 2**20
 
 
 class Reader:
@@ -29,7 +34,9 @@ class Reader:
         if twice := sorted(self.shapes.keys() & manifest.sparse.keys()):
             raise CheckpointError(f"{some(twice)} is stored twice")
         self.shapes |= {key: weight.shape[:: -1 if weight.transposed else 1] for key, weight in manifest.sparse.items()}
-        self.stored = list(self.shapes)
+        # Largest first, so that what is read later fits into the gaps that earlier temporaries leave in the heap.
+        lengths = {key: self._file.get_slice(f"{key}:values").get_shape() for key in manifest.sparse}
+        self.stored = sorted(self.shapes, key=lambda key: -math.prod(lengths.get(key, self.shapes[key])))
         self._check_references()
         self.shapes |= {key: self.shapes[source] for key, source in manifest.tied.items()}
 
@@ -43,7 +50,7 @@ class Reader:
         return key in self.manifest.sparse and self.manifest.sparse[key].layout is not None
 
     def entries(self, key: str) -> tuple[Tensor, Tensor]:
-        """The ascending places and the values of a sparse weight."""
+        """The rows and columns, and the values, of a sparse weight."""
         weight = self.manifest.sparse[key]
         return encoding.decode(lambda part: self._file.get_tensor(f"{key}:{part}"), weight.shape, weight.encoding)
 
@@ -51,19 +58,20 @@ class Reader:
         """The tensor as the dense model holds it, and its mask if it has one."""
         kind, mask = self.manifest.masks.get(key), None
         if key in self.manifest.sparse:
-            places, values = self.entries(key)
-            tensor = self._scattered(key, places, values)
+            indices, values = self.entries(key)
+            tensor = self._scattered(key, indices, values)
             if kind == "entries":
-                mask = self._scattered(key, places, torch.ones_like(values, dtype=torch.bool))
+                mask = self._scattered(key, indices, torch.ones_like(values, dtype=torch.bool))
         else:
-            tensor = self._file.get_tensor(key).clone()  # in torch's own, aligned memory
+            tensor = self._file.get_tensor(key)
+            tensor = tensor.clone() if tensor.nbytes <= _LARGEST_COPY else tensor
         if kind == "bits":
             mask = encoding.from_bits(self._file.get_tensor(f"{key}:mask"), tensor.numel()).view(tensor.shape)
         return tensor, mask
 
-    def _scattered(self, key: str, places: Tensor, values: Tensor) -> Tensor:
+    def _scattered(self, key: str, indices: Tensor, values: Tensor) -> Tensor:
         weight = self.manifest.sparse[key]
-        matrix = values.new_zeros(weight.shape[0] * weight.shape[1]).scatter_(0, places, values).view(weight.shape)
+        matrix = values.new_zeros(weight.shape).index_put_(tuple(indices), values)
         return matrix.T.contiguous() if weight.transposed else matrix
 
     def _check_references(self) -> None:

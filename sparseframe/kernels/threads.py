@@ -40,7 +40,9 @@ class Kernel:
         self._argument_count = len(inspect.signature(body).parameters) - 2
         self._compiled, self._worker = compile_kernel(body), _compile_worker(self._argument_count)
 
-    def job(self, tasks: int, threads: int, scratch_floats: int, last_arguments: Sequence[int] = ()) -> Callable[..., None]:
+    def job(
+        self, tasks: int, threads: int, scratch_floats: int, last_arguments: Sequence[int] = ()
+    ) -> Callable[..., None]:
         """A function of the remaining arguments that runs tasks 0 to `tasks - 1` on at most `threads` threads.
 
         All that does not change between calls is settled here, since a small product takes only microseconds.

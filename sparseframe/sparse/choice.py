@@ -60,7 +60,9 @@ def choose(weight: Tensor, layout: str | None, rows: Sequence[int] = ANY_ROWS) -
 def _pack(weight: Tensor, name: str, rows: Sequence[int]) -> Packing:
     layout = find_layout(name)
     packed = layout.pack(weight)
-    speedups = {count: _dense_cost(weight.numel(), count) / (_SPARSE_CALL + layout.cost(packed, count)) for count in rows}
+    speedups = {
+        count: _dense_cost(weight.numel(), count) / (_SPARSE_CALL + layout.cost(packed, count)) for count in rows
+    }
     return Packing(layout=name, packed=packed, speedups=speedups)
 
 

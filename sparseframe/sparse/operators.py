@@ -82,9 +82,7 @@ class Checked:
             raise TensorError("a sparse layer takes dense input, not a sparse or nested tensor")
         shape = [*x.shape]
         if not shape or shape[-1] != self.inputs:
-            raise TensorError(
-                f"the layer takes {self.inputs} input features, and the input has the shape {shape}"
-            )
+            raise TensorError(f"the layer takes {self.inputs} input features, and the input has the shape {shape}")
         if bias is not None and bias.shape != self.bias_shape:
             raise TensorError(f"the layer has {self.outputs} outputs, and its bias has the shape {list(bias.shape)}")
         native = (
