@@ -61,7 +61,7 @@ class TorchCsrLinear(nn.Module):
 
 
 def speedups(dense_layers, rivals, rows, budget, repeats=1):
-    """Each rival's speed over the faster of nn.Linear and prepacked oneDNN. A timed turn calls every layer in a list."""
+    """Each rival's speed over the faster of nn.Linear and prepacked oneDNN. A turn calls every layer in a list."""
     x = torch.randn(rows, dense_layers[0].in_features)
     contenders = {"linear": dense_layers, "onednn": [OneDnnLinear(layer, rows) for layer in dense_layers], **rivals}
     expected = dense_layers[0](x)

@@ -29,7 +29,7 @@ class Report:
 
 @attrs.frozen(kw_only=True)
 class LayerReport:
-    """What happened to one layer. `action` is "pruned", "compressed" or "skipped"; `note` gives a reason or a notice."""
+    """What happened to one layer. `action` is "pruned", "compressed" or "skipped"; `note` is a reason or a notice."""
 
     name: str
     action: str
@@ -81,8 +81,8 @@ class CompressReport(Report):
         layouts = [layer.layout for layer in self.layers if layer.layout]
         kinds = f" ({', '.join(sorted(set(layouts)))})" if layouts else ""
         return "\n".join([
-            f"Compressed {counted(len(layouts), 'layer')}{kinds}: the model went from {format_bytes(self.bytes_before)} "
-            f"to {format_bytes(self.bytes_after)} in memory.",
+            f"Compressed {counted(len(layouts), 'layer')}{kinds}: the model went from "
+            f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)} in memory.",
             *note_lines(self.layers, skipped="kept dense"),
         ])  # fmt: skip
 

@@ -116,7 +116,7 @@ def _geometry(packed: sf.PackedWeight) -> Geometry:
 
 
 def _bands(weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """The weight a few blocks at a time, so that temporaries stay small: the blocks, and their rows, columns, values."""
+    """A few blocks at a time, so that temporaries stay small: the blocks, and their rows, columns and values."""
     (rows, columns), (outputs, inputs) = weight.indices(), weight.shape
     count = max(1, _BAND_SIZE // (BLOCK * inputs))
     tops = range(0, outputs, count * BLOCK)

@@ -30,7 +30,7 @@ def encode(places: Tensor, shape: tuple[int, int], encoding: Encoding) -> dict[s
 
 
 def decode(part: Callable[[str], Tensor], shape: tuple[int, int], encoding: Encoding) -> tuple[Tensor, Tensor]:
-    """The rows and columns, shaped (2, count) and in ascending order, and their values, checked. `part` reads one of `PARTS`."""
+    """The sorted rows and columns as (2, count), and their values, checked. `part` reads one of `PARTS`."""
     values = part("values")
     if values.dim() != 1 or not values.is_floating_point():
         raise CheckpointError(f"its values must be a 1-D float tensor, not {values.dtype} {list(values.shape)}")

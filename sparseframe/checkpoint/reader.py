@@ -19,7 +19,7 @@ _LARGEST_COPY = 32 * 2**20
 
 
 class Reader:
-    """`stored` lists the keys that have a tensor of their own. `shapes` has the dense shape of every key, tied ones too."""
+    """`stored` lists the keys with a tensor of their own. `shapes` has every key's dense shape, tied ones too."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.manifest = manifest

@@ -24,7 +24,7 @@ _TIMING_SECONDS = 2.0
 
 @attrs.frozen(kw_only=True)
 class Latency:
-    """Median milliseconds for one call on an input of `shape`. `fastest_dense` names the way that took `fastest_dense_ms`."""
+    """Median milliseconds for one call on an input of `shape`. `fastest_dense` is "torch" or "oneDNN"."""
 
     before_ms: float
     fastest_dense_ms: float

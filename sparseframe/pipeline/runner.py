@@ -69,7 +69,7 @@ class Pipeline:
         measure: bool = True,
         progress: Progress | None = None,
     ) -> PipelineReport:
-        """Change `model` in place and return the report, which holds it as `model`. Arguments override the file's tables.
+        """Change `model` in place and return the report, which holds it. Arguments override the file's tables.
 
         A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments. "labels" in the
         `evaluation` batches give accuracy or perplexity; otherwise outputs are compared with the model's earlier ones.

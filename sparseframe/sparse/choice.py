@@ -40,7 +40,7 @@ class Packing:
 
 
 def choose(weight: Tensor, layout: str | None, rows: Sequence[int] = ANY_ROWS) -> Packing:
-    """Pack a COO matrix in `layout`, or else in the layout that is fastest over `rows`, favouring any that never loses."""
+    """Pack a COO matrix in `layout`, or else in the one that is fastest over `rows`, favouring any that never loses."""
     registry = default_registry()
     if layout is not None:
         return _pack(weight, registry.full_name(LayoutHandler, layout), rows)

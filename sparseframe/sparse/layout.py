@@ -25,7 +25,7 @@ class PackedWeight:
     indices: Mapping[str, Tensor]
 
     def vectors(self, dtypes: Mapping[str, torch.dtype]) -> list[Tensor]:
-        """The indices named in `dtypes`. Raises `TensorError` unless they are 1-D, of those dtypes, and all there is."""
+        """The indices named in `dtypes`. Raises `TensorError` unless they are all there is, 1-D, of those dtypes."""
         if set(dtypes) != set(self.indices):
             raise TensorError(f"expected the indices {sorted(dtypes)}, found {sorted(self.indices)}")
         for name, dtype in dtypes.items():

@@ -20,7 +20,6 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse.layout import Layout, PackedWeight
 
-
 _address, _writes = Tensor.data_ptr, attrgetter("_version")
 
 
@@ -105,7 +104,8 @@ class Checked:
         for name, tensor in ("input", x), ("bias", bias):
             if tensor is not None and (tensor.dtype, tensor.device) != (values.dtype, values.device):
                 raise TensorError(
-                    f"the {name} is {tensor.dtype} on {tensor.device}, but the weight is {values.dtype} on {values.device}"
+                    f"the {name} is {tensor.dtype} on {tensor.device}, "
+                    f"but the weight is {values.dtype} on {values.device}"
                 )
         return dense_linear(x, scatter(values, self.places(values), self.outputs, self.inputs), bias)
 

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint check benchmarks
+
+demo: $(READY)
+	$(BIN)/sparseframe run examples/distilbert.toml
+	$(BIN)/python examples/classify.py out/distilbert
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check: test lint
+
+benchmarks: $(READY)
+	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/distilbert.py
+
+# torch goes in first, so that the range in pyproject.toml does not choose another release.
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[hf,dev]"
+	touch $@

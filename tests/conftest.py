@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+import sparseframe as sf
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def registry():
+    """The default registry, made anew for this test so that it can register plugins."""
+    sf.default_registry.cache_clear()
+    yield sf.default_registry()
+    sf.default_registry.cache_clear()
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for this test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

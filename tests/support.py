@@ -1,0 +1,91 @@
+"""Small models, weights and plugins that many tests use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import torch
+from hypothesis import settings
+from torch import nn
+
+import sparseframe as sf
+
+quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 32, bias=False), nn.ReLU(), nn.Linear(32, 5))
+
+
+def pruned_linear(outputs, inputs, pattern, bias=True):
+    layer = nn.Linear(inputs, outputs, bias=bias)
+    with torch.no_grad():
+        layer.weight.mul_(sf.create_mask(layer.weight, pattern))
+    return layer
+
+
+def compressed_mlp():
+    """One layer of each kind: N:M, CSR, and masked but dense."""
+    model = mlp()
+    sf.prune(model, "2:4", include=["0", "4"])
+    sf.prune(model, 0.97, include=["2"])
+    sf.compress(model, layout="nm", include=["0"])
+    sf.compress(model, layout="csr", include=["2"])
+    return model
+
+
+def assert_linear(layer, dense, x):
+    """Compare with the dense product in float64."""
+    with torch.no_grad():
+        bias = None if dense.bias is None else dense.bias.double()
+        expected = nn.functional.linear(x.double(), dense.weight.double(), bias)
+        torch.testing.assert_close(layer(x), expected.float(), atol=2e-5, rtol=2e-5)
+
+
+def snapshot(model):
+    """All that a failed verb must leave alone."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    modules = [(name, id(module)) for name, module in model.named_modules()]
+    return modules, [(name, id(tensor), tensor.detach().numpy().tobytes()) for name, tensor in tensors]
+
+
+def plugin(**hooks):
+    """A module whose hooks, named without their prefix, yield the given specs."""
+    module = types.ModuleType("test_plugin")
+    for name, specs in hooks.items():
+        setattr(module, f"sparseframe_{name}", sf.hookimpl(_yielding(specs)))
+    return module
+
+
+def _yielding(specs):
+    def hook():
+        yield from specs
+
+    return hook
+
+
+def install_plugin(site, distribution, entry_point, source):
+    """Lay out a distribution in the folder `site` as pip would."""
+    info = Path(site, f"{distribution}-1.0.dist-info")
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[sparseframe]\n{entry_point} = {distribution}\n")
+    Path(site, f"{distribution}.py").write_text("import sparseframe as sf\n" + textwrap.dedent(source))
+
+
+def run(*arguments, path=(), cwd=None, **variables):
+    """Run Python in a new process that can import the tests' modules."""
+    search = os.pathsep.join(map(str, [*path, Path(__file__).parent]))
+    environment = os.environ | {"PYTHONPATH": search} | variables
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
+
+
+def run_script(source, *arguments, **options):
+    """Run source code in a new process, and return what it printed."""
+    result = run("-c", textwrap.dedent(source), *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

@@ -1,0 +1,150 @@
+"""Threads, forks and the disk cache."""
+
+import ctypes
+import mmap
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparseframe as sf
+import sparseframe_layouts
+from sparseframe.kernels import threads as kernel_threads
+from support import assert_linear, pruned_linear, run_script
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+LAYER = """
+import sys, torch, sparseframe as sf
+from support import assert_linear, pruned_linear
+
+dense = pruned_linear(512, 512, "2:4")
+layer = sf.SparseLinear.from_dense(dense, "nm")
+
+def call():
+    assert_linear(layer, dense, torch.randn(4, 512))
+"""
+
+
+@pytest.mark.parametrize("pool", [False, True], ids=["openmp", "pool"])
+def test_python_threads_share_a_layer(pool, threads, monkeypatch):
+    threads(2)
+    if pool:
+        monkeypatch.setattr(kernel_threads, "_gomp_parallel", None)
+    dense = pruned_linear(300, 400, 0.8)
+    layer = sf.SparseLinear.from_dense(dense, "csr")
+    inputs = [torch.randn(rows, 400) for rows in [1, 7, 64, 130] * 20]
+    with ThreadPoolExecutor(3) as executor:
+        assert len(list(executor.map(lambda x: assert_linear(layer, dense, x), inputs))) == 80
+
+
+@pytest.mark.parametrize(("layout", "pattern"), [("csr", 0.8), ("nm", "2:4")])
+def test_the_result_does_not_depend_on_the_thread_count(layout, pattern, threads):
+    layer, x, results = sf.SparseLinear.from_dense(pruned_linear(700, 400, pattern), layout), torch.randn(69, 400), []
+    for count in 1, 2, 5:
+        threads(count)
+        results.append(layer(x))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def at_the_end_of_a_page(tensor):
+    """A copy that is followed by memory which cannot be read."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return whole[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@linux_only
+@pytest.mark.parametrize(("layout", "pattern"), [("csr", 0.8), ("nm", "2:4")])
+def test_kernels_read_nothing_past_their_tensors(layout, pattern):
+    dense = pruned_linear(131, 197, pattern)
+    layer = sf.SparseLinear.from_dense(dense, layout)
+    for tensor in *layer.parameters(), *layer.buffers():
+        tensor.data = at_the_end_of_a_page(tensor.data)
+    for rows in *range(1, 19), 31, 63, 64, 127:
+        assert_linear(layer, dense, at_the_end_of_a_page(torch.randn(rows, 197)))
+
+
+@linux_only
+def test_forked_workers_survive():
+    source = """
+torch.set_num_threads(2)
+call()
+
+class Calls(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        call()
+        return index
+
+print(sum(torch.utils.data.DataLoader(Calls(), num_workers=2, multiprocessing_context="fork", timeout=60)).item())
+
+import os, signal
+x = torch.randn(4, 512)
+expected = layer(x).tolist()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(layer(x).tolist() != expected)
+print(os.wait()[1])
+"""
+    assert run_script(LAYER + source).split() == ["6", "0"]
+
+
+@linux_only
+def test_torch_keeps_its_thread_count_and_its_one_openmp_runtime():
+    source = """
+def runtimes():
+    return {line.split()[-1] for line in open("/proc/self/maps") if "omp" in line.rpartition("/")[2][:7] or "tbb" in line}
+
+before = runtimes()
+for count in 1, 2:
+    torch.set_num_threads(count)
+    call()
+    print(torch.get_num_threads())
+print(runtimes() == before)
+"""
+    assert run_script(LAYER + source).split() == ["1", "2", "True"]
+
+
+def test_there_is_a_path_without_numba():
+    assert run_script(LAYER + "call(); print('numba' in sys.modules)", SPARSEFRAME_KERNELS="torch") == "False"
+
+
+def copy_of_the_packages(folder):
+    for package in sf, sparseframe_layouts:
+        shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("__pycache__"))
+    return folder
+
+
+def test_compiled_code_is_cached_until_the_toolkit_changes(tmp_path):
+    site = copy_of_the_packages(tmp_path / "site")
+
+    def compiles():
+        output = run_script(
+            LAYER + "call()", path=[site], cwd=site, NUMBA_DEBUG_CACHE="1", NUMBA_CACHE_DIR=str(tmp_path)
+        )
+        return "data saved" in output
+
+    assert (compiles(), compiles()) == (True, False)
+    with Path(site, "sparseframe/kernels/vectors.py").open("a") as file:
+        file.write("\n# changed\n")
+    assert compiles()
+
+
+def test_kernels_run_where_no_cache_can_be_written(tmp_path):
+    site = copy_of_the_packages(tmp_path / "site")
+    for blocked in (
+        site / "sparseframe/kernels/__pycache__",
+        site / "sparseframe_layouts/__pycache__",
+        tmp_path / "home",
+    ):
+        blocked.touch()  # a file where a folder is needed stops root too
+    home = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
+    assert run_script(LAYER + "call(); print(sf.__file__)", path=[site], cwd=site, **home).startswith(str(site))
+    assert not list(tmp_path.rglob("*.nbi"))

@@ -1,0 +1,68 @@
+"""One kernel body on three processors, chosen through Numba's settings in a new process each."""
+
+import platform
+
+import pytest
+from llvmlite import binding
+
+from support import run_script
+
+pytestmark = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the targets are x86")
+HOST = binding.get_host_cpu_features()
+
+PRODUCTS = """
+import sys, torch
+from sparseframe.kernels import processor
+import sparseframe as sf
+from support import assert_linear, pruned_linear
+
+cases = [("csr", 0.8, [1, 4, 16, 150]), ("nm", "2:4", [1, 5, 16, 150]), ("nm", "8:16", [2])]
+for layout, pattern, row_counts in cases:
+    dense = pruned_linear(150, 403, pattern)
+    layer = sf.SparseLinear.from_dense(dense, layout)
+    for rows in row_counts:
+        assert_linear(layer, dense, torch.randn(rows, 403))
+print(processor.LANES)
+"""
+
+# Makes the kernels shape their tiles for 16 lanes, whatever the processor has.
+SIXTEEN_LANES = """
+import importlib.util, sys, sparseframe
+spec = importlib.util.spec_from_file_location(
+    "sparseframe.kernels.processor", sparseframe.__path__[0] + "/kernels/processor.py"
+)
+sys.modules[spec.name] = processor = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(processor)
+processor.LANES = 16
+"""
+
+
+@pytest.mark.parametrize(
+    ("processor", "needs", "lanes"),
+    [("generic", [], 4), ("haswell", ["avx2", "fma", "bmi2"], 8), ("skylake-avx512", ["avx512bw", "avx512vl"], 16)],
+)
+def test_products_are_right(processor, needs, lanes):
+    if not all(HOST.get(feature) for feature in needs):
+        pytest.skip(f"this processor cannot run code for {processor}")
+    assert run_script(PRODUCTS, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="") == str(lanes)
+
+
+@pytest.mark.skipif(HOST.get("avx512bw", False), reason="the real thing runs here")
+def test_the_tiles_of_avx512_are_right_on_narrower_registers():
+    assert run_script(SIXTEEN_LANES + PRODUCTS) == "16"
+
+
+def test_avx512_code_uses_its_registers_and_permutes(tmp_path):
+    source = """
+        from sparseframe_layouts import csr_kernel, nm, nm_kernels
+
+        for kernel, instruction in [
+            (csr_kernel.multiply(64), "vfmadd"),
+            (nm_kernels.multiply(nm.Geometry(2, 4), 128), "vfmadd"),
+            (nm_kernels.multiply(nm.Geometry(2, 4), 1), "vpermilps"),
+        ]:
+            lines = kernel._compiled._library.get_asm_str().splitlines()
+            print(any(instruction in line and "%zmm" in line for line in lines))
+    """
+    settings = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run_script(source, **settings).split() == ["True"] * 3

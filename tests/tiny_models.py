@@ -1,0 +1,42 @@
+"""Random Hugging Face models of a few thousand weights, and a tokenizer for them."""
+
+import tokenizers
+import transformers as hf
+
+WORDS = "[PAD] [UNK] good bad film plot cast the a is was and very not dull great".split()  # noqa: SIM905
+SIZE = {"vocab_size": len(WORDS), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def tokenizer():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: k for k, word in enumerate(WORDS)}, "[UNK]"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", unk_token="[UNK]")
+
+
+def classifier():
+    config = hf.BertConfig(**SIZE, intermediate_size=48, id2label={0: "NEGATIVE", 1: "POSITIVE"}, initializer_range=0.5)
+    return hf.BertForSequenceClassification(config).eval()
+
+
+def masked_lm():
+    return hf.BertForMaskedLM(hf.BertConfig(**SIZE, intermediate_size=48)).eval()
+
+
+def gpt2():
+    config = hf.GPT2Config(**SIZE, n_positions=32, bos_token_id=0, eos_token_id=0, initializer_range=0.2)
+    return hf.GPT2LMHeadModel(config).eval()
+
+
+def llama():
+    config = hf.LlamaConfig(**SIZE, intermediate_size=48, tie_word_embeddings=True, initializer_range=0.2)
+    return hf.LlamaForCausalLM(config).eval()
+
+
+def t5():
+    config = hf.T5Config(vocab_size=len(WORDS), d_model=32, d_kv=8, d_ff=48, num_layers=1, decoder_start_token_id=0)
+    return hf.T5ForConditionalGeneration(config).eval()
+
+
+def vit():
+    config = hf.ViTConfig(**SIZE, intermediate_size=48, image_size=16, patch_size=8)
+    return hf.ViTForImageClassification(config).eval()
