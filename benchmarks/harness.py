@@ -73,6 +73,6 @@ def speedups(dense_layers, rivals, rows, budget, repeats=1):
     with torch.no_grad():
         for layers in contenders.values():
             torch.testing.assert_close(layers[0](x), expected, atol=1e-4, rtol=1e-4)
-        seconds = median_seconds({name: lambda ls=ls * repeats: turn(ls) for name, ls in contenders.items()}, budget)
+        seconds = median_seconds({name: lambda ls=ls * repeats: turn(ls) for name, ls in contenders.items()}, budget, 9)
     each = {name: seconds[name] / len(layers) for name, layers in contenders.items()}
     return {name: min(each["linear"], each["onednn"]) / each[name] for name in rivals}

@@ -23,8 +23,8 @@ CASES += [(shape, pattern) for shape in SHAPES[:2] for pattern in EDGE_PATTERNS]
 def sweep(dense, sparse):
     ratios = {}
     for rows in ROWS:
-        repeats = 10 if rows * dense.weight.numel() < 10**8 else 1
-        ratios[rows] = speedups([dense], {"ours": [sparse]}, rows, budget=0.06, repeats=repeats)["ours"]
+        repeats = 10 if rows * dense.weight.numel() < 10**7 else 1
+        ratios[rows] = speedups([dense], {"ours": [sparse]}, rows, budget=0.15, repeats=repeats)["ours"]
     return ratios
 
 

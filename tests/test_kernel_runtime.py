@@ -100,7 +100,8 @@ print(os.wait()[1])
 def test_torch_keeps_its_thread_count_and_its_one_openmp_runtime():
     source = """
 def runtimes():
-    return {line.split()[-1] for line in open("/proc/self/maps") if "omp" in line.rpartition("/")[2][:7] or "tbb" in line}
+    names = {line.rpartition("/")[2] for line in open("/proc/self/maps")}
+    return {name for name in names if "omp" in name[:7] or "tbb" in name}
 
 before = runtimes()
 for count in 1, 2:

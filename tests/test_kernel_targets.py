@@ -16,7 +16,7 @@ from sparseframe.kernels import processor
 import sparseframe as sf
 from support import assert_linear, pruned_linear
 
-cases = [("csr", 0.8, [1, 4, 16, 150]), ("nm", "2:4", [1, 5, 16, 150]), ("nm", "8:16", [2])]
+cases = [("csr", 0.8, [1, 4, 16, 150]), ("nm", "2:4", [1, 5, 16, 45, 150]), ("nm", "8:16", [2])]
 for layout, pattern, row_counts in cases:
     dense = pruned_linear(150, 403, pattern)
     layer = sf.SparseLinear.from_dense(dense, layout)

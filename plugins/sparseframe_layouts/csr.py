@@ -84,7 +84,7 @@ class CsrLayout(sf.Layout):
                 raise sf.TensorError("an index in columns is out of range")
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
-        return _work(packed, tallest=32).cost(rows)
+        return _work(packed, lanes=8).cost(rows)
 
     def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
@@ -92,7 +92,7 @@ class CsrLayout(sf.Layout):
 
         cells, starts, targets, columns = (packed.indices[name] for name in _INDICES)
         return Product(
-            work=_work(packed, tallest=4 * LANES),
+            work=_work(packed, lanes=LANES),
             unit=WINDOW,
             kernel=multiply,
             scratch_floats=scratch_floats,
@@ -117,8 +117,8 @@ def _check_starts(name: str, starts: Tensor, count: int, end: int, step: int) ->
         raise sf.TensorError(f"{name} must be {count + 1} multiples of {step} that go from 0 to {end} and never fall")
 
 
-def _work(packed: sf.PackedWeight, tallest: int) -> Work:
+def _work(packed: sf.PackedWeight, lanes: int) -> Work:
     # Each row of a slice ends with an addition to the output, which costs about as much as two entries.
     stored = len(packed.values) + 2 * len(packed.indices["targets"])
-    cycles = {height: cost for height, cost in _CYCLES.items() if height <= tallest}
+    cycles = {height: cost for height, cost in _CYCLES.items() if height <= 4 * lanes}
     return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=stored, cycles=cycles)

@@ -19,7 +19,7 @@ from sparseframe.kernels import (
     zeros,
 )
 from sparseframe_layouts.csr import PADDING, PANEL, SLICE, WINDOW
-from sparseframe_layouts.tiles import clear, locate, transpose
+from sparseframe_layouts.tiles import clear, from_tile, locate, to_tile
 
 _BYTE_RANGE = 256
 _VALUES_AHEAD = 512
@@ -63,7 +63,7 @@ def multiply(height: int) -> Kernel:
             store(y_tile, o * height, spread(load(bias, first + o, 1), height))
 
         for left in range(0, inputs, PANEL):
-            transpose(advance(x, top * inputs + left), inputs, x_tile, height, live, min(PANEL, inputs - left))
+            to_tile(advance(x, top * inputs + left), inputs, x_tile, height, live, min(PANEL, inputs - left))
             for o in range(0, count, WINDOW):
                 cell = left // PANEL * windows + (first + o) // WINDOW
                 for s in range(cells[cell], cells[cell + 1]):
@@ -79,6 +79,6 @@ def multiply(height: int) -> Kernel:
                             at += SLICE
                         scatter_add(advance(y_tile, o * height), advance(targets, s * SLICE + lane), sums, height)
 
-        transpose(y_tile, height, advance(y, top * outputs + first), outputs, count, live)
+        from_tile(y_tile, height, advance(y, top * outputs + first), outputs, live, count)
 
     return Kernel(csr_product)

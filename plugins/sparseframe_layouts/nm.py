@@ -23,9 +23,9 @@ from sparseframe_layouts.schedule import Product, Work
 
 BLOCK = 16
 GROUP_SIZES = (4, 8, 16)
-TALLEST_PICKING_TILE = 10
+TALLEST_PICKING_TILE = 12
 
-_TILE_CYCLES = {16: 2.2, 32: 3.2, 64: 5.2, 128: 10.0}
+_TILE_CYCLES = {16: 2.2, 24: 2.7, 32: 3.2, 48: 4.2, 64: 5.2, 96: 7.7, 128: 10.0}
 _PICKING_CYCLES = {4: (0.14, 0.16), 8: (0.08, 0.27), 16: (0.05, 0.62)}  # by M: once, and for each row
 _BAND_SIZE = 2**17  # weights
 _INDICES = {"positions": torch.int32, "pattern": torch.int32}
@@ -94,7 +94,7 @@ class NmLayout(sf.Layout):
             raise sf.TensorError(f"the counts of values and positions must be {needed}, not {found}")
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
-        return _work(packed, tallest=64).cost(rows)
+        return _work(packed, lanes=8).cost(rows)
 
     def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
@@ -102,7 +102,7 @@ class NmLayout(sf.Layout):
 
         geometry = _geometry(packed)
         return Product(
-            work=_work(packed, tallest=8 * LANES),
+            work=_work(packed, lanes=LANES),
             unit=BLOCK,
             kernel=functools.partial(multiply, geometry),
             scratch_floats=functools.partial(scratch_floats, packed.shape[1]),
@@ -170,8 +170,8 @@ def _fill_short_groups(positions: Tensor, m: int) -> None:
     positions[short] = partial.where(partial >= 0, taken.argsort(dim=1, stable=True).gather(1, rank)).int()
 
 
-def _work(packed: sf.PackedWeight, tallest: int) -> Work:
+def _work(packed: sf.PackedWeight, lanes: int) -> Work:
     once, per_row = _PICKING_CYCLES[_geometry(packed).m]
-    cycles = {height: once + per_row * height for height in range(1, TALLEST_PICKING_TILE + 1)} | _TILE_CYCLES
-    cycles = {height: cost for height, cost in cycles.items() if height <= tallest}
+    cycles = {height: once + per_row * height for height in range(1, TALLEST_PICKING_TILE + 1)}
+    cycles |= {height: cost for height, cost in _TILE_CYCLES.items() if height % lanes == 0 and height <= 8 * lanes}
     return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=len(packed.values), cycles=cycles)

@@ -21,7 +21,7 @@ from sparseframe.kernels import (
     zeros,
 )
 from sparseframe_layouts.nm import BLOCK, TALLEST_PICKING_TILE, Geometry
-from sparseframe_layouts.tiles import clear, locate, transpose
+from sparseframe_layouts.tiles import clear, from_tile, locate, to_tile
 
 _INPUT_TILE_FLOATS = 6 * 1024 if LANES < 16 else 8 * 1024  # stays in the L1 cache
 _LONGEST_WORD = 64  # inputs
@@ -100,7 +100,7 @@ def _picking(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
 
 def _tiled(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
     """Each lane is a row, and each stored value is multiplied into all of them."""
-    together = 8 * LANES // height  # eight accumulators hide the latency of the multiply-add
+    together = 1 << (12 * LANES // height).bit_length() - 1  # 8 to 12 accumulators hide the multiply-add's latency
     width, reach = together * height, groups * m
     panel = _INPUT_TILE_FLOATS // (reach * height)  # in words
 
@@ -127,7 +127,7 @@ def _tiled(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
             length = min(panel * reach, inputs - start * reach)
             if live < height or length % reach:
                 clear(x_tile, _INPUT_TILE_FLOATS)  # padding multiplies these, and idle lanes must not hold denormals
-            transpose(advance(x, top * inputs + start * reach), inputs, x_tile, height, live, length)
+            to_tile(advance(x, top * inputs + start * reach), inputs, x_tile, height, live, length)
             for o in range(0, count, together):
                 block, lane = divmod(first + o, BLOCK)
                 sums = load(y_tile, o * height, width)
@@ -142,6 +142,6 @@ def _tiled(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
                             sums = fma(spread(load(weights, slot * BLOCK, together), height), picked, sums)
                 store(y_tile, o * height, sums)
 
-        transpose(y_tile, height, advance(y, top * outputs + first), outputs, count, live)
+        from_tile(y_tile, height, advance(y, top * outputs + first), outputs, live, count)
 
     return Kernel(nm_tiled_product)

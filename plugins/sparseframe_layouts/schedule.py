@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _OUTPUT_TILE_FLOATS = 48 * 1024  # stays in a 256 KiB L2 cache
 _CYCLES_PER_THREAD = 15_000  # less work than this does not pay for waking a thread
 _CYCLES_PER_PASS = 7_000  # Python's share of a launch
-_CYCLES_PER_MOVE = 1.0  # one input into a tile, or one output out of it
+_CYCLES_PER_INPUT, _CYCLES_PER_OUTPUT = 1, 2  # to move one into a tile, or out of it
 _REMEMBERED_PLANS = 64
 
 Pass = tuple[int, int]
@@ -46,8 +46,8 @@ class Work:
         return self._total(self.passes(rows))
 
     def pass_cycles(self, height: int, rows: int) -> float:
-        moves = rows * (self.inputs + self.outputs)
-        return -(-rows // height) * self.stored * self.cycles[height] + moves * _CYCLES_PER_MOVE
+        moves = rows * (self.inputs * _CYCLES_PER_INPUT + self.outputs * _CYCLES_PER_OUTPUT)
+        return -(-rows // height) * self.stored * self.cycles[height] + moves
 
     def _total(self, passes: Sequence[Pass]) -> float:
         return sum(_CYCLES_PER_PASS + self.pass_cycles(*one) for one in passes)

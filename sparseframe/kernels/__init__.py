@@ -17,7 +17,7 @@ from sparseframe.kernels.vectors import (
     shift_right,
     spread,
     store,
-    transpose_square,
+    transpose_strip,
     zeros,
 )
 
@@ -43,6 +43,6 @@ __all__ = [
     "store",
     "subroutine",
     "thread_count",
-    "transpose_square",
+    "transpose_strip",
     "zeros",
 ]

@@ -68,7 +68,7 @@ def shift_right(builder: Any, vector: Any, bits: int) -> Any:
 
 @operation(lambda vector, times: Vector(vector.dtype, vector.width * times))
 def spread(builder: Any, vector: Any, times: int) -> Any:
-    """Each lane `times` over, which is a power of two: a b -> a a b b."""
+    """Each lane `times` over: a b -> a a b b."""
     return [
         shuffle(builder, part, part, (k // times for k in range(start, min(start + LANES, part.type.count * times))))
         for part in vector
@@ -112,23 +112,16 @@ def pick(builder: Any, table: Any, positions: Any, count: int, width: int) -> An
 
 
 @operation(lambda *_: types.void)
-def transpose_square(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any, size: int) -> None:
-    """Transpose `size` x `size` values (4 or more) in registers. A stride is the distance from one row to the next."""
-
-    def offset(row: int, stride: Any, column: int) -> Any:
-        return builder.add(builder.mul(stride, I64(row)), I64(column))
-
+def transpose_strip(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any, rows: int) -> None:
+    """Turn 4 to `LANES` rows of four values into four rows. A stride is the distance from one row to the next."""
     # Shuffles within four lanes are the cheap ones everywhere, so the loads do the moves that cross further.
-    width = min(size, LANES)
-    halves = [[q + k for q in range(0, width, 4) for k in (h, width + h, h + 1, width + h + 1)] for h in (0, 2)]
-    for top in range(0, size, width):
-        for left in range(0, size, 4):
-            quads = [registers.load(builder, source, offset(top + r, source_stride, left), 4)[0] for r in range(width)]
-            lines = [regroup(builder, quads[k::4], width)[0] for k in range(4)]
-            for _ in range(2):
-                lines = [shuffle(builder, lines[k], lines[k + 2], half) for k in range(2) for half in halves]
-            for k, line in enumerate(lines):
-                registers.store(builder, target, offset(left + k, target_stride, top), [line])
+    halves = [[q + k for q in range(0, rows, 4) for k in (h, rows + h, h + 1, rows + h + 1)] for h in (0, 2)]
+    quads = [registers.load(builder, source, builder.mul(source_stride, I64(r)), 4)[0] for r in range(rows)]
+    lines = [regroup(builder, quads[k::4], rows)[0] for k in range(4)]
+    for _ in range(2):
+        lines = [shuffle(builder, lines[k], lines[k + 2], half) for k in range(2) for half in halves]
+    for k, line in enumerate(lines):
+        registers.store(builder, target, builder.mul(target_stride, I64(k)), [line])
 
 
 def _rows(builder: Any, table: Any, numbers: list[Any], width: int) -> list[Any]:

@@ -13,17 +13,15 @@ from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse.layout import PackedWeight
 from sparseframe.sparse.operators import find_layout
 
-ANY_ROWS = (1, 2, 3, 5, 8, 11, 17, 64, 512)
+ANY_ROWS = (1, 2, 3, 5, 9, 13, 17, 64, 512)
 """Stands for every row count: the few at which sparse does worst, and many."""
 
 BREAK_EVEN = 0.95
 
 # Cycles of one AVX2 core, fitted to `benchmarks/sweep.py`.
 _SPARSE_CALL = 45_000
-_DENSE_WAYS = (  # for the call, for reading a weight from the cache, and for each weight and row
-    (37_000, 0.195, 0.085),  # nn.Linear
-    (105_000, 0.22, 0.07),  # prepacked oneDNN
-)
+_LINEAR_CALL = 37_000
+_ONEDNN_CALL = 105_000
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -67,4 +65,6 @@ def _pack(weight: Tensor, name: str, rows: Sequence[int]) -> Packing:
 
 
 def _dense_cost(size: int, rows: int) -> float:
-    return min(call + size * (read + multiply * rows) for call, read, multiply in _DENSE_WAYS)
+    """The faster of nn.Linear and prepacked oneDNN. For each weight they pay to read it, and then for each row."""
+    linear = _LINEAR_CALL + size * (0.28 if rows == 1 else 0.3 + 0.085 * rows)
+    return min(linear, _ONEDNN_CALL + size * (0.22 + 0.07 * rows))

@@ -1,0 +1,34 @@
+"""The examples in the manual work."""
+
+import re
+import types
+from pathlib import Path
+
+import torch
+
+import sparseframe as sf
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+def test_the_python_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(blocks("python.md", "python")), names)
+    assert [names["loaded"][0].layout, names["report"].model[0].layout] == ["nm", "csr"]
+
+
+def test_the_plugin_page(registry):
+    module = types.ModuleType("my_plugin")
+    exec(blocks("plugins.md", "python")[0], vars(module))
+    registry.register(module, "mine")
+    assert sf.create_mask(torch.arange(4.0), "2:4", "first").tolist() == [True, True, False, False]
+
+
+def test_the_pipeline_page(tmp_path):
+    (tmp_path / "p.toml").write_text(blocks("pipelines.md", "toml")[0])
+    assert sf.Pipeline.from_toml(tmp_path / "p.toml").steps == [sf.Prune("2:4", include="*.mlp.*"), sf.Compress()]
