@@ -1,6 +1,8 @@
 """All that sparseframe knows about transformers, which is imported only when one of its models is involved."""
 
 import copy
+import hashlib
+import json
 import sys
 import threading
 from collections.abc import Iterator
@@ -27,12 +29,14 @@ def is_causal_language_model(model: nn.Module) -> bool:
         return False
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    return type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    return any(cls.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for cls in type(model).__mro__)
 
 
 def head_modules(model: Any) -> set[nn.Module]:
     """The output embedding, the pooler, and all that a task class adds around its base model."""
     heads = set(model.modules()) - set(model.base_model.modules())
+    if model.base_model is model and "For" in type(model).__name__:  # T5's task classes are their own base
+        heads.update(child for child in model.children() if isinstance(child, nn.Linear))
     for part in model.get_output_embeddings(), getattr(model, "pooler", None):
         heads.update(part.modules() if isinstance(part, nn.Module) else ())
     return heads
@@ -52,7 +56,7 @@ def attention(model: Any) -> Literal["eager", "sdpa"] | None:
 
 def from_pretrained(name: str, class_name: str | None, dtype: str) -> nn.Module:
     """A model from the hub or a folder, as the class it was saved from. Runs no remote code and invents no weights."""
-    with _explained(f'cannot load "{name}"'):
+    with _explained(f'cannot load "{name}"'), _quiet():
         config = _config(name)
         if class_name is None and not config.architectures:
             raise ConfigError(f'"{name}" does not say which class it is; set architecture, such as "BertModel"')
@@ -94,6 +98,22 @@ def write_config(model: Any, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
+def save_pretrained(model: Any, folder: Path) -> None:
+    with _quiet():
+        model.save_pretrained(folder)
+
+
+def config_digest(folder: Path) -> str:
+    """The SHA-256 of the settings in config.json. Line endings that git or an editor changed make no difference."""
+    return hashlib.sha256(json.dumps(_settings(folder), sort_keys=True).encode()).hexdigest()
+
+
+def same_vocabulary(model: Any, folder: Path) -> bool:
+    """Whether the folder's config.json is of this model's family and vocabulary size, or neither has any."""
+    ours, theirs = model.config.to_dict() if is_model(model) else {}, _settings(folder)
+    return all(ours.get(key) == theirs.get(key) for key in ("model_type", "vocab_size"))
+
+
 def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Module:
     """The model that `write_config` described, with real buffers and with parameters that take no memory."""
     with (
@@ -106,6 +126,13 @@ def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Modu
         if model.can_generate() and (folder / "generation_config.json").exists():
             model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
     return model.eval()  # type: ignore[no-any-return]
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, TypeError, ValueError, RecursionError):
+        return {}
 
 
 def _transformers() -> Any:
@@ -146,6 +173,17 @@ def _explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # transformers and its hub client raise a great many kinds
         raise ConfigError(f"{what}: {describe(error)}") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without transformers' own progress bars. Those of downloads stay."""
+    set_hook = _transformers().logging.set_tqdm_hook
+    earlier = set_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_hook(earlier)
 
 
 @contextmanager

@@ -29,6 +29,12 @@ def is_plain_linear(module: nn.Module) -> bool:
     return is_linear(module) and own_forward
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
 def is_transposed(layer: nn.Module) -> bool:
     """Whether the layer stores its weight as (inputs, outputs)."""
     return not isinstance(layer, nn.Linear)

@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 
 import attrs
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from sparseframe.errors import some
+from sparseframe.layers import mask_of
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units of work that are done, and their total."""
@@ -70,7 +72,7 @@ class PruneReport(Report):
 
 @attrs.frozen(kw_only=True)
 class CompressReport(Report):
-    """The bytes are those of all parameters and buffers in memory."""
+    """The bytes are those of all parameters and buffers in memory, masks aside."""
 
     kind: ClassVar[str] = "compress"
     layers: tuple[LayerReport, ...]
@@ -95,11 +97,11 @@ class SaveReport(Report):
     files: tuple[str, ...]
     weight_bytes: int
     dense_bytes: int
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return (
-            f"Wrote {self.path}: {format_bytes(self.weight_bytes)} of weights ({format_bytes(self.dense_bytes)} dense)."
-        )
+        sizes = f"{format_bytes(self.weight_bytes)} of weights ({format_bytes(self.dense_bytes)} dense)"
+        return "\n".join([f"Wrote {self.path}: {sizes}.", *self.notes])
 
 
 def note_lines(layers: Iterable[LayerReport], skipped: str = "skipped") -> list[str]:
@@ -112,9 +114,10 @@ def note_lines(layers: Iterable[LayerReport], skipped: str = "skipped") -> list[
     return [f"  {action} {some(names, 2)}: {note}" for (action, note), names in groups.items()]
 
 
-def memory_bytes(module: nn.Module) -> int:
+def memory_bytes(module: nn.Module, *, masks: bool = True) -> int:
     """The bytes of all parameters and buffers, with tied ones counted once."""
-    tensors = [t for t in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(t)]
+    left_out = set() if masks else {id(mask_of(part)) for part in module.modules()}
+    tensors = [t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t) and id(t) not in left_out]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 

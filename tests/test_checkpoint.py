@@ -145,3 +145,22 @@ def test_a_model_without_values_is_refused(tmp_path, verb):
     with pytest.raises(sf.CheckpointError, match=r"0\.weight has no values"):
         verb(mlp().to("meta"), tmp_path / "new")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_mask_that_keeps_many_zeros_does_not_inflate_the_file(tmp_path):
+    model = nn.Linear(256, 256)
+    sf.prune(model, 0.9)
+    sf.prune(model, 0.5)
+    assert sf.save(model, tmp_path).weight_bytes < 0.18 * model.weight.nbytes
+    assert_same(sf.load(tmp_path, model=nn.Linear(256, 256)), model)
+
+
+def test_a_replaced_layer_cannot_go_on_with_its_random_weights(tmp_path):
+    sf.save(compressed_mlp(), tmp_path)
+    fresh = mlp()
+    alias = fresh[0]
+    with alias.register_forward_hook(print), pytest.raises(sf.CheckpointError, match="has hooks"):
+        sf.load(tmp_path, model=fresh)
+    sf.load(tmp_path, model=fresh)
+    with pytest.raises(AttributeError, match="weight"):
+        alias(torch.ones(24))

@@ -70,13 +70,14 @@ def test_a_dtype_without_a_kernel_stays_dense():
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_transformer_encoder_in_eval_with_a_padding_mask():
+@pytest.mark.parametrize("first", ["nm", None])  # with a dense first layer, torch nests the input
+def test_transformer_encoder_in_eval_with_a_padding_mask(first):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
     sf.prune(model, "2:4")
     dense, x = copy.deepcopy(model), torch.randn(2, 6, 16)
     padding = torch.arange(6) >= torch.tensor([[6], [3]])
-    report = sf.compress(model, layout="nm")
-    assert [layer.layout for layer in report.layers] == [None, "nm", "nm"] * 2
+    report = sf.compress(model, layout="nm", exclude=None if first else "layers.0")
+    assert [layer.layout for layer in report.layers] == [None, first, first, None, "nm", "nm"]
     with torch.no_grad():
         found, expected = (m(x, src_key_padding_mask=padding)[~padding] for m in (model, dense))
     torch.testing.assert_close(found, expected)

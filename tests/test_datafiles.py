@@ -32,6 +32,13 @@ def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):
     assert len(read(tmp_path, "a.tsv", 'sentence\tlabel\n"so it begins\t1\nand ends"\t0\n').rows) == 2
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_labels_on_only_some_rows_are_refused(tmp_path, order):
+    lines = ['{"sentence": "x"}', '{"sentence": "y", "label": 1}'][::order]
+    with pytest.raises(sf.ConfigError, match="has no label"):
+        read(tmp_path, "a.jsonl", "\n".join(lines), label_column=None)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -43,6 +50,7 @@ def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):
         ("a.csv", "sentence,label\nx, y,1", "line 2 has 3 fields"),
         ("a.csv", 'sentence,label\n"x,1\ny,0', "line 2 has an unmatched quote"),
         ("a.jsonl", '{"sentence": "x", "label": 1}\n{', "line 2 is not valid JSON"),
+        ("a.csv", "", "empty"),
         ("a.txt", "x", "no columns"),
         ("a.xlsx", "x", "must end in"),
         ("a.safetensors", "x", "cannot read"),

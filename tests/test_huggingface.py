@@ -93,7 +93,8 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize("name", ["os.system", "pipeline", "AutoConfig", "Nothing"])
 def test_the_manifest_can_name_only_a_model_class(tmp_path, name):
     sf.save(tiny_models.gpt2(), tmp_path)
-    edit_json(tmp_path / "sparseframe.json", transformers={"architecture": name, "attention": None})
+    origin = json.loads((tmp_path / "sparseframe.json").read_text())["transformers"]
+    edit_json(tmp_path / "sparseframe.json", transformers=origin | {"architecture": name})
     with pytest.raises(sf.CheckpointError, match="no model class"):
         sf.load(tmp_path)
 
@@ -124,3 +125,45 @@ def test_the_core_needs_no_transformers_and_names_the_extra(tmp_path):
             print(error)
     """
     assert '"hf" extra' in run_script(source, tmp_path)
+
+
+def test_a_changed_configuration_is_refused_and_a_reformatted_one_is_not(tmp_path):
+    model = tiny_models.gpt2()
+    sf.save(model, tmp_path)
+    edit_json(tmp_path / "config.json")
+    assert torch.equal(logits(sf.load(tmp_path)), logits(model))
+    edit_json(tmp_path / "config.json", n_head=4)
+    with pytest.raises(sf.CheckpointError, match=r"config\.json is not what was saved"):
+        sf.load(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    with pytest.raises(sf.CheckpointError, match=r"generation_config\.json is missing"):
+        sf.load(tmp_path)
+
+
+def test_buffers_outside_the_state_come_back_in_their_dtype(tmp_path):
+    model = tiny_models.llama().bfloat16()
+    sf.save(model, tmp_path)
+    torch.testing.assert_close(dict(sf.load(tmp_path).named_buffers()), dict(model.named_buffers()), atol=0, rtol=0)
+
+
+def test_a_swapped_head_is_noticed_when_saving(tmp_path):
+    def build():
+        model = tiny_models.classifier()
+        model.classifier = torch.nn.Linear(32, 5)
+        return model
+
+    model = build()
+    assert "load it with model=" in str(sf.save(model, tmp_path))
+    with pytest.raises(sf.CheckpointError, match="pass a fresh instance"):
+        sf.load(tmp_path)
+    assert torch.equal(logits(sf.load(tmp_path, model=build())), logits(model))
+
+
+@pytest.mark.parametrize("verb", [sf.save, sf.export])
+def test_a_tokenizer_stays_only_with_its_kind_of_model(tmp_path, verb, capfd):
+    verb(tiny_models.gpt2(), tmp_path, tokenizer=tiny_models.tokenizer())
+    verb(tiny_models.gpt2(), tmp_path)
+    assert (tmp_path / "tokenizer.json").exists()
+    verb(tiny_models.llama(), tmp_path)
+    assert not (tmp_path / "tokenizer.json").exists()
+    assert capfd.readouterr() == ("", "")

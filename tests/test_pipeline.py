@@ -151,7 +151,11 @@ def test_inputs_that_cannot_be_guessed_are_reported():
         ([], {"data": [torch.ones(2, 7)]}, "data: the model fails on it"),
         ([], {"data": torch.ones(2, 24)}, "put it in a list"),
         ([], {"data": []}, "no batch"),
-        ([], {"evaluation": [{"input": torch.ones(1, 24), "labels": torch.tensor([5])}]}, "from 0 to 4"),
+        (
+            [],
+            {"evaluation": [{"input": torch.ones(1, 24), "labels": torch.tensor([k])} for k in (4, 5)]},
+            "from 0 to 4",
+        ),
     ],
 )
 def test_what_can_be_known_is_refused_before_the_first_step(steps, arguments, message):
@@ -182,3 +186,33 @@ def test_the_dense_rival_computes_the_same_on_onednn():
         torch.testing.assert_close(rival(tokens).logits, model(tokens).logits)
     assert sum(isinstance(module, OneDnnLinear) for module in rival.modules()) == 9
     assert snapshot(model) == before
+
+
+def test_two_factories_of_the_same_name(tmp_path):
+    for size in 8, 12:
+        folder = tmp_path / str(size)
+        folder.mkdir()
+        (folder / "namesake.py").write_text(f"from torch import nn\nmake = lambda: nn.Sequential(nn.Linear({size}, 4))")
+        assert run(folder, 'model.factory = "namesake:make"').model[0].in_features == size
+
+
+def test_the_source_is_never_an_output(tmp_path):
+    sf.export(tiny_models.gpt2(), tmp_path / "source")
+    with pytest.raises(sf.ConfigError, match="different folders"):
+        run(tmp_path, 'model.name = "source"\noutput.export = "source"')
+
+
+def test_labels_of_a_language_model_subclass_and_of_an_encoder_decoder():
+    class Mine(transformers.GPT2LMHeadModel):
+        pass
+
+    batch = {"input_ids": torch.tensor([[2, 5, 7, 3]]), "labels": torch.tensor([[2, 5, 7, 3]])}
+    for model, metric, count in (Mine(tiny_models.gpt2().config), "perplexity", 3), (tiny_models.t5(), "accuracy", 4):
+        quality = sf.Pipeline([sf.Prune(0.5)]).run(model, evaluation=[batch]).quality[0]
+        assert (quality.metric, quality.count) == (metric, count)
+
+
+def test_a_model_that_writes_to_its_input():
+    model = nn.Sequential(nn.ELU(inplace=True), nn.Linear(8, 8))
+    report = sf.Pipeline([sf.Prune(0)]).run(model, data=[torch.randn(4, 8)])
+    assert metrics(report)["output_error"].after == 0

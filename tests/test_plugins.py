@@ -1,6 +1,5 @@
 import ast
 import sys
-import warnings
 from pathlib import Path
 
 import attrs
@@ -172,11 +171,16 @@ def test_a_layout_of_three_methods_runs_saves_and_loads(registry, tmp_path):
     assert_linear(layer, dense, torch.randn(3, 12))
 
 
-def test_a_broken_layout_does_not_stop_the_automatic_choice(registry):
-    registry.register(plugin(layout_handlers=[sf.LayoutHandler(name="gone", summary="", target="gone:X")]), "test")
-    with warnings.catch_warnings(record=True) as caught:
+class Failing(Pairs):
+    def cost(self, packed, rows):
+        raise RuntimeError("oops")
+
+
+@pytest.mark.parametrize("target", ["gone:Layout", sf.Layout, Failing])
+def test_a_broken_layout_does_not_stop_the_automatic_choice(registry, target):
+    registry.register(plugin(layout_handlers=[sf.LayoutHandler(name="bad", summary="", target=target)]), "test")
+    with pytest.warns(sf.PluginWarning, match='the layout ".*bad"'):
         assert sf.SparseLinear.from_dense(pruned_linear(768, 768, "2:4")).layout == "nm"
-    assert 'the layout "gone" cannot load' in str(caught[0].message)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["plugins"], ["plugins", "--json"]])

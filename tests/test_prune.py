@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import sparseframe as sf
@@ -180,3 +181,10 @@ def test_an_interrupt_waits_for_the_last_change():
     with pytest.raises(KeyboardInterrupt):
         commit([lambda: made.append(1), interrupted, lambda: made.append(3)])
     assert made == [1, 2, 3]
+
+
+def test_heads_are_found_in_wrappers_and_in_t5():
+    wrapped = nn.DataParallel(nn.ModuleDict({"body": nn.Linear(8, 8), "classifier": nn.Linear(8, 2)}))
+    assert list(actions(sf.prune(wrapped, "2:4"), "skipped")) == ["module.classifier"]
+    answering = transformers.T5ForQuestionAnswering(tiny_models.t5().config)
+    assert "output head" in actions(sf.prune(answering, "2:4"), "skipped")["qa_outputs"]

@@ -111,3 +111,30 @@ def test_a_file_where_the_folder_should_be(tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(sf.CheckpointError, match="not a folder"):
         sf.save(mlp(), tmp_path / "file")
+
+
+def test_a_file_that_the_user_has_replaced_is_theirs(tmp_path):
+    sf.export(mlp(), tmp_path)
+    (tmp_path / "model.safetensors").write_text("fine-tuned")
+    before = contents(tmp_path)
+    with pytest.raises(sf.CheckpointError, match="changed since"):
+        sf.export(mlp(), tmp_path)
+    with pytest.raises(sf.CheckpointError, match="cannot share a folder"):
+        sf.save(mlp(), tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_damaged_weights_can_be_saved_over(tmp_path):
+    model = mlp()
+    sf.save(model, tmp_path)
+    (tmp_path / "sparseframe.safetensors").write_text("damaged")
+    sf.save(model, tmp_path)
+    assert torch.equal(sf.load(tmp_path, model=mlp())[0].weight, model[0].weight)
+
+
+def test_paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert sf.save(mlp(), "~/model").path == tmp_path / "model"
+    for mistake in lambda: sf.save(mlp(), ""), lambda: sf.save("folder", mlp()), lambda: sf.load(mlp(), "folder"):
+        with pytest.raises(sf.ConfigError, match="expected"):
+            mistake()

@@ -137,9 +137,19 @@ def test_the_operator_checks_what_it_is_given():
 def test_the_weight_reads_like_the_dense_one_and_refuses_writes(pair, monkeypatch):
     layer, dense = pair
     assert torch.equal(layer.weight.T + 1, dense.weight.T + 1)
-    for write in lambda w: w.zero_(), lambda w: w.data.mul_(2), lambda w: w.__setitem__(0, 1), nn.init.normal_:
+    for write in (
+        lambda w: w.zero_(),
+        lambda w: w.data.add_(2),
+        lambda w: w.detach().zero_(),
+        lambda w: w.__setitem__(0, 1),
+        nn.init.normal_,
+    ):
         with pytest.raises(sf.TensorError, match="read-only"):
             write(layer.weight)
+    with pytest.raises(sf.TensorError, match="read-only"):
+        layer.weight = dense.weight
+    layer.weight.data.div_(4)
+    assert torch.equal(layer.weight, dense.weight / 4)
     monkeypatch.setattr(layer, "_dense_weight", pytest.fail)
     assert (layer.weight.shape, layer.weight.dtype, layer.weight.device.type) == ((11, 22), torch.float32, "cpu")
 
@@ -150,3 +160,18 @@ def test_from_dense_leaves_its_source_alone(pair):
     assert dense.bias.count_nonzero() == 11
     with pytest.raises(sf.ConfigError, match="not Conv2d"):
         sf.SparseLinear.from_dense(nn.Conv2d(4, 4, 1))
+
+
+def test_from_dense_refuses_a_layer_that_computes_something_else():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(sf.ConfigError, match="forward of its own"):
+        sf.SparseLinear.from_dense(Doubled(4, 4))
+
+
+def test_jagged_input(pair):
+    layer, dense = pair
+    x = torch.nested.nested_tensor([torch.randn(2, 22), torch.randn(5, 22)], layout=torch.jagged)
+    torch.testing.assert_close((layer(x) - dense(x)).values(), torch.zeros(7, 11))

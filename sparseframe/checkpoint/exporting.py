@@ -8,15 +8,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 from sparseframe import huggingface
-from sparseframe.checkpoint.folder import check_writable, publish
-from sparseframe.checkpoint.manifest import VERSION
-from sparseframe.checkpoint.saving import check_tokenizer
+from sparseframe.checkpoint.folder import check_writable, folder_path, publish
+from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, VERSION
+from sparseframe.checkpoint.saving import check_tokenizer, keeps_tokenizer
 from sparseframe.checkpoint.state import dense_bytes, saveable_state, separate
 from sparseframe.reports import SaveReport
 from sparseframe.sparse.linear import densified
-
-EXPORT_RECORD = "sparseframe-export.json"
-EXPORT_WEIGHTS = "model.safetensors"
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> SaveReport:
@@ -25,20 +22,20 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     A Hugging Face model becomes a folder for `from_pretrained`. Any other becomes model.safetensors, for
     `fresh.load_state_dict(safetensors.torch.load_file(...))`. An earlier export is replaced as `save` does it.
     """
-    path, size = Path(folder), dense_bytes(saveable_state(model))
+    size, path = dense_bytes(saveable_state(model)), folder_path(folder)
     check_tokenizer(tokenizer)
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
-    dense: Any = densified(model)
+    dense = densified(model)
 
     def write(staging: Path) -> dict[str, Any]:
         if huggingface.is_model(dense):
-            dense.save_pretrained(staging)
+            huggingface.save_pretrained(dense, staging)
         else:
             save_file(separate(dense.state_dict()), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
         return {"version": VERSION}
 
-    files = publish(path, EXPORT_RECORD, write, keep_earlier=tokenizer is None)
+    files = publish(path, EXPORT_RECORD, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
     written = sum((path / name).stat().st_size for name in files if name.endswith(".safetensors"))
     return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size)

@@ -20,8 +20,8 @@ from typing import Any
 import attrs
 from safetensors import SafetensorError
 
-from sparseframe.checkpoint.manifest import check_version
-from sparseframe.errors import CheckpointError, describe, located, some
+from sparseframe.checkpoint.manifest import EXPORT_RECORD, MANIFEST, WEIGHTS, check_version
+from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
 
 MAX_RECORD_BYTES = 64 * 2**20
 
@@ -35,6 +35,15 @@ class Record:
     content: dict[str, Any]
 
 
+def folder_path(folder: object) -> Path:
+    """A verb's `folder` argument."""
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise ConfigError(
+            f"expected the path of a folder, not {'an empty one' if folder == '' else type(folder).__name__}"
+        )
+    return Path(folder).expanduser()
+
+
 def publish(
     folder: Path, record_name: str, write: Callable[[Path], dict[str, Any]], *, keep_earlier: bool
 ) -> list[str]:
@@ -43,14 +52,17 @@ def publish(
     Files of the earlier record that are not written again are removed, unless edited since or `keep_earlier` is set.
     """
     with located(folder), file_errors("cannot write"), _created(folder), _locked(folder):
-        earlier = _settled(folder, record_name)
-        owned = earlier.files if earlier else {}
+        owned = _owned(folder, record_name)
+        for leftover in folder.glob(
+            f"{_staging_prefix(record_name)}*"
+        ):  # of saves that were killed before their commit
+            shutil.rmtree(leftover, ignore_errors=True)
         staging = Path(tempfile.mkdtemp(prefix=_staging_prefix(record_name), dir=folder))
         try:
             content = write(staging)
             names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
             files = {name: digest(staging / name) for name in names}
-            _refuse_foreign(folder, (n for n in names if n not in owned and not _holds(folder / n, files[n])))
+            _refuse_foreign(folder, (name for name in names if not _holds(folder / name, files[name])), owned)
             listed = (owned if keep_earlier else {}) | files
             text = json.dumps(content | {"files": listed, "staging": staging.name}, indent=1)
             (staging / record_name).write_text(text + "\n", encoding="utf-8")
@@ -63,7 +75,7 @@ def publish(
             raise
         (staging / record_name).replace(folder / record_name)
         _flush(folder)
-        _settled(folder, record_name)
+        _complete(folder, Record(files=files, staging=staging.name, content=content))
         for name in owned.keys() - listed.keys():
             if _holds(folder / name, owned[name]):
                 (folder / name).unlink()
@@ -76,8 +88,7 @@ def check_writable(folder: Path, record_name: str, names: Iterable[str]) -> None
         nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise CheckpointError(f"{nearest} is not a folder that can be written to")
-        earlier = _read(folder / record_name)
-        _refuse_foreign(folder, (name for name in names if not earlier or name not in earlier.files))
+        _refuse_foreign(folder, names, _owned(folder, record_name))
 
 
 @contextmanager
@@ -147,23 +158,33 @@ def _complete(folder: Path, record: Record) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _settled(folder: Path, record_name: str) -> Record | None:
-    """Complete the last commit, and clear away what killed saves left before theirs."""
-    if record := _read(folder / record_name):
-        _complete(folder, record)
-    for leftover in folder.glob(f"{_staging_prefix(record_name)}*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    return record
-
-
 def _holds(path: Path, sha256: str) -> bool:
     return path.is_file() and digest(path) == sha256
 
 
-def _refuse_foreign(folder: Path, names: Iterable[str]) -> None:
-    if foreign := [name for name in names if os.path.lexists(folder / name)]:
+def _owned(folder: Path, record_name: str) -> dict[str, str]:
+    """The files of the earlier record, in place, with the hashes that they were written with."""
+    if any((folder / other).exists() for other in {MANIFEST, EXPORT_RECORD} - {record_name}):
+        raise CheckpointError("a checkpoint and an export cannot share a folder; choose another")
+    try:
+        record = _read(folder / record_name)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}. Choose another folder, or empty this one.") from error
+    if record is None:
+        return {}
+    _complete(folder, record)
+    return record.files
+
+
+def _refuse_foreign(folder: Path, names: Iterable[str], owned: dict[str, str]) -> None:
+    def is_ours(name: str) -> bool:
+        # Nothing else writes our weights file, so one that differs is damaged and may be replaced.
+        return name in owned and (name == WEIGHTS or _holds(folder / name, owned[name]))
+
+    if foreign := [name for name in names if os.path.lexists(folder / name) and not is_ours(name)]:
         raise CheckpointError(
-            f"this would overwrite {some(foreign)}, which sparseframe did not write; choose another folder"
+            f"this would overwrite {some(foreign)}, which sparseframe did not write or which has changed since. "
+            "Choose another folder, or move it away."
         )
 
 

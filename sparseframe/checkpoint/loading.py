@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe import huggingface, layers
-from sparseframe.checkpoint.folder import digest, file_errors, opened
+from sparseframe.checkpoint.folder import digest, file_errors, folder_path, opened
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
 from sparseframe.checkpoint.reader import Reader
-from sparseframe.checkpoint.state import dense_state, key_of
+from sparseframe.checkpoint.state import dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
 from sparseframe.records import build
 from sparseframe.reports import Progress, no_progress
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.linear import SparseLinear, stand_in
 from sparseframe.sparse.operators import find_layout
 
 
@@ -29,7 +29,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
     may be on the meta device. That gets new parameters, of the saved dtypes, so make optimizers afterwards.
     A checkpoint that is damaged, newer or of another model raises `CheckpointError` and leaves `model` as it was.
     """
-    path = Path(folder)
+    path = folder_path(folder)
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not {type(model).__name__}")
     with located(path), _as_checkpoint_errors(), file_errors("cannot read"), opened(path, MANIFEST) as record:
@@ -40,16 +40,21 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
         with Reader(path / WEIGHTS, manifest) as reader, torch.inference_mode(False):
             if digest(path / WEIGHTS) != record.files.get(WEIGHTS):
                 raise CheckpointError(f"{WEIGHTS} is not the file that was saved: its checksum differs")
-            model = _empty_model(path, manifest) if model is None else model
+            model = _empty_model(path, manifest, record.files) if model is None else model
             with _restored_on_error(model):
                 return _fill(model, reader, progress or no_progress)
 
 
-def _empty_model(path: Path, manifest: Manifest) -> nn.Module:
+def _empty_model(path: Path, manifest: Manifest, files: Collection[str]) -> nn.Module:
     if manifest.transformers is None:
         raise CheckpointError(
-            "it is not of a class from transformers, so pass a fresh instance: load(folder, model=...)"
+            "transformers cannot rebuild its model, so pass a fresh instance: load(folder, model=...)"
         )
+    for name in "config.json", "generation_config.json":
+        if name in files and not (path / name).is_file():
+            raise CheckpointError(f"{name} is missing")
+    if huggingface.config_digest(path) != manifest.transformers.config:
+        raise CheckpointError("config.json is not what was saved; restore it, or build the model and pass it as model=")
     return huggingface.empty_model(path, manifest.transformers.architecture, manifest.transformers.attention)
 
 
@@ -87,8 +92,13 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
             _set_mask(owners.get(key), masks.get(source))
     model = layers.replace(model, replacements)
     model.load_state_dict(tensors, strict=False, assign=True)  # the keys have been compared
+    for key, (module, name) in unsaved_buffers(model).items():
+        if dtype := reader.manifest.buffer_dtypes.get(key):
+            module._buffers[name] = getattr(module, name).to(getattr(torch, dtype))
     if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
         raise CheckpointError(f"the model's {some(empty)} is not part of its state; build the model on a real device")
+    for replaced in replacements:
+        del replaced.weight  # a model that also keeps its layers in a plain list must fail, not run on random weights
     return model
 
 
@@ -110,9 +120,11 @@ def _sparse_layer(reader: Reader, key: str, linear: Any, device: torch.device) -
     if linear is None or not layers.is_plain_linear(linear) or layers.is_transposed(linear) != weight.transposed:
         kind = "Conv1D" if weight.transposed else "nn.Linear"
         raise CheckpointError(f"it is a compressed {kind}, and the model has {type(linear).__name__} there")
+    if layers.has_hooks(linear):
+        raise CheckpointError("the model's layer has hooks, which a compressed one would lose; add them after loading")
     indices, values = reader.entries(key)
     matrix = torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True, check_invariants=False)
-    return SparseLinear.replacing(linear, find_layout(str(weight.layout)).pack(matrix.to(device)), str(weight.layout))
+    return stand_in(linear, find_layout(str(weight.layout)).pack(matrix.to(device)), str(weight.layout))
 
 
 def _in_place_of(current: Tensor, tensor: Tensor) -> Tensor:

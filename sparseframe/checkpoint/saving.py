@@ -10,9 +10,19 @@ from torch import Tensor, nn
 
 from sparseframe import huggingface, layers
 from sparseframe.checkpoint import encoding
-from sparseframe.checkpoint.folder import check_writable, publish
+from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, SparseWeight, TransformersModel
-from sparseframe.checkpoint.state import State, dense_bytes, key_of, saveable_state, separate, ties
+from sparseframe.checkpoint.state import (
+    State,
+    dense_bytes,
+    dense_shapes,
+    dense_state,
+    key_of,
+    saveable_state,
+    separate,
+    ties,
+    unsaved_buffers,
+)
 from sparseframe.errors import ConfigError, located
 from sparseframe.reports import Progress, SaveReport, no_progress
 from sparseframe.sparse.linear import SparseLinear, entries
@@ -26,22 +36,33 @@ def save(
     Pruned weights are stored as their entries, whether compressed or not. `tokenizer` is anything that has
     `save_pretrained`. An earlier checkpoint in `folder` is replaced whole or stays whole, and no other file is touched.
     """
-    path, state = Path(folder), saveable_state(model)
+    state, path = saveable_state(model), folder_path(folder)
     check_tokenizer(tokenizer)
     check_writable(path, MANIFEST, [WEIGHTS])
     manifest, tensors = _encode(model, state, progress or no_progress)
+    notes = []
 
     def write(staging: Path) -> dict[str, Any]:
         save_file(separate(tensors), staging / WEIGHTS)
+        origin = None
         if huggingface.is_model(model):
             huggingface.write_config(model, staging)
+            if (origin := _origin(model, state, staging)) is None:
+                notes.append("transformers cannot rebuild this model from its configuration: load it with model=.")
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        return attrs.asdict(manifest)
+        return attrs.asdict(attrs.evolve(manifest, transformers=origin))
 
-    files = publish(path, MANIFEST, write, keep_earlier=tokenizer is None)
+    files = publish(path, MANIFEST, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
     size = (path / WEIGHTS).stat().st_size
-    return SaveReport(path=path, files=tuple(files), weight_bytes=size, dense_bytes=dense_bytes(state))
+    return SaveReport(
+        path=path, files=tuple(files), weight_bytes=size, dense_bytes=dense_bytes(state), notes=tuple(notes)
+    )
+
+
+def keeps_tokenizer(model: nn.Module, tokenizer: object, folder: Path) -> bool:
+    """Whether a tokenizer that an earlier save left in `folder` still belongs there."""
+    return tokenizer is None and huggingface.same_vocabulary(model, folder)
 
 
 def check_tokenizer(tokenizer: object) -> None:
@@ -49,12 +70,23 @@ def check_tokenizer(tokenizer: object) -> None:
         raise ConfigError(f"tokenizer: expected an object with save_pretrained, not {type(tokenizer).__name__}")
 
 
+def _origin(model: nn.Module, state: State, staging: Path) -> TransformersModel | None:
+    """How `load` can rebuild the model, if that gives the same one. With a swapped head, for one, it does not."""
+    if (architecture := huggingface.architecture(model)) is None:
+        return None
+    attention = huggingface.attention(model)
+    try:
+        rebuilt = huggingface.empty_model(staging, architecture, attention)
+    except ConfigError:
+        return None
+    if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
+        return None
+    return TransformersModel(architecture=architecture, attention=attention, config=huggingface.config_digest(staging))
+
+
 def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifest, dict[str, Tensor]]:
-    architecture = huggingface.architecture(model)
-    origin = (
-        TransformersModel(architecture=architecture, attention=huggingface.attention(model)) if architecture else None
-    )
-    manifest = Manifest(transformers=origin, sparse={}, masks={}, tied=ties(state))
+    dtypes: Any = {key: str(getattr(*at).dtype).removeprefix("torch.") for key, at in unsaved_buffers(model).items()}
+    manifest = Manifest(transformers=None, sparse={}, masks={}, tied=ties(state), buffer_dtypes=dtypes)
     linears: dict[str, nn.Module] = {}  # by the key that holds their weight, which may be a tied embedding's
     for name, module in model.named_modules(remove_duplicate=False):
         if layers.is_linear(module) and key_of(name) in state:
@@ -80,9 +112,12 @@ def _dense_layer(manifest: Manifest, key: str, layer: Any) -> dict[str, Tensor]:
     """The weight of a layer that is not compressed, as entries if that is smaller, and its mask."""
     matrix, mask = layers.matrix(layer).detach(), layers.mask_of(layer)
     kept = matrix != 0
-    mask_covers = mask is not None and not (kept & ~layers.oriented(layer, mask)).any()  # training may fill the zeros
-    if mask is not None and mask_covers:
-        kept = layers.oriented(layer, mask)
+    mask_covers = False
+    if mask is not None:
+        allowed = layers.oriented(layer, mask)
+        spare_bytes = int(allowed.count_nonzero() - kept.count_nonzero()) * matrix.element_size()
+        mask_covers = spare_bytes <= mask.numel() // 8 and not (kept & ~allowed).any()  # training may fill the zeros
+        kept = allowed if mask_covers else kept
     count, shape = int(kept.count_nonzero()), (matrix.shape[0], matrix.shape[1])
     as_entries = count * matrix.element_size() + encoding.smallest(count, shape)[1] < matrix.nbytes
     tensors = {key: layer.weight}

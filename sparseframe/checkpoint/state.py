@@ -43,6 +43,21 @@ def saveable_state(model: nn.Module) -> State:
     return state
 
 
+def unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The module and name of each buffer, of an ordinary float dtype, that `state_dict` leaves out."""
+    ordinary = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    return {
+        key_of(prefix, name): (module, name)
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if name in module._non_persistent_buffers_set and buffer.dtype in ordinary
+    }
+
+
+def dense_shapes(state: State) -> dict[str, torch.Size]:
+    return {key: (item.weight if isinstance(item, SparseLinear) else item).shape for key, item in state.items()}
+
+
 def ties(state: State) -> dict[str, str]:
     """For each key whose tensor an earlier key has too, that earlier key."""
     first: dict[Hashable, str] = {}

@@ -36,8 +36,12 @@ class Batch:
         raise ConfigError(f"a batch must be a tensor, a tuple or a mapping, not {type(batch).__name__}")
 
     def run(self, model: nn.Module) -> Any:
+        """Call the model on copies of the tensors, since it may write to them."""
+        kwargs = dict(self.kwargs)
+        if self.labels is not None and _decodes(model) and "decoder_input_ids" not in kwargs:
+            kwargs["labels"] = self.labels  # it makes the decoder's input from them
         with torch.no_grad():
-            return model(*self.args, **self.kwargs)
+            return model(*map(_copy, self.args), **{key: _copy(value) for key, value in kwargs.items()})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,10 +79,18 @@ def context_length(model: nn.Module, tokenizer: Any) -> int:
 def token_batch(model: Any, inputs: Mapping[str, Tensor], labels: Tensor | None = None) -> Batch:
     """A batch of token inputs. An encoder-decoder is given the same tokens to decode."""
     kwargs = dict(inputs)
-    if huggingface.is_model(model) and model.config.is_encoder_decoder and not _is_classifier(model):
+    if _decodes(model):
         start = getattr(model.config, "decoder_start_token_id", None) or 0
         kwargs["decoder_input_ids"] = nn.functional.pad(kwargs["input_ids"][:, :-1], (1, 0), value=start)
     return Batch((), kwargs, labels)
+
+
+def _copy(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _decodes(model: Any) -> bool:
+    return huggingface.is_model(model) and model.config.is_encoder_decoder and not _is_classifier(model)
 
 
 def _tensor_batches(data: Tensors, size: int, limit: int | None) -> Iterator[Batch]:
@@ -113,7 +125,8 @@ def _sentences(rows: list[Row], model: Any, tokenizer: Any, length: int) -> Batc
 def _is_classifier(model: Any) -> bool:
     if not huggingface.is_model(model):
         return True
-    return type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels > 1
+    classifies = any(cls.__name__.endswith("ForSequenceClassification") for cls in type(model).__mro__)
+    return classifies and model.config.num_labels > 1
 
 
 def _class_of(row: Row, names: Mapping[int, str] | None) -> int:

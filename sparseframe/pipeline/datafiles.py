@@ -52,6 +52,8 @@ def read_data(path: Path, text_column: str, label_column: str | None, *, labelle
     if suffix not in (".txt", ".csv", ".tsv", ".jsonl"):
         raise ConfigError("a data file must end in .txt, .csv, .tsv, .jsonl or .safetensors")
     content = read_text(path, MAX_TEXT_BYTES)
+    if not content.strip():
+        raise ConfigError("the file is empty")
     if suffix == ".txt":
         if labelled and label_column:
             raise ConfigError(f'a .txt file has no columns, so none is "{label_column}"')
@@ -61,8 +63,8 @@ def read_data(path: Path, text_column: str, label_column: str | None, *, labelle
         rows = [_row(line, record, text_column, label_column, labelled) for line, record in records]
     if not rows:
         raise ConfigError("the file holds no examples")
-    if unlabelled := [row for row in rows if row.label is None and rows[0].label is not None]:
-        raise ConfigError(f"line {unlabelled[0].line} has no label, and line {rows[0].line} has one")
+    if len(lines := {row.label is None: row.line for row in reversed(rows)}) > 1:
+        raise ConfigError(f"line {lines[True]} has no label, and line {lines[False]} has one")
     return Texts(rows, content if suffix == ".txt" else "\n\n".join(row.text for row in rows))
 
 

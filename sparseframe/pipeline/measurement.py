@@ -13,7 +13,7 @@ from torch import nn
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.pipeline.batches import Batch
 from sparseframe.pipeline.config import MeasureTable
-from sparseframe.pipeline.quality import Quality, check_batch, measure_quality
+from sparseframe.pipeline.quality import Quality, check_batches, measure_quality
 from sparseframe.pipeline.samples import sample_batches, timing_batch
 from sparseframe.pipeline.timing import median_seconds, with_onednn
 from sparseframe.reports import Progress
@@ -70,7 +70,7 @@ class Measurement:
             batches, name = sample_batches(self._model, tokenizer)
             inputs = Inputs(batches=batches, name=name, from_text="input_ids" in batches[0].kwargs)
         self._inputs, self._timed = inputs, inputs.batches[0]
-        check_batch(self._model, inputs.batches[0])
+        check_batches(self._model, inputs.batches)
         if inputs.from_text and self._table.latency:
             self._timed = timing_batch(inputs.batches, self._model, tokenizer, self._table)
             self._timed.run(self._model)

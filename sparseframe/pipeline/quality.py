@@ -59,11 +59,14 @@ def measure_quality(
     return tuple(Quality(metric=m, before=b, after=a, count=n, data=data) for m, b, a, n in found)
 
 
-def check_batch(model: nn.Module, batch: Batch) -> None:
-    """Raise what `measure_quality` would for this batch."""
-    scores, _ = _scores(batch.run(model), model)
-    if batch.labels is not None:
-        (_loss if huggingface.is_causal_language_model(model) else _hits)(scores, batch.labels)
+def check_batches(model: nn.Module, batches: Sequence[Batch]) -> None:
+    """Raise what `measure_quality` would, as far as one call of the model and all of the labels show it."""
+    scores, _ = _scores(batches[0].run(model), model)
+    if batches[0].labels is not None:
+        _checked(batches[0].labels, scores)
+    for batch in batches:
+        if batch.labels is not None:
+            _class_numbers(torch.as_tensor(batch.labels), scores.shape[-1])
 
 
 def _scores(output: Any, model: nn.Module) -> tuple[Tensor, bool]:
@@ -80,7 +83,8 @@ def _scores(output: Any, model: nn.Module) -> tuple[Tensor, bool]:
 
 
 def _similarity(old: Tensor, new: Tensor, batch: Batch, predicts: bool) -> dict[str, Any]:
-    mask = batch.kwargs.get("attention_mask")
+    padding = batch.kwargs.get("src_key_padding_mask")
+    mask = padding == 0 if isinstance(padding, Tensor) else batch.kwargs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.shape == old.shape[:-1]:
         old, new = old[mask.bool()], new[mask.bool()]
     rows = math.prod(old.shape[:-1])
@@ -101,9 +105,15 @@ def _loss(scores: Tensor, labels: Tensor) -> tuple[Any, int]:
 
 
 def _checked(labels: Tensor, scores: Tensor) -> Tensor:
-    labels, classes = torch.as_tensor(labels, device=scores.device), scores.shape[-1]
+    labels = torch.as_tensor(labels, device=scores.device)
     if labels.shape != scores.shape[:-1]:
         raise ConfigError(f"labels of shape {list(labels.shape)} do not go with outputs of shape {list(scores.shape)}")
+    return _class_numbers(labels, scores.shape[-1])
+
+
+def _class_numbers(labels: Tensor, classes: int) -> Tensor:
+    if classes == 1:
+        raise ConfigError("accuracy needs a score for each class, and the model gives one number; leave the labels out")
     numbers = labels.long()
     if ((numbers != labels) | (numbers >= classes) | ((numbers < 0) & (numbers != _IGNORED))).any():
         raise ConfigError(f"labels must be whole numbers from 0 to {classes - 1}")

@@ -31,7 +31,7 @@ class PipelineReport(Report):
         return super().to_dict() | {"steps": [{"kind": step.kind, **step.to_dict()} for step in self.steps]}
 
     def __str__(self) -> str:
-        compressed = any(isinstance(s, CompressReport) and s.bytes_after < s.bytes_before for s in self.steps)
+        compressed = any(isinstance(s, CompressReport) and any(layer.layout for layer in s.layers) for s in self.steps)
         steps = [s.summary() if isinstance(s, PruneReport) and compressed else str(s) for s in self.steps]
         files = [
             f"{verb} {report.path}" for verb, report in (("Saved", self.saved), ("Exported", self.exported)) if report

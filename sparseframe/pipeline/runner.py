@@ -10,9 +10,9 @@ from typing import Any
 import attrs
 from torch import nn
 
-from sparseframe.checkpoint.exporting import EXPORT_RECORD, EXPORT_WEIGHTS, export
-from sparseframe.checkpoint.folder import check_writable
-from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS
+from sparseframe.checkpoint.exporting import export
+from sparseframe.checkpoint.folder import check_writable, folder_path
+from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, MANIFEST, WEIGHTS
 from sparseframe.checkpoint.saving import check_tokenizer, save
 from sparseframe.errors import ConfigError, located
 from sparseframe.pipeline.batches import Batch, make_batches
@@ -40,7 +40,7 @@ class Pipeline:
     """
 
     def __init__(self, steps: Iterable[Step]) -> None:
-        self.steps = list(steps)
+        self.steps = list(steps) if isinstance(steps, Iterable) else [steps]
         self._config, self._base = Config(), Path()
         self._file: str | os.PathLike[str] | None = None
         for index, step in enumerate(self.steps):
@@ -124,7 +124,7 @@ class Pipeline:
             latency=latency,
             saved=saved,
             exported=exported,
-            notes=(*source.notes, *measurement.notes, *unsaved),
+            notes=(*source.notes, *measurement.notes, *(saved.notes if saved else ()), *unsaved),
         )
 
     def _in_file(self) -> AbstractContextManager[None]:
@@ -132,14 +132,16 @@ class Pipeline:
 
     def _destinations(self, output: str | os.PathLike[str] | None) -> tuple[Path | None, Path | None]:
         table = self._config.output
-        save_to = Path(output) if output is not None else resolve(self._base, table.path) if table.path else None
+        save_to = folder_path(output) if output is not None else resolve(self._base, table.path) if table.path else None
         export_to = resolve(self._base, table.export) if table.export else None
         if save_to:
             check_writable(save_to, MANIFEST, [WEIGHTS, "config.json"])
         if export_to:
             check_writable(export_to, EXPORT_RECORD, [EXPORT_WEIGHTS, "config.json"])
-        if save_to and export_to and save_to.resolve() == export_to.resolve():
-            raise ConfigError("output.path and output.export must be different folders")
+        source = resolve(self._base, name) if (name := self._config.model and self._config.model.name) else None
+        folders = [folder.resolve() for folder in (source, save_to, export_to) if folder]
+        if len(set(folders)) < len(folders):
+            raise ConfigError("model.name, output.path and output.export must be different folders")
         return save_to, export_to
 
     def _read_files(self) -> dict[str, Texts | Tensors]:

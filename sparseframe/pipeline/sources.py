@@ -2,6 +2,8 @@
 
 import pkgutil
 import sys
+from contextlib import nullcontext
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +47,8 @@ def _from_name(table: ModelTable, base: Path) -> Source:
             raise ConfigError("a sparseframe checkpoint fixes its own architecture and dtype")
         model = load(folder)
     else:
-        model = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
+        with nullcontext() if folder.is_dir() else located(f"there is no folder {folder}, so the hub was tried"):
+            model = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
         if table.dtype is None and (stored := huggingface.stored_dtype(name)) not in (None, "float32"):
             notes.append(f"The model is stored as {stored} and was loaded as float32, which the kernels take.")
     try:
@@ -54,7 +57,16 @@ def _from_name(table: ModelTable, base: Path) -> Source:
         return Source(model, None, (*notes, f"No tokenizer or processor is saved along: {error}"))
 
 
+def _forget_namesakes(package: str, base: Path) -> None:
+    """Another pipeline's model.py, imported earlier, must not answer for the one in `base`."""
+    here = PathFinder.find_spec(package, [str(base)])
+    if here and here.origin and getattr(sys.modules.get(package), "__file__", here.origin) != here.origin:
+        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+            del sys.modules[name]
+
+
 def _from_factory(factory: str, base: Path) -> Source:
+    _forget_namesakes(factory.partition(":")[0].partition(".")[0], base)
     sys.path.insert(0, str(base))
     try:
         made = pkgutil.resolve_name(factory)()

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import attrs
 from torch import Tensor
 
-from sparseframe.errors import PatternError, PluginError, PluginWarning
+from sparseframe.errors import PatternError, PluginError, PluginWarning, SparseframeError, describe
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
-from sparseframe.sparse.layout import PackedWeight
+from sparseframe.sparse.layout import Layout, PackedWeight
 from sparseframe.sparse.operators import find_layout
 
 ANY_ROWS = (1, 2, 3, 5, 9, 13, 17, 64, 512)
@@ -45,7 +45,8 @@ def choose(weight: Tensor, layout: str | None, rows: Sequence[int] = ANY_ROWS) -
     packings, refusals = [], []
     for name in registry.offers(LayoutHandler):
         try:
-            packings.append(_pack(weight, name, rows))
+            if type(find_layout(name)).cost is not Layout.cost:
+                packings.append(_pack(weight, name, rows))
         except PatternError as error:
             refusals.append(str(error))
         except PluginError as error:
@@ -57,10 +58,14 @@ def choose(weight: Tensor, layout: str | None, rows: Sequence[int] = ANY_ROWS) -
 
 def _pack(weight: Tensor, name: str, rows: Sequence[int]) -> Packing:
     layout = find_layout(name)
-    packed = layout.pack(weight)
-    speedups = {
-        count: _dense_cost(weight.numel(), count) / (_SPARSE_CALL + layout.cost(packed, count)) for count in rows
-    }
+    try:
+        packed = layout.pack(weight)
+        costs = {count: _SPARSE_CALL + layout.cost(packed, count) for count in rows}
+    except (SparseframeError, MemoryError):
+        raise
+    except Exception as error:
+        raise PluginError(f'the layout "{name}" failed: {describe(error)}') from error
+    speedups = {count: _dense_cost(weight.numel(), count) / cost for count, cost in costs.items()}
     return Packing(layout=name, packed=packed, speedups=speedups)
 
 

@@ -16,7 +16,7 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse import choice, operators
 from sparseframe.sparse.layout import PackedWeight
-from sparseframe.sparse.weight_view import WeightView
+from sparseframe.sparse.weight_view import READ_ONLY, WeightView
 
 
 class SparseLinear(nn.Module):
@@ -60,18 +60,13 @@ class SparseLinear(nn.Module):
         """
         if not layers.is_linear(linear):
             raise ConfigError(f"from_dense takes an nn.Linear or GPT-2's Conv1D, not {type(linear).__name__}")
+        if not layers.is_plain_linear(linear):
+            raise ConfigError(f"{type(linear).__name__} has a forward of its own, which a SparseLinear would lose")
         packing = choice.choose(layers.matrix(linear).detach().to_sparse(), layout)
-        layer = cls.replacing(linear, packing.packed, packing.layout)
+        layer = stand_in(linear, packing.packed, packing.layout)
         if layer.bias is not None:
             layer.bias = nn.Parameter(layer.bias.detach().clone(), layer.bias.requires_grad)
         return layer
-
-    @classmethod
-    def replacing(cls, linear: Any, packed: PackedWeight, layout: str) -> "SparseLinear":
-        """The layer that stands in for `linear`: it has `packed` as its weight, and takes over the bias itself."""
-        layer = cls(packed, linear.bias, layout, transposed=layers.is_transposed(linear))
-        layer.values.requires_grad_(linear.weight.requires_grad)
-        return layer.train(linear.training)
 
     def to_dense(self) -> nn.Module:
         """A dense copy, of the kind that this layer was made from: nn.Linear or GPT-2's Conv1D."""
@@ -96,7 +91,7 @@ class SparseLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         """`input @ weight.T + bias`, for input of any rank and strides."""
         # Going through torch's dispatcher costs as much as a small product, so it is done only when someone watches.
-        if is_compiling() or type(input) is not Tensor or _is_watched():
+        if is_compiling() or type(input) is not Tensor or input.is_nested or _is_watched():
             return self._forward_in_graph(input)
         try:
             values: Any = self._parameters["values"]
@@ -115,6 +110,8 @@ class SparseLinear(nn.Module):
         return checked.linear(input, values, bias)
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor) and x.is_nested:  # as nn.TransformerEncoder makes of padded input
+            return self._forward_nested(x)
         if not is_compiling() and (_are_functorch_transforms_active() or forward_ad._current_level >= 0):
             return nn.functional.linear(x, self._matrix(), self.bias)
         device = self.values.device.type
@@ -122,6 +119,12 @@ class SparseLinear(nn.Module):
             with torch.autocast(device, enabled=False):
                 return self._forward_in_graph(x.to(self.values.dtype)).to(torch.get_autocast_dtype(device))
         return torch.ops.sparseframe.linear(x, self.bias, self.values, *self._structure())  # type: ignore[no-any-return]
+
+    def _forward_nested(self, x: Any) -> Tensor:
+        if x.layout is torch.jagged:
+            return torch.nested.nested_tensor_from_jagged(self.forward(x.values()), x.offsets(), x.lengths())
+        parts = x.unbind()
+        return torch.nested.as_nested_tensor(list(self.forward(torch.cat(parts)).split([len(part) for part in parts])))
 
     def _structure(self) -> tuple[list[Tensor], str, str, int, int]:
         indices = [getattr(self, name) for name in self._names.split()]
@@ -154,6 +157,11 @@ class SparseLinear(nn.Module):
                 self.values.data, self.values.grad = self.values.new_empty(packed.values.shape), None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise TensorError(READ_ONLY)
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_checked": None}  # type: ignore[no-any-return, no-untyped-call]
 
@@ -179,6 +187,13 @@ def entries(layer: SparseLinear) -> Entries:
     merged = torch.sparse_coo_tensor(layer._places()[None], values, (size + 1,), check_invariants=False).coalesce()
     real = merged.indices()[0] < size
     return Entries(layer._layout, merged.indices()[0][real], merged.values()[real])
+
+
+def stand_in(linear: Any, packed: PackedWeight, layout: str) -> SparseLinear:
+    """The layer that replaces `linear`: it has `packed` as its weight, and takes over the bias itself."""
+    layer = SparseLinear(packed, linear.bias, layout, transposed=layers.is_transposed(linear))
+    layer.values.requires_grad_(linear.weight.requires_grad)
+    return layer.train(linear.training)
 
 
 def densified(model: nn.Module) -> nn.Module:

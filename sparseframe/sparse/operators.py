@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear as dense_linear
 
-from sparseframe.errors import ConfigError, PluginError, TensorError
+from sparseframe.errors import ConfigError, PluginError, TensorError, describe
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse.layout import Layout, PackedWeight
@@ -25,7 +25,11 @@ _address, _writes = Tensor.data_ptr, attrgetter("_version")
 
 def find_layout(name: str) -> Layout:
     """The layout called `name` or "plugin:name"."""
-    layout = default_registry().get(LayoutHandler, name).bind()()
+    target = default_registry().get(LayoutHandler, name).bind()
+    try:
+        layout = target()
+    except Exception as error:
+        raise PluginError(f'the layout "{name}" is broken: {describe(error)}') from error
     if not isinstance(layout, Layout):
         raise PluginError(f'the target of the layout "{name}" must return a sparseframe.Layout')
     return layout
@@ -77,8 +81,8 @@ class Checked:
 
     def linear(self, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, outside autograd: by the kernel for float32 on the CPU, and else by plain torch."""
-        if x.is_nested or x.layout is not torch.strided:
-            raise TensorError("a sparse layer takes dense input, not a sparse or nested tensor")
+        if x.layout is not torch.strided:
+            raise TensorError(f"a sparse layer takes dense input, not a tensor of layout {x.layout}")
         shape = [*x.shape]
         if not shape or shape[-1] != self.inputs:
             raise TensorError(f"the layer takes {self.inputs} input features, and the input has the shape {shape}")

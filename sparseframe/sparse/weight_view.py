@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from sparseframe.errors import TensorError
 
+READ_ONLY = "the weight of a SparseLinear is read-only: change its values, or exclude the layer from compress"
+
 _DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "is_cpu", "is_cuda", "is_floating_point", "is_meta"}
 _DESCRIPTIONS |= {
     "is_nested",
@@ -35,6 +37,7 @@ class WeightView(Tensor):
     Overriding `__torch_function__` also makes torch's fused Transformer paths, which bypass the layers, step aside.
     """
 
+    stored: Tensor
     build: Callable[[], Tensor]
 
     @staticmethod
@@ -42,7 +45,7 @@ class WeightView(Tensor):
         view = Tensor._make_wrapper_subclass(
             cls, shape, dtype=values.dtype, device=values.device, requires_grad=values.requires_grad
         )
-        view.build = build
+        view.stored, view.build = values, build
         return view
 
     @classmethod
@@ -52,13 +55,16 @@ class WeightView(Tensor):
         if name in _DESCRIPTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if name == "data":
-            return cls(args[0].shape, args[0], lambda: args[0].build().detach())
+        if name in ("data", "detach"):
+            return cls(args[0].shape, args[0].stored.detach(), lambda: args[0].build().detach())
+        if name in ("mul_", "div_") and len(args) == 2 and isinstance(args[1], int | float):
+            func(args[0].stored, args[1], **kwargs)  # scaling keeps the zeros; RWKV does it before inference
+            return args[0]
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if isinstance(kwargs.get("out"), cls) or (
             in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls)
         ):
-            raise TensorError("the weight of a SparseLinear is read-only: change its values, or use to_dense()")
+            raise TensorError(READ_ONLY)
         args, kwargs = tree_map_only(cls, lambda view: view.build(), (args, kwargs))
         return func(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """The verb `compress`."""
 
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from sparseframe import layers
 from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.reports import CompressReport, LayerReport, Progress, memory_bytes, no_progress
 from sparseframe.sparse import choice
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.linear import SparseLinear, stand_in
 from sparseframe.sparse.operators import find_layout
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.selection import Candidate, Globs, select, weight_problem
@@ -44,7 +45,7 @@ def compress(
     if layout is not None:
         find_layout(layout)
     candidates = plan_layers(model, include, exclude)
-    before, obstacles = memory_bytes(model), _obstacles(model)
+    before, obstacles = memory_bytes(model, masks=False), _obstacles(model)
     reports, replacements = [], {}
     for done, candidate in enumerate(candidates):
         progress("compress", done, len(candidates))
@@ -56,7 +57,7 @@ def compress(
         reports.append(_layer_report(candidate, result))
     progress("compress", len(candidates), len(candidates))
     commit([lambda: layers.replace(model, replacements)])
-    return CompressReport(layers=tuple(reports), bytes_before=before, bytes_after=memory_bytes(model))
+    return CompressReport(layers=tuple(reports), bytes_before=before, bytes_after=memory_bytes(model, masks=False))
 
 
 def read_rows(rows: object) -> tuple[int, ...] | None:
@@ -64,9 +65,11 @@ def read_rows(rows: object) -> tuple[int, ...] | None:
     if rows is None:
         return None
     counts = tuple(rows) if isinstance(rows, Iterable) else (rows,)
-    if not counts or not all(type(count) is int and 1 <= count <= MAX_ROWS for count in counts):
+    if not counts or not all(
+        isinstance(c, Integral) and not isinstance(c, bool) and 1 <= int(c) <= MAX_ROWS for c in counts
+    ):
         raise ConfigError(f"expected row counts from 1 to {MAX_ROWS:,}, found {rows!r:.80}")
-    return counts
+    return tuple(map(int, counts))
 
 
 def plan_layers(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
@@ -107,7 +110,7 @@ def _reason(layer: Any, obstacles: dict[nn.Module, str], layout: str | None) -> 
         return obstacles[layer]
     if not layers.is_plain_linear(layer):
         return f"{type(layer).__name__} has a forward of its own"
-    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+    if layers.has_hooks(layer):
         return "it has hooks, which a new layer would lose"
     if extra := sorted(set(layer.state_dict()) - {"weight", "bias"}):
         return f"it holds {extra[0]}, which a new layer would lose"
@@ -128,7 +131,7 @@ def _sparse_layer(layer: nn.Module, layout: str | None, rows: tuple[int, ...]) -
         return reason + (
             f" (and {ratios[best]:.1f} at rows={best}: set rows to choose for that)" if ratios[best] > 1.1 else ""
         )
-    return SparseLinear.replacing(layer, packing.packed, packing.layout)
+    return stand_in(layer, packing.packed, packing.layout)
 
 
 def _layer_report(candidate: Candidate, result: SparseLinear | str) -> LayerReport:

@@ -1,5 +1,6 @@
 """Chooses the layers that a verb works on."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -12,7 +13,8 @@ from sparseframe.sparse.linear import SparseLinear
 
 Globs = str | Sequence[str] | None
 
-_HEAD_NAMES = {"classifier", "head", "lm_head"}
+# At the top level, also inside the wrappers of torch.compile and DataParallel.
+_HEAD = re.compile(r"(_orig_mod\.|module\.)*(classifier|head|lm_head)(\.|$)")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -56,7 +58,7 @@ def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
 
 def output_heads(model: nn.Module) -> set[nn.Module]:
     """The layers that turn features into the task's answer."""
-    heads = {module for name, module in model.named_modules() if name.partition(".")[0] in _HEAD_NAMES}
+    heads = {module for name, module in model.named_modules() if _HEAD.match(name)}
     for module in model.modules():
         if huggingface.is_model(module):
             heads |= huggingface.head_modules(module)
