@@ -53,9 +53,7 @@ def publish(
     """
     with located(folder), file_errors("cannot write"), _created(folder), _locked(folder):
         owned = _owned(folder, record_name)
-        for leftover in folder.glob(
-            f"{_staging_prefix(record_name)}*"
-        ):  # of saves that were killed before their commit
+        for leftover in folder.glob(f"{_staging_prefix(record_name)}*"):  # of saves killed before their commit
             shutil.rmtree(leftover, ignore_errors=True)
         staging = Path(tempfile.mkdtemp(prefix=_staging_prefix(record_name), dir=folder))
         try:
