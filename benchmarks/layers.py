@@ -19,6 +19,7 @@ from harness import (
 )
 
 FLOORS = {512: [1.15, 1.9, 3.6, 6], 1: [1.7, 2.5, 4, 6]}
+BUDGETS = {"sparseframe": 2.5, "torch CSR": 0.3}  # seconds
 
 
 def copies(layer, size, total):
@@ -33,7 +34,9 @@ def measure(shape, pattern, rows, total):
         "sparseframe": copies(sparse, 4 * stored, total),
         "torch CSR": [TorchCsrLinear(dense) for _ in range(1 + total // (12 * stored))],
     }
-    return speedups(copies(dense, dense.weight.nbytes, total), rivals, rows, budget=1.5)
+    baseline = copies(dense, dense.weight.nbytes, total)
+    # Each takes turns with the dense layers on its own: torch's CSR is slow enough to leave time for few rounds.
+    return {name: speedups(baseline, {name: rivals[name]}, rows, budget)[name] for name, budget in BUDGETS.items()}
 
 
 def main():

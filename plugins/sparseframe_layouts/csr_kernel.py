@@ -16,6 +16,7 @@ from sparseframe.kernels import (
     scatter_add,
     spread,
     store,
+    subroutine,
     zeros,
 )
 from sparseframe_layouts.csr import PADDING, PANEL, SLICE, WINDOW
@@ -24,11 +25,18 @@ from sparseframe_layouts.tiles import clear, from_tile, locate, to_tile
 _BYTE_RANGE = 256
 _VALUES_AHEAD = 512
 _COLUMNS_AHEAD = 768
+_LINE = 64  # bytes
 
 
 def scratch_floats(height: int, span: int) -> int:
     """A tile of inputs and one of outputs, each with room for whatever a byte can name."""
     return (_BYTE_RANGE + span + _BYTE_RANGE) * height
+
+
+@subroutine
+def _fetch(memory: "Floats | Bytes", start: int, count: int, per_line: int) -> None:
+    for at in range(start, start + count, per_line):
+        prefetch(memory, at)
 
 
 @functools.cache
@@ -67,8 +75,16 @@ def multiply(height: int) -> Kernel:
             for o in range(0, count, WINDOW):
                 cell = left // PANEL * windows + (first + o) // WINDOW
                 for s in range(cells[cell], cells[cell + 1]):
-                    for line in range(starts[s], starts[s + 1], 64):
-                        prefetch(columns, line + _COLUMNS_AHEAD)
+                    _fetch(columns, starts[s] + _COLUMNS_AHEAD, starts[s + 1] - starts[s], _LINE)
+                    if height > SLICE:  # a little with each slice, fetch the next panel of x, and at the end y's rows
+                        nth, beyond = s - cells[cell], inputs - left - PANEL
+                        ahead = left + PANEL if beyond > 0 else height * inputs
+                        row, half = divmod(o // SLICE + nth, 2)
+                        if row < live:
+                            _fetch(x, (top + row) * inputs + ahead + half * PANEL // 2, PANEL // 2, _LINE // 4)
+                        row = 2 * nth + (beyond <= 0)
+                        if row < live and beyond <= PANEL:
+                            _fetch(y, (top + row) * outputs + first + o, WINDOW, _LINE // 4)
                     for lane in range(0, SLICE, together):
                         sums, at, end = zeros(width), starts[s] + lane, starts[s + 1]
                         while at < end:
