@@ -23,6 +23,8 @@ benchmarks: $(READY)
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/distilbert.py
+	$(BIN)/python benchmarks/masks.py
+	$(BIN)/python benchmarks/training.py
 
 # torch goes in first, so that the range in pyproject.toml does not choose another release.
 $(READY): pyproject.toml

@@ -25,44 +25,58 @@ from sparseframe.host.specs import (
     Pruner,
     QuantizationRewrite,
 )
-from sparseframe.patterns import NM, Unstructured
+from sparseframe.patterns import NM, Blocks, Unstructured
 
 if TYPE_CHECKING:
+    from sparseframe import asp as asp
     from sparseframe.checkpoint.exporting import export
     from sparseframe.checkpoint.loading import load
     from sparseframe.checkpoint.saving import save
+    from sparseframe.layer_types import register_layer_type
     from sparseframe.pipeline.runner import Pipeline
     from sparseframe.pipeline.steps import Compress, Prune
     from sparseframe.sparse.layout import Layout, PackedWeight
     from sparseframe.sparse.linear import SparseLinear
+    from sparseframe.training.keeper import keep_masks
+    from sparseframe.training.schedule import Gradual
     from sparseframe.verbs.compression import compress
     from sparseframe.verbs.masks import calculate_density, check_sparsity, create_mask
     from sparseframe.verbs.pruning import prune
+    from sparseframe.verbs.upkeep import adopt_masks, apply_masks, check_masks, remove_masks
 
 _LAZY = {
     "Compress": "pipeline.steps",
+    "Gradual": "training.schedule",
     "Layout": "sparse.layout",
     "PackedWeight": "sparse.layout",
     "Pipeline": "pipeline.runner",
     "Prune": "pipeline.steps",
     "SparseLinear": "sparse.linear",
+    "adopt_masks": "verbs.upkeep",
+    "apply_masks": "verbs.upkeep",
     "calculate_density": "verbs.masks",
+    "check_masks": "verbs.upkeep",
     "check_sparsity": "verbs.masks",
     "compress": "verbs.compression",
     "create_mask": "verbs.masks",
     "export": "checkpoint.exporting",
+    "keep_masks": "training.keeper",
     "load": "checkpoint.loading",
     "prune": "verbs.pruning",
+    "register_layer_type": "layer_types",
+    "remove_masks": "verbs.upkeep",
     "save": "checkpoint.saving",
 }
 
 __all__ = [
     "NM",
     "ActivationStrategy",
+    "Blocks",
     "Checker",
     "CheckpointError",
     "Compress",
     "ConfigError",
+    "Gradual",
     "Layout",
     "LayoutHandler",
     "MaskAlgorithm",
@@ -79,21 +93,29 @@ __all__ = [
     "SparseframeError",
     "TensorError",
     "Unstructured",
+    "adopt_masks",
+    "apply_masks",
     "calculate_density",
+    "check_masks",
     "check_sparsity",
     "compress",
     "create_mask",
     "default_registry",
     "export",
     "hookimpl",
+    "keep_masks",
     "load",
     "prune",
+    "register_layer_type",
+    "remove_masks",
     "save",
 ]
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name
 
     def __getattr__(name: str) -> object:
+        if name == "asp":
+            return importlib.import_module(f"{__name__}.asp")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -22,6 +22,26 @@ def is_model(model: object) -> bool:
     """Whether `model` is a transformers model."""
     module = sys.modules.get("transformers.modeling_utils")
     return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+def is_trainer(trainer: object) -> bool:
+    return isinstance(trainer, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+
+
+def on_optimizer(trainer: Any, receive: Callable[[Any], None]) -> None:
+    """Pass on the Trainer's optimizer when it is made. A callback would get it only after a saved state was loaded."""
+    if trainer.model_init is not None or trainer.is_deepspeed_enabled:
+        raise ConfigError("a Trainer with model_init or DeepSpeed makes weights of its own, which have no masks")
+    create = trainer.create_optimizer
+
+    def create_optimizer(*args: Any, **kwargs: Any) -> Any:
+        made = create(*args, **kwargs)
+        receive(trainer.optimizer)
+        return made
+
+    trainer.create_optimizer = create_optimizer
+    if trainer.optimizer is not None:
+        receive(trainer.optimizer)
 
 
 def is_causal_language_model(model: nn.Module) -> bool:

@@ -1,20 +1,16 @@
-"""How each kind of layer is seen as a matrix of (outputs, inputs), and where its mask lives."""
+"""Linear layers as matrices of (outputs, inputs), and swapping them for others."""
 
 import copy
 import sys
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-MASK = "weight_mask"
-"""The name of a pruned layer's mask: a bool buffer of the weight's shape that is left out of `state_dict`."""
-
 
 def linear_types() -> tuple[type[nn.Module], ...]:
-    """The layer types that can be pruned. A model can hold a Conv1D only if transformers has been imported."""
+    """The layer types that can be compressed. A model can hold a Conv1D only if transformers has been imported."""
     module = sys.modules.get("transformers.pytorch_utils")
     return (nn.Linear,) if module is None else (nn.Linear, module.Conv1D)
 
@@ -56,24 +52,6 @@ def empty_linear(inputs: int, outputs: int, *, transposed: bool) -> Any:
         from transformers.pytorch_utils import Conv1D
     with torch.device("meta"):
         return Conv1D(outputs, inputs) if transposed else nn.Linear(inputs, outputs)
-
-
-def mask_of(module: nn.Module) -> Tensor | None:
-    """The mask that `prune` left on the module, if any."""
-    return module._buffers.get(MASK) if MASK in module._non_persistent_buffers_set else None
-
-
-def set_mask(module: nn.Module, mask: Tensor) -> None:
-    module.register_buffer(MASK, mask, persistent=False)
-
-
-def holders(model: nn.Module) -> dict[int, dict[nn.Module, str]]:
-    """For the id of each parameter, the modules that hold it and their names. Several mean that it is tied."""
-    found: dict[int, dict[nn.Module, str]] = defaultdict(dict)
-    for name, module in model.named_modules():
-        for parameter in module.parameters(recurse=False):
-            found[id(parameter)][module] = name
-    return found
 
 
 def twin(model: nn.Module) -> nn.Module:

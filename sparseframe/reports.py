@@ -8,8 +8,8 @@ import attrs
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from sparseframe import layer_masks
 from sparseframe.errors import some
-from sparseframe.layers import mask_of
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units of work that are done, and their total."""
@@ -31,11 +31,12 @@ class Report:
 
 @attrs.frozen(kw_only=True)
 class LayerReport:
-    """What happened to one layer. `action` is "pruned", "compressed" or "skipped"; `note` is a reason or a notice."""
+    """What happened to one layer. `action` is a word such as "pruned" or "skipped"; `note` is a reason or a notice."""
 
     name: str
     action: str
     note: str | None = None
+    pattern: str | None = None
     sparsity: float | None = None
     layout: str | None = None
     bytes_before: int | None = None
@@ -49,6 +50,7 @@ class PruneReport(Report):
     kind: ClassVar[str] = "prune"
     pattern: str
     method: str
+    scope: str = "layer"
     layers: tuple[LayerReport, ...]
     sparsity: float
     model_sparsity: float
@@ -63,11 +65,25 @@ class PruneReport(Report):
     def summary(self) -> str:
         """What was pruned, and what was not."""
         count = sum(layer.action == "pruned" for layer in self.layers)
+        method = f"{self.method}, with one threshold" if self.scope == "global" else self.method
         return "\n".join([
-            f"Pruned {counted(count, 'layer')} to {self.pattern} by {self.method}: {self.sparsity:.1%} zeros in them, "
+            f"Pruned {counted(count, 'layer')} to {self.pattern} by {method}: {self.sparsity:.1%} zeros in them, "
             f"{self.model_sparsity:.1%} in the whole model.",
             *note_lines(self.layers),
         ])  # fmt: skip
+
+
+@attrs.frozen(kw_only=True)
+class MaskReport(Report):
+    """The masks that were "adopted", "applied" or "removed". A layer's `sparsity` is that of its mask."""
+
+    kind: ClassVar[str] = "masks"
+    action: str
+    layers: tuple[LayerReport, ...]
+
+    def __str__(self) -> str:
+        count = sum(layer.action == self.action for layer in self.layers)
+        return "\n".join([f"{self.action.capitalize()} {counted(count, 'mask')}.", *note_lines(self.layers)])
 
 
 @attrs.frozen(kw_only=True)
@@ -116,7 +132,7 @@ def note_lines(layers: Iterable[LayerReport], skipped: str = "skipped") -> list[
 
 def memory_bytes(module: nn.Module, *, masks: bool = True) -> int:
     """The bytes of all parameters and buffers, with tied ones counted once."""
-    left_out = set() if masks else {id(mask_of(part)) for part in module.modules()}
+    left_out = set() if masks else set(map(id, layer_masks.masks(module).values()))
     tensors = [t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t) and id(t) not in left_out]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 

@@ -20,6 +20,25 @@ def mlp():
     return nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 32, bias=False), nn.ReLU(), nn.Linear(32, 5))
 
 
+class Mixed(nn.Module):
+    """A convolution, attention, an LSTM and a Linear, for images of `width` channels."""
+
+    def __init__(self, width=8):
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 3)
+        self.attention = nn.MultiheadAttention(width, 2, batch_first=True)
+        self.lstm = nn.LSTM(width, width, batch_first=True)
+        self.out = nn.Linear(width, 4)
+
+    def forward(self, images):
+        x = self.conv(images).flatten(2).mT
+        return self.out(self.lstm(self.attention(x, x, x)[0])[0])
+
+
+def actions(report, action):
+    return {layer.name: layer.note for layer in report.layers if layer.action == action}
+
+
 def pruned_linear(outputs, inputs, pattern, bias=True):
     layer = nn.Linear(inputs, outputs, bias=bias)
     with torch.no_grad():
@@ -45,11 +64,12 @@ def assert_linear(layer, dense, x):
         torch.testing.assert_close(layer(x), expected.float(), atol=2e-5, rtol=2e-5)
 
 
-def snapshot(model):
-    """All that a failed verb must leave alone."""
+def snapshot(model, ids=True):
+    """All that a failed verb must leave alone. Without `ids`, what two equal models share."""
+    identity = id if ids else type
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    modules = [(name, id(module)) for name, module in model.named_modules()]
-    return modules, [(name, id(tensor), tensor.detach().numpy().tobytes()) for name, tensor in tensors]
+    modules = [(name, identity(module)) for name, module in model.named_modules()]
+    return modules, [(name, identity(tensor), tensor.detach().numpy().tobytes()) for name, tensor in tensors]
 
 
 def plugin(**hooks):

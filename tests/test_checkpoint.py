@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparseframe as sf
-from support import compressed_mlp, mlp, run_script, snapshot
+from support import Mixed, compressed_mlp, mlp, run_script, snapshot
 
 VERSION_1 = Path(__file__).parent / "checkpoints/version_1"
 
@@ -36,6 +36,17 @@ def test_version_1_loads(tmp_path):
     assert torch.equal(model[4].weight_mask, expected["4.weight"] != 0)
     for key, tensor in expected.items():
         assert torch.equal(getattr(model[int(key[0])], key[2:]), tensor)
+
+
+def test_version_2_loads(tmp_path):
+    model = sf.load(shutil.copytree(VERSION_1.with_name("version_2"), tmp_path / "copy"), model=Mixed())
+    expected = load_file(VERSION_1.with_name("version_2_dense.safetensors"))
+    assert model.out.layout == "nm"
+    model.out = model.out.to_dense()
+    torch.testing.assert_close(dict(model.state_dict()), expected, atol=0, rtol=0)
+    assert len(list(model.buffers())) == 5
+    for name, mask in model.named_buffers():
+        assert torch.equal(mask, expected[name.removesuffix("_mask")] != 0)
 
 
 @pytest.mark.parametrize("compress", [False, True])

@@ -4,6 +4,7 @@ import re
 import types
 from pathlib import Path
 
+import pytest
 import torch
 
 import sparseframe as sf
@@ -20,6 +21,21 @@ def test_the_python_page(tmp_path, monkeypatch):
     names = {}
     exec("\n".join(blocks("python.md", "python")), names)
     assert [names["loaded"][0].layout, names["report"].model[0].layout] == ["nm", "csr"]
+
+
+@pytest.mark.parametrize("page", ["masks.md", "paddle.md"])
+def test_pages_that_assert_for_themselves(page):
+    source = "\n".join(blocks(page, "python"))
+    assert "assert " in source
+    exec(source, {})
+
+
+def test_the_training_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(blocks("training.md", "python")), names)
+    assert names["keeper"].report.sparsity == pytest.approx(0.788, abs=1e-3)
+    assert sum(int((~mask).sum()) for mask in names["model"].buffers()) == 0.9 * (32 + 8) * 64
 
 
 def test_the_plugin_page(registry):

@@ -22,6 +22,10 @@ for layout, pattern, row_counts in cases:
     layer = sf.SparseLinear.from_dense(dense, layout)
     for rows in row_counts:
         assert_linear(layer, dense, torch.randn(rows, 403))
+weight = torch.randn(256, 256).mul(4).round()
+for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
+    in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])
+    assert torch.equal(sf.create_mask(weight, pattern, algorithm), in_torch)
 print(processor.LANES)
 """
 
@@ -41,7 +45,7 @@ processor.LANES = 16
     ("processor", "needs", "lanes"),
     [("generic", [], 4), ("haswell", ["avx2", "fma", "bmi2"], 8), ("skylake-avx512", ["avx512bw", "avx512vl"], 16)],
 )
-def test_products_are_right(processor, needs, lanes):
+def test_products_and_masks_are_right(processor, needs, lanes):
     if not all(HOST.get(feature) for feature in needs):
         pytest.skip(f"this processor cannot run code for {processor}")
     assert run_script(PRODUCTS, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="") == str(lanes)

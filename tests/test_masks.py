@@ -106,3 +106,41 @@ def test_an_algorithm_must_suit_the_pattern():
 def test_what_cannot_be_ranked_is_refused(bad):
     with pytest.raises(sf.TensorError):
         sf.create_mask(bad, "2:4")
+
+
+@quick
+@given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 5), st.integers(1, 5), st.floats(0, 0.99))
+def test_blocks_equal_a_plain_loop_on_ragged_shapes(rows, columns, height, width, sparsity):
+    weight, pattern = torch.randint(-3, 4, (rows, columns)).double(), sf.Blocks(sparsity, (height, width))
+    places = [
+        (slice(r, r + height), slice(c, c + width)) for r in range(0, rows, height) for c in range(0, columns, width)
+    ]
+    expected = torch.zeros(rows, columns, dtype=torch.bool)
+    for place in sorted(places, key=lambda p: -weight[p].abs().mean())[: len(places) - round(sparsity * len(places))]:
+        expected[place] = True
+    assert torch.equal(sf.create_mask(weight, pattern), expected)
+    assert sf.check_sparsity(weight * expected, pattern)
+
+
+def test_blocks_of_a_convolution_compete_across_kernel_positions():
+    weight = torch.rand(6, 8, 2) + torch.tensor([1.0, 0.0])
+    assert torch.equal(sf.create_mask(weight, sf.Blocks(0.5, (4, 4))), weight >= 1)
+
+
+def test_scattered_zeros_are_no_blocks():
+    scattered = sf.create_mask(torch.randn(255, 324), 0.5)
+    assert not sf.check_sparsity(scattered, sf.Blocks(0.5, (8, 1)))
+    assert str(sf.check_sparsity(torch.eye(4), "75% 2x2")) == "2 of 4 blocks are all zero; 75% in 2x2 blocks needs 3"
+
+
+@pytest.mark.parametrize("spelling", ["75% in 4x2 blocks", "0.75 4 X 2", " 75 % 4x2 ", sf.Blocks("75%", [4, 2])])
+def test_spellings_of_blocks(spelling):
+    assert sf.Prune(spelling).pattern == sf.Blocks(0.75, (4, 2))
+
+
+@pytest.mark.parametrize(
+    "arguments", [(1, (4, 4)), ("2:4", (4, 4)), (0.5, 4), (0.5, (0, 4)), (0.5, (2.5, 4)), (0.5, (1, 2, 3))]
+)
+def test_impossible_blocks_are_refused(arguments):
+    with pytest.raises(sf.PatternError):
+        sf.Blocks(*arguments)

@@ -82,11 +82,8 @@ def test_a_clash_fails_when_used_and_can_be_settled(site, monkeypatch):
 
 def test_two_plugins_with_one_entry_point_name_both_load(site):
     install_plugin(site, "acme", "masks", FIRST)
-    assert list(sf.default_registry().offers(sf.MaskAlgorithm)) == [
-        "masks:1d",
-        "masks:unstructured",
-        "acme.masks:first",
-    ]
+    offers = list(sf.default_registry().offers(sf.MaskAlgorithm))
+    assert (offers[0], offers[-1]) == ("masks:1d", "acme.masks:first")
 
 
 def test_built_ins_have_no_way_in_but_their_entry_points(site, monkeypatch):

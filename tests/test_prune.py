@@ -10,11 +10,7 @@ from torch import nn
 import sparseframe as sf
 import tiny_models
 from sparseframe.verbs.commit import commit
-from support import mlp, plugin, snapshot
-
-
-def actions(report, action):
-    return {layer.name: layer.note for layer in report.layers if layer.action == action}
+from support import actions, mlp, plugin, snapshot
 
 
 def test_kept_weights_are_unchanged_and_the_rest_are_zero():
@@ -72,7 +68,7 @@ def test_layers_are_chosen_by_type_and_every_skip_has_a_reason():
 
     model = nn.ModuleDict({
         "table": nn.Embedding(9, 8),
-        "conv": nn.Conv2d(3, 8, 3),
+        "conv": nn.ConvTranspose2d(8, 8, 3),
         "strange name": Odd(8, 8),
         "narrow": nn.Linear(2, 8),
         "normed": nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
@@ -82,7 +78,7 @@ def test_layers_are_chosen_by_type_and_every_skip_has_a_reason():
     report = sf.prune(model, "2:4")
     skipped = actions(report, "skipped")
     assert list(actions(report, "pruned")) == ["strange name"]
-    reasons = {"table": "embedding", "conv": "Conv2d", "narrow": "too few", "normed": "parametrization"}
+    reasons = {"table": "embedding", "conv": "ConvTranspose2d", "narrow": "too few", "normed": "parametrization"}
     for name, reason in (reasons | {"lazy": "no values", "classifier": "output head"}).items():
         assert reason in skipped[name]
 
@@ -142,9 +138,9 @@ def test_bad_arguments_are_refused(arguments, message):
     assert snapshot(model) == before
 
 
-def test_a_model_without_linear_layers_is_an_error():
+def test_a_model_without_a_layer_to_prune_is_an_error():
     with pytest.raises(sf.ConfigError, match="no layer to prune"):
-        sf.prune(nn.Sequential(nn.Conv2d(4, 4, 3)), "2:4")
+        sf.prune(nn.Sequential(nn.Embedding(4, 4)), "2:4")
 
 
 def test_nan_in_the_last_layer_is_refused_before_any_work():

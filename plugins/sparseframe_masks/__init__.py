@@ -1,37 +1,80 @@
 """Built-in mask algorithms and checkers."""
 
+import functools
 from collections.abc import Iterator
+
+import attrs
 
 import sparseframe as sf
 
 
+@attrs.frozen(kw_only=True)
+class BestOptions:
+    """With `at_most`, a row or column may keep fewer than N, where that raises the sum."""
+
+    at_most: bool = False
+
+
 @sf.hookimpl
 def sparseframe_mask_algorithms() -> Iterator[sf.MaskAlgorithm]:
-    yield sf.MaskAlgorithm(
+    algorithm = functools.partial(sf.MaskAlgorithm, stacks=True, magnitudes=True)
+    yield algorithm(
         name="1d",
         summary="Keep the N best of every M consecutive inputs.",
         checker="masks:1d",
         target="sparseframe_masks.one_d:select",
     )
-    yield sf.MaskAlgorithm(
+    yield algorithm(
+        name="2d_greedy",
+        summary="Best first, up to N in each row and column of an M x M block.",
+        checker="masks:2d",
+        target="sparseframe_masks.two_d:greedy",
+    )
+    yield algorithm(
+        name="2d_best",
+        summary="The largest sum with N in each row and column of an M x M block.",
+        checker="masks:2d",
+        target="sparseframe_masks.two_d:best",
+        options=BestOptions,
+    )
+    yield algorithm(
         name="unstructured",
         summary="Keep an exact count of the best weights, anywhere.",
         patterns=("unstructured",),
         checker="masks:density",
         target="sparseframe_masks.unstructured:select",
     )
+    yield algorithm(
+        name="block",
+        summary="Keep an exact count of whole blocks, by their mean score.",
+        patterns=("block",),
+        checker="masks:block",
+        target="sparseframe_masks.blocks:select",
+    )
 
 
 @sf.hookimpl
 def sparseframe_checkers() -> Iterator[sf.Checker]:
-    yield sf.Checker(
+    checker = functools.partial(sf.Checker, stacks=True)
+    yield checker(
         name="1d",
         summary="At most N non-zeros in every M consecutive inputs.",
         target="sparseframe_masks.one_d:check",
     )
-    yield sf.Checker(
+    yield checker(
+        name="2d",
+        summary="At most N non-zeros in each row and column of every M x M block.",
+        target="sparseframe_masks.two_d:check",
+    )
+    yield checker(
         name="density",
         summary="At least the stated share of zeros.",
         patterns=("unstructured",),
         target="sparseframe_masks.unstructured:check",
+    )
+    yield checker(
+        name="block",
+        summary="At least the stated share of blocks are all zero.",
+        patterns=("block",),
+        target="sparseframe_masks.blocks:check",
     )

@@ -4,12 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import attrs
 from safetensors.torch import save_file
 from torch import nn
 
 from sparseframe import huggingface
+from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
-from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, VERSION
+from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
 from sparseframe.checkpoint.saving import check_tokenizer, keeps_tokenizer
 from sparseframe.checkpoint.state import dense_bytes, saveable_state, separate
 from sparseframe.reports import SaveReport
@@ -34,7 +36,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
             save_file(separate(dense.state_dict()), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        return {"version": VERSION}
+        return attrs.asdict(ExportRecord(roles=roles.recorded(model)))
 
     files = publish(path, EXPORT_RECORD, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
     written = sum((path / name).stat().st_size for name in files if name.endswith(".safetensors"))

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe import huggingface, layers
-from sparseframe.checkpoint.folder import digest, file_errors, folder_path, opened
-from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
-from sparseframe.checkpoint.reader import Reader
+from sparseframe.checkpoint.folder import file_errors, folder_path
+from sparseframe.checkpoint.manifest import Manifest
+from sparseframe.checkpoint.reader import Reader, checkpoint_reader
 from sparseframe.checkpoint.state import dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
-from sparseframe.records import build
+from sparseframe.layer_masks import Slot
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.linear import SparseLinear, stand_in
 from sparseframe.sparse.operators import find_layout
@@ -32,15 +32,16 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
     path = folder_path(folder)
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not {type(model).__name__}")
-    with located(path), _as_checkpoint_errors(), file_errors("cannot read"), opened(path, MANIFEST) as record:
-        with located(MANIFEST):
-            manifest = build(Manifest, record.content)
-        for layout in {weight.layout for weight in manifest.sparse.values() if weight.layout}:
+    with (
+        located(path),
+        _as_checkpoint_errors(),
+        file_errors("cannot read"),
+        checkpoint_reader(path) as (reader, record),
+    ):
+        for layout in {weight.layout for weight in reader.manifest.sparse.values() if weight.layout}:
             find_layout(layout)
-        with Reader(path / WEIGHTS, manifest) as reader, torch.inference_mode(False):
-            if digest(path / WEIGHTS) != record.files.get(WEIGHTS):
-                raise CheckpointError(f"{WEIGHTS} is not the file that was saved: its checksum differs")
-            model = _empty_model(path, manifest, record.files) if model is None else model
+        with torch.inference_mode(False):
+            model = _empty_model(path, reader.manifest, record.files) if model is None else model
             with _restored_on_error(model):
                 return _fill(model, reader, progress or no_progress)
 
@@ -63,7 +64,8 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, SparseLinear)})
     state = model.state_dict(keep_vars=True)
     _compare(state, reader)
-    owners = {key_of(name): module for name, module in model.named_modules(remove_duplicate=False)}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    owners = {key_of(name): module for name, module in modules.items()}
 
     loaded: dict[str, Tensor | SparseLinear] = {}
     masks: dict[str, Tensor] = {}
@@ -89,7 +91,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
             replacements[owners[key]] = item
         else:
             tensors[key] = item
-            _set_mask(owners.get(key), masks.get(source))
+            _set_mask(modules, key, masks.get(source))
     model = layers.replace(model, replacements)
     model.load_state_dict(tensors, strict=False, assign=True)  # the keys have been compared
     for key, (module, name) in unsaved_buffers(model).items():
@@ -134,11 +136,12 @@ def _in_place_of(current: Tensor, tensor: Tensor) -> Tensor:
     return nn.Parameter(tensor, current.requires_grad) if isinstance(current, nn.Parameter) else tensor
 
 
-def _set_mask(module: nn.Module | None, mask: Tensor | None) -> None:
-    if module is not None and mask is not None:
-        layers.set_mask(module, mask)
-    elif module is not None and layers.mask_of(module) is not None:
-        delattr(module, layers.MASK)
+def _set_mask(modules: dict[str, nn.Module], key: str, mask: Tensor | None) -> None:
+    path, _, name = key.rpartition(".")
+    if path in modules and not (slot := Slot(modules[path], name)).is_blocked:
+        slot.set_mask(mask)
+    elif mask is not None:
+        raise CheckpointError(f"the model has no place for the mask of {key}")
 
 
 def _device(item: Tensor | SparseLinear) -> torch.device:

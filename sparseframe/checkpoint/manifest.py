@@ -1,12 +1,13 @@
 """The manifest of a checkpoint, and the names that the format fixes."""
 
+import math
 from typing import Any, Literal
 
 import attrs
 
 from sparseframe.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"
@@ -15,12 +16,39 @@ EXPORT_WEIGHTS = "model.safetensors"
 
 @attrs.frozen(kw_only=True)
 class SparseWeight:
-    """A weight that is stored as its entries. `shape` is (outputs, inputs), also when the layer is `transposed`."""
+    """A weight that is stored as its entries. `shape` is (outputs, inputs), also when the layer is `transposed`.
+
+    A weight of a higher rank has a `full_shape`, and its matrix is that tensor flattened from axis 1.
+    """
 
     shape: tuple[int, int]
     transposed: bool
     encoding: Literal["bitmask", "indices"]
     layout: str | None
+    full_shape: tuple[int, ...] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        full = self.full_shape
+        if min(full or self.shape) < 0:
+            raise CheckpointError("a shape cannot be negative")
+        if full is not None and (self.transposed or self.layout or (*full[:1], math.prod(full[1:])) != self.shape):
+            raise CheckpointError(f"full_shape {list(full)} does not go with the other fields")
+
+    @property
+    def dense_shape(self) -> tuple[int, ...]:
+        """The shape in which the layer holds it."""
+        return self.full_shape or self.shape[:: -1 if self.transposed else 1]
+
+
+@attrs.frozen(kw_only=True)
+class Role:
+    """A matrix's axes in its layer, whether it is `pruned`, and why `prune` spares it by default, if it does."""
+
+    input_axis: int
+    output_axis: int
+    groups: int = 1
+    pruned: bool = False
+    spared: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -40,7 +68,8 @@ class Manifest:
     """Keys are those of the dense model's `state_dict`. `tied` maps a key to the one that holds its tensor.
 
     `masks` says whether a pruned weight's mask is its stored "entries" or has "bits" of its own. `buffer_dtypes` is
-    for the float buffers that are not part of the state, which a constructor makes in its own dtype.
+    for the float buffers that are not part of the state, which a constructor makes in its own dtype. `roles`
+    lets a file be checked without its model.
     """
 
     version: int = VERSION
@@ -49,6 +78,15 @@ class Manifest:
     masks: dict[str, Literal["entries", "bits"]]
     tied: dict[str, str]
     buffer_dtypes: dict[str, Literal["float16", "bfloat16", "float32", "float64"]]
+    roles: dict[str, Role] = attrs.Factory(dict)
+
+
+@attrs.frozen(kw_only=True)
+class ExportRecord:
+    """What an export's record holds beside its list of files."""
+
+    version: int = VERSION
+    roles: dict[str, Role] = attrs.Factory(dict)
 
 
 def check_version(record: dict[str, Any]) -> None:

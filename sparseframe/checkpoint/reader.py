@@ -1,6 +1,8 @@
 """Reads a checkpoint's tensors one at a time, checked against its manifest."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sparseframe.checkpoint import encoding
-from sparseframe.checkpoint.folder import file_errors
-from sparseframe.checkpoint.manifest import Manifest
-from sparseframe.errors import CheckpointError, some
+from sparseframe.checkpoint.folder import Record, digest, file_errors, opened
+from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
+from sparseframe.errors import CheckpointError, located, some
+from sparseframe.records import build
 
 # The rounding of a dense product depends on the weight's alignment, so tensors are copied to torch's own memory.
 # Embedding tables are spared, since a copy of one would be the peak of the whole load.
@@ -33,7 +36,7 @@ class Reader:
         self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in sorted(names - parts)}
         if twice := sorted(self.shapes.keys() & manifest.sparse.keys()):
             raise CheckpointError(f"{some(twice)} is stored twice")
-        self.shapes |= {key: weight.shape[:: -1 if weight.transposed else 1] for key, weight in manifest.sparse.items()}
+        self.shapes |= {key: weight.dense_shape for key, weight in manifest.sparse.items()}
         # Largest first, so that what is read later fits into the gaps that earlier temporaries leave in the heap.
         lengths = {key: self._file.get_slice(f"{key}:values").get_shape() for key in manifest.sparse}
         self.stored = sorted(self.shapes, key=lambda key: -math.prod(lengths.get(key, self.shapes[key])))
@@ -69,10 +72,17 @@ class Reader:
             mask = encoding.from_bits(self._file.get_tensor(f"{key}:mask"), tensor.numel()).view(tensor.shape)
         return tensor, mask
 
+    def stored_bytes(self, key: str) -> int:
+        """The bytes of all that the file holds for `key`."""
+        weight = self.manifest.sparse.get(key)
+        names = [f"{key}:{part}" for part in encoding.PARTS[weight.encoding]] if weight else [key]
+        names += [f"{key}:mask"] if self.manifest.masks.get(key) == "bits" else []
+        return sum(self._file.get_tensor(name).nbytes for name in names)
+
     def _scattered(self, key: str, indices: Tensor, values: Tensor) -> Tensor:
         weight = self.manifest.sparse[key]
         matrix = values.new_zeros(weight.shape).index_put_(tuple(indices), values)
-        return matrix.T.contiguous() if weight.transposed else matrix
+        return matrix.T.contiguous() if weight.transposed else matrix.view(weight.dense_shape)
 
     def _check_references(self) -> None:
         for key, source in self.manifest.tied.items():
@@ -81,3 +91,15 @@ class Reader:
         for key, kind in self.manifest.masks.items():
             if key not in (self.manifest.sparse if kind == "entries" else self.shapes) or self.is_compressed(key):
                 raise CheckpointError(f"the mask of {key} has no weight to go with")
+
+
+@contextmanager
+def checkpoint_reader(folder: Path) -> Iterator[tuple[Reader, Record]]:
+    """A reader of the checkpoint in `folder`, whose weights are known to be the ones that were saved."""
+    with opened(folder, MANIFEST) as record:
+        with located(MANIFEST):
+            manifest = build(Manifest, record.content)
+        with Reader(folder / WEIGHTS, manifest) as reader:
+            if digest(folder / WEIGHTS) != record.files.get(WEIGHTS):
+                raise CheckpointError(f"{WEIGHTS} is not the file that was saved: its checksum differs")
+            yield reader, record

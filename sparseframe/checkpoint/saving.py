@@ -8,8 +8,8 @@ import attrs
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe import huggingface, layers
-from sparseframe.checkpoint import encoding
+from sparseframe import huggingface, layer_masks, layers
+from sparseframe.checkpoint import encoding, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, SparseWeight, TransformersModel
 from sparseframe.checkpoint.state import (
@@ -17,15 +17,16 @@ from sparseframe.checkpoint.state import (
     dense_bytes,
     dense_shapes,
     dense_state,
-    key_of,
     saveable_state,
     separate,
     ties,
     unsaved_buffers,
 )
-from sparseframe.errors import ConfigError, located
+from sparseframe.errors import CheckpointError, ConfigError, located
+from sparseframe.layer_masks import Slot
 from sparseframe.reports import Progress, SaveReport, no_progress
 from sparseframe.sparse.linear import SparseLinear, entries
+from sparseframe.verbs.selection import select
 
 
 def save(
@@ -86,11 +87,13 @@ def _origin(model: nn.Module, state: State, staging: Path) -> TransformersModel 
 
 def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifest, dict[str, Tensor]]:
     dtypes: Any = {key: str(getattr(*at).dtype).removeprefix("torch.") for key, at in unsaved_buffers(model).items()}
-    manifest = Manifest(transformers=None, sparse={}, masks={}, tied=ties(state), buffer_dtypes=dtypes)
-    linears: dict[str, nn.Module] = {}  # by the key that holds their weight, which may be a tied embedding's
-    for name, module in model.named_modules(remove_duplicate=False):
-        if layers.is_linear(module) and key_of(name) in state:
-            linears.setdefault(manifest.tied.get(key_of(name), key_of(name)), module)
+    manifest = Manifest(
+        transformers=None, sparse={}, masks={}, tied=ties(state), buffer_dtypes=dtypes, roles=roles.recorded(model)
+    )
+    slots: dict[str, Slot] = {}  # by the key that holds their weight, which may be a tied embedding's
+    for slot in [*layer_masks.masks(model), *(c.slot for c in select(model, None, None) if c.orientation)]:
+        if isinstance(weight := state.get(slot.key), Tensor) and weight.dim() >= 2 and weight.is_floating_point():
+            slots.setdefault(manifest.tied.get(slot.key, slot.key), slot)
 
     tensors: dict[str, Tensor] = {}
     stored = [key for key in state if key not in manifest.tied]
@@ -100,30 +103,38 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
         with located(key):
             if isinstance(item, SparseLinear):
                 found = entries(item)
-                shape = (item.out_features, item.in_features)
-                tensors |= _sparse(manifest, key, found.places, found.values, shape, item.transposed, found.layout)
+                about = {"shape": (item.out_features, item.in_features), "transposed": item.transposed}
+                tensors |= _sparse(manifest, key, found.places, found.values, layout=found.layout, **about)
             else:
-                tensors |= _dense_layer(manifest, key, linears[key]) if key in linears else {key: item}
+                tensors |= _dense_layer(manifest, key, item, slots[key]) if key in slots else {key: item}
     progress("save", len(stored), len(stored))
     return manifest, tensors
 
 
-def _dense_layer(manifest: Manifest, key: str, layer: Any) -> dict[str, Tensor]:
+def _dense_layer(manifest: Manifest, key: str, weight: Tensor, slot: Slot) -> dict[str, Tensor]:
     """The weight of a layer that is not compressed, as entries if that is smaller, and its mask."""
-    matrix, mask = layers.matrix(layer).detach(), layers.mask_of(layer)
+    transposed = layers.is_linear(slot.module) and layers.is_transposed(slot.module) and weight.dim() == 2
+    matrix, mask = weight.detach().T if transposed else weight.detach().flatten(1), slot.mask
+    if mask is not None and mask.shape != weight.shape:
+        raise CheckpointError(f"it is {list(weight.shape)}, and its mask {list(mask.shape)}; prune it anew")
     kept = matrix != 0
     mask_covers = False
     if mask is not None:
-        allowed = layers.oriented(layer, mask)
+        allowed = mask.T if transposed else mask.flatten(1)
         spare_bytes = int(allowed.count_nonzero() - kept.count_nonzero()) * matrix.element_size()
         mask_covers = spare_bytes <= mask.numel() // 8 and not (kept & ~allowed).any()  # training may fill the zeros
         kept = allowed if mask_covers else kept
     count, shape = int(kept.count_nonzero()), (matrix.shape[0], matrix.shape[1])
     as_entries = count * matrix.element_size() + encoding.smallest(count, shape)[1] < matrix.nbytes
-    tensors = {key: layer.weight}
+    tensors = {key: weight}
     if as_entries:
         places = kept.flatten().nonzero().flatten()
-        tensors = _sparse(manifest, key, places, matrix.flatten()[places], shape, layers.is_transposed(layer), None)
+        about = {
+            "shape": shape,
+            "transposed": transposed,
+            "full_shape": tuple(weight.shape) if weight.dim() > 2 else None,
+        }
+        tensors = _sparse(manifest, key, places, matrix.flatten()[places], layout=None, **about)
     if mask is not None:
         manifest.masks[key] = "entries" if as_entries and mask_covers else "bits"
         if manifest.masks[key] == "bits":
@@ -131,16 +142,8 @@ def _dense_layer(manifest: Manifest, key: str, layer: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def _sparse(
-    manifest: Manifest,
-    key: str,
-    places: Tensor,
-    values: Tensor,
-    shape: tuple[int, int],
-    transposed: bool,
-    layout: str | None,
-) -> dict[str, Tensor]:
-    chosen = encoding.smallest(len(places), shape)[0]
-    manifest.sparse[key] = SparseWeight(shape=shape, transposed=transposed, encoding=chosen, layout=layout)
-    parts = {"values": values, **encoding.encode(places.cpu(), shape, chosen)}
+def _sparse(manifest: Manifest, key: str, places: Tensor, values: Tensor, **about: Any) -> dict[str, Tensor]:
+    chosen = encoding.smallest(len(places), about["shape"])[0]
+    manifest.sparse[key] = SparseWeight(encoding=chosen, **about)
+    parts = {"values": values, **encoding.encode(places.cpu(), about["shape"], chosen)}
     return {f"{key}:{part}": tensor for part, tensor in parts.items()}

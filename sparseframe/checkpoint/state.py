@@ -5,8 +5,10 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import CheckpointError, ConfigError
+from sparseframe import sharding
+from sparseframe.errors import CheckpointError
 from sparseframe.sparse.linear import SparseLinear
+from sparseframe.verbs.selection import check_model
 
 State = dict[str, Tensor | SparseLinear]
 
@@ -17,8 +19,6 @@ def key_of(module_name: str, tensor_name: str = "weight") -> str:
 
 def dense_state(model: nn.Module) -> State:
     """`state_dict()`, with each compressed layer standing for its own weight."""
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"expected a torch.nn.Module, not {type(model).__name__}")
     state: State = dict(model.state_dict(keep_vars=True))
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, SparseLinear):
@@ -35,11 +35,15 @@ def dense_state(model: nn.Module) -> State:
 
 def saveable_state(model: nn.Module) -> State:
     """`dense_state`, once it is clear that every tensor has values."""
+    check_model(model)
+    sharding.settle(model)
     state = dense_state(model)
     for key, item in state.items():
         tensor = item.values if isinstance(item, SparseLinear) else item
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise CheckpointError(f"{key} has no values yet")
+        if sharding.is_sharded(tensor):
+            raise CheckpointError(f"{key} is sharded: load the full state into a plain model, and save that")
     return state
 
 

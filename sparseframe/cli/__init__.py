@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +17,7 @@ from sparseframe.errors import PluginWarning, SparseframeError, describe
 from sparseframe.host.registry import default_registry
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+_axis_option = click.option("--axis", type=int, help="Group along this axis, not along each layer's inputs.")
 _traceback_option = click.option("--traceback", is_flag=True, help="Show where an error came from.")
 
 
@@ -43,6 +45,53 @@ def run(config: str, as_json: bool, traceback: bool) -> None:
 
 
 @main.command()
+@click.argument("path", type=Path)
+@_axis_option
+@_json_option
+@_traceback_option
+def inspect(path: Path, axis: int | None, as_json: bool, traceback: bool) -> None:
+    """Show the density, pattern and bytes of each weight in PATH: a checkpoint, or a safetensors file or folder."""
+    with _reporting(traceback), ProgressBars(log=False) as progress:
+        from sparseframe.checkpoint import survey
+        from sparseframe.cli import tables
+
+        found = survey.inspect(path.expanduser(), axis, progress)
+    click.echo(_as_json(found.to_dict()) if as_json else tables.inspection(found))
+
+
+@main.command()
+@click.argument("path", type=Path)
+@click.option("--pattern", required=True, help='Such as 2:4, 90% or "75% in 4x4 blocks".')
+@click.option("--checker", help="For N:M, 1d (the default) or 2d.")
+@click.option("--include", multiple=True, metavar="GLOB", help="Check only these layers. May be repeated.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these layers out. May be repeated.")
+@_axis_option
+@_json_option
+@_traceback_option
+def check(
+    path: Path,
+    pattern: str,
+    checker: str | None,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    axis: int | None,
+    as_json: bool,
+    traceback: bool,
+) -> None:
+    """Check that the weights in PATH have a pattern. Embeddings and output heads count only if included.
+
+    The exit status is 0 if they have, 1 if one has not, and 2 if they could not be checked.
+    """
+    with _reporting(traceback, exit_code=2), ProgressBars(log=False) as progress:
+        from sparseframe.checkpoint import survey
+        from sparseframe.cli import tables
+
+        found = survey.check(path.expanduser(), pattern, checker, axis, include or None, exclude, progress)
+    click.echo(_as_json(found.to_dict()) if as_json else tables.verdict(found))
+    sys.exit(0 if found.ok else 1)
+
+
+@main.command()
 @_json_option
 @_traceback_option
 def plugins(as_json: bool, traceback: bool) -> None:
@@ -53,7 +102,7 @@ def plugins(as_json: bool, traceback: bool) -> None:
 
 
 @contextlib.contextmanager
-def _reporting(traceback: bool) -> Iterator[None]:
+def _reporting(traceback: bool, exit_code: int = 1) -> Iterator[None]:
     """Keep stdout for the result, whatever a plugin or factory prints, and make warnings and errors one line."""
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
@@ -64,9 +113,9 @@ def _reporting(traceback: bool) -> Iterator[None]:
             if traceback:
                 raise
             ours = isinstance(error, SparseframeError)
-            raise click.ClickException(
-                str(error) if ours else f"{describe(error)} (--traceback shows where)"
-            ) from error
+            failure = click.ClickException(str(error) if ours else f"{describe(error)} (--traceback shows where)")
+            failure.exit_code = exit_code  # type: ignore[misc]
+            raise failure from error
 
 
 def _as_json(data: Any) -> str:

@@ -10,7 +10,8 @@ from tqdm import tqdm
 class ProgressBars:
     """A progress callback, to be used as a context so that an error does not land in the middle of a bar."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, log: bool = True) -> None:
+        self._log = log
         self._bar: Any = None
         self._started = 0.0
 
@@ -20,7 +21,7 @@ class ProgressBars:
             self._bar, self._started = tqdm(desc=stage, total=total, bar_format=layout, disable=None), time.monotonic()
         self._bar.update(done - self._bar.n)
         if done == total:
-            if self._bar.disable:
+            if self._bar.disable and self._log:
                 print(f"{stage}: {done}/{total} in {time.monotonic() - self._started:.1f} s", file=sys.stderr)
             self._close()
 

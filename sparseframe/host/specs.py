@@ -61,11 +61,16 @@ def _pattern_kinds(kinds: Any) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class PatternSpec(Spec):
-    """A spec that works for some kinds of pattern only: "n:m", "unstructured"."""
+    """A spec that works for some kinds of pattern only: "n:m", "unstructured", "block".
+
+    A convolution's weight is a matrix for each kernel position and group. The target is called for each of them, or,
+    with `stacks`, once with a 3-D tensor of all.
+    """
 
     patterns: tuple[str, ...] = attrs.field(
         default=("n:m",), converter=_pattern_kinds, validator=deep_iterable(instance_of(str))
     )
+    stacks: bool = attrs.field(default=False, validator=instance_of(bool))
 
 
 @attrs.frozen(kw_only=True)
@@ -74,10 +79,14 @@ class MaskAlgorithm(PatternSpec):
 
     The scores are a 2-D float tensor without NaN; higher is better, and groups run along the last axis. Every mask
     must pass the checker that is named by `checker`.
+
+    With `magnitudes`, the host spares the two passes that make such scores. The target gets the values as they are, in
+    any real dtype, and `absolute=True` if their absolute values are the scores. It raises `TensorError` at NaN.
     """
 
     kind: ClassVar[str] = "mask algorithm"
     checker: str = attrs.field(validator=instance_of(str))
+    magnitudes: bool = attrs.field(default=False, validator=instance_of(bool))
 
 
 @attrs.frozen(kw_only=True)
@@ -94,8 +103,9 @@ class Checker(PatternSpec):
 class Pruner(Spec):
     """`target(weight, statistics, pattern, select)` returns `(weight, mask)`, both of shape (outputs, inputs).
 
-    `select(scores, pattern)` is the mask algorithm. `statistics` is None when there is no calibration data. The
-    given weight must not be changed: return it as it is, or a new tensor. The host applies the mask.
+    `select(scores, pattern)` is the mask algorithm. A convolution's inputs are its channels at each kernel position in
+    turn. `statistics` is None when there is no calibration data. The given weight must not be changed: return it as it
+    is, or a new tensor. The host applies the mask.
     """
 
     kind: ClassVar[str] = "pruner"

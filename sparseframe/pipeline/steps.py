@@ -10,12 +10,12 @@ from torch import nn
 from sparseframe.errors import ConfigError, located, suggest
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
-from sparseframe.patterns import Pattern, parse_pattern
+from sparseframe.patterns import Patterns, each_pattern, parse_patterns
 from sparseframe.records import READ, build
 from sparseframe.reports import Progress, Report
 from sparseframe.sparse.operators import find_layout
-from sparseframe.verbs import compression, pruning
-from sparseframe.verbs.masks import find_spec
+from sparseframe.verbs import compression, planning, pruning
+from sparseframe.verbs.algorithms import find_spec
 from sparseframe.verbs.selection import read_globs
 
 
@@ -42,9 +42,10 @@ class Prune(Step):
     """Calls `prune` with these arguments."""
 
     kind: ClassVar[str] = "prune"
-    pattern: Pattern = attrs.field(converter=parse_pattern, metadata={READ: parse_pattern})
+    pattern: Patterns = attrs.field(converter=parse_patterns, metadata={READ: parse_patterns})
     method: str = "magnitude"
     algorithm: str | None = attrs.field(default=None, kw_only=True)
+    scope: pruning.Scope = attrs.field(default="layer", kw_only=True)
     include: tuple[str, ...] | None = attrs.field(
         default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
     )
@@ -58,14 +59,17 @@ class Prune(Step):
         with located(f"{path}.method"):
             pruner = default_registry().get(Pruner, self.method)
         with located(f"{path}.algorithm"):
-            algorithm = find_spec(MaskAlgorithm, self.algorithm, self.pattern)
+            algorithms = [find_spec(MaskAlgorithm, self.algorithm, pattern) for pattern in each_pattern(self.pattern)]
         pruner.read_options(self.options, f"{path}.options")
-        algorithm.read_options(self.algorithm_options, f"{path}.algorithm_options")
+        for algorithm in algorithms:
+            algorithm.read_options(self.algorithm_options, f"{path}.algorithm_options")
         with located(path):
-            pruning.matrix_pruner(self.pattern, self.method, self.algorithm, self.options, self.algorithm_options)
+            pruning.bind_pruners(
+                self.pattern, self.scope, self.method, self.algorithm, self.options, self.algorithm_options
+            )
 
     def check_model(self, model: nn.Module) -> None:
-        pruning.plan_layers(model, self.pattern, self.include, self.exclude)
+        planning.plan_layers(model, self.pattern, self.include, self.exclude)
 
     def apply(self, model: nn.Module, progress: Progress) -> Report:
         return pruning.prune(model, **attrs.asdict(self, recurse=False), progress=progress)

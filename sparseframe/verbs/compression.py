@@ -2,22 +2,20 @@
 
 from collections.abc import Iterable
 from numbers import Integral
-from typing import Any
 
 import torch
 from torch import nn
 
-from sparseframe import layers
+from sparseframe import layer_masks, layers, sharding
 from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.reports import CompressReport, LayerReport, Progress, memory_bytes, no_progress
 from sparseframe.sparse import choice
 from sparseframe.sparse.linear import SparseLinear, stand_in
 from sparseframe.sparse.operators import find_layout
 from sparseframe.verbs.commit import commit
-from sparseframe.verbs.selection import Candidate, Globs, select, weight_problem
+from sparseframe.verbs.selection import LEAST_SPARSITY, Candidate, Globs, select, weight_problem
 
 MAX_ROWS = 10**9
-_LEAST_SPARSITY = 0.05  # fewer zeros than this are chance, not pruning
 
 
 def compress(
@@ -51,7 +49,7 @@ def compress(
         progress("compress", done, len(candidates))
         layer = candidate.module
         with located(candidate.name):
-            result = candidate.left_out or _reason(layer, obstacles, layout) or _sparse_layer(layer, layout, counts)
+            result = candidate.left_out or _reason(candidate, obstacles, layout) or _sparse_layer(layer, layout, counts)
         if isinstance(result, SparseLinear):
             replacements[layer] = result
         reports.append(_layer_report(candidate, result))
@@ -73,7 +71,7 @@ def read_rows(rows: object) -> tuple[int, ...] | None:
 
 
 def plan_layers(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
-    """The dense linear layers. Raises `ConfigError` if the selection holds no linear layer at all."""
+    """The dense linear layers, and others with masks. Raises `ConfigError` if the selection has no linear layer."""
     candidates = select(model, include, exclude)
     if layers.is_linear(model):
         raise ConfigError(
@@ -83,28 +81,35 @@ def plan_layers(model: nn.Module, include: Globs, exclude: Globs) -> list[Candid
         not c.left_out and (layers.is_linear(c.module) or isinstance(c.module, SparseLinear)) for c in candidates
     ):
         raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
-    return [candidate for candidate in candidates if layers.is_linear(candidate.module)]
+    return [c for c in candidates if _is_linear(c) or (c.orientation is not None and c.slot.mask is not None)]
 
 
 def _obstacles(model: nn.Module) -> dict[nn.Module, str]:
     """The layers whose place in the model rules out a swap."""
     found: dict[nn.Module, str] = {}
-    for sharers in layers.holders(model).values():
-        for module in sharers if len(sharers) > 1 else ():
-            if (weight := module._parameters.get("weight")) is not None:
-                others = [n for m, n in sharers.items() if m is not module and any(p is weight for p in m.parameters())]
-                found |= {module: f"its weight is tied to {others[0]}"} if others else {}
+    for slots in layer_masks.sharers(model).values():
+        for slot in slots:
+            if slot.name == "weight" and (others := [other for other in slots if other != slot]):
+                found[slot.module] = f"its weight is tied to {others[0].label}"
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
             found[module.out_proj] = "MultiheadAttention reads its weight directly"
     return found
 
 
-def _reason(layer: Any, obstacles: dict[nn.Module, str], layout: str | None) -> str | None:
-    if problem := weight_problem(layer):
+def _is_linear(candidate: Candidate) -> bool:
+    return layers.is_linear(candidate.module) and candidate.slot.name == "weight"
+
+
+def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], layout: str | None) -> str | None:
+    layer = candidate.module
+    if not _is_linear(candidate):
+        return f"there is no sparse {type(layer).__name__}"
+    if problem := weight_problem(candidate.slot):
         return problem
-    weight = layer.weight
-    if int(weight.count_nonzero()) > (1 - _LEAST_SPARSITY) * weight.numel():
+    if sharding.is_sharded(weight := candidate.slot.weight):
+        return "its weight is sharded over several processes"
+    if int(weight.count_nonzero()) > (1 - LEAST_SPARSITY) * weight.numel():
         return "not pruned"
     if layer in obstacles:
         return obstacles[layer]

@@ -1,136 +1,127 @@
 """The verb `prune`."""
 
-import functools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe import layers
-from sparseframe.errors import ConfigError, PluginError, TensorError, located
-from sparseframe.host.registry import default_registry
-from sparseframe.host.specs import Pruner
-from sparseframe.patterns import NM, Pattern, PatternLike, parse_pattern
-from sparseframe.reports import LayerReport, Progress, PruneReport, memory_bytes, no_progress, note_lines
+from sparseframe import layer_masks, sharding
+from sparseframe.errors import ConfigError, PatternError, TensorError, located, suggest
+from sparseframe.layer_masks import Slot
+from sparseframe.patterns import Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
+from sparseframe.reports import LayerReport, Progress, PruneReport, memory_bytes, no_progress
 from sparseframe.sparse.linear import SparseLinear
 from sparseframe.verbs.commit import commit
-from sparseframe.verbs.masks import check_mask, mask_checker, mask_selector
-from sparseframe.verbs.selection import Candidate, Globs, output_heads, select, weight_problem
+from sparseframe.verbs.planning import Plan, Rule, plan_layers
+from sparseframe.verbs.pruners import BoundPruner
+from sparseframe.verbs.selection import Candidate, Globs
+from sparseframe.verbs.threshold import count_lowest
+
+Scope = Literal["layer", "global"]
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class _Change:
-    """A mask, and new values if the pruner made any, in the shape of the weight that `holders` share."""
+    """A mask for all slots that share a weight. The other tensors are this process's part of it."""
 
-    weight: Tensor
+    slots: list[Slot]
     mask: Tensor
+    weight: Tensor
+    kept: Tensor
     values: Tensor | None
-    holders: list[nn.Module]
 
     def apply(self) -> None:
         with torch.inference_mode():  # allows the write whichever mode the weight was made in
             if self.values is not None:
                 self.weight.copy_(self.values)
-            self.weight.masked_fill_(~self.mask, 0)  # a product would turn infinity into NaN
-        for holder in self.holders:
-            layers.set_mask(holder, self.mask)
+            self.weight.masked_fill_(~self.kept, 0)  # a product would turn infinity into NaN
+        for slot in self.slots:
+            slot.set_mask(self.mask)
 
 
 def prune(
     model: nn.Module,
-    pattern: PatternLike,
+    pattern: PatternLike | Mapping[str, PatternLike],
     method: str = "magnitude",
     *,
     algorithm: str | None = None,
+    scope: Scope = "layer",
     include: Globs = None,
     exclude: Globs = None,
     options: Mapping[str, Any] | None = None,
     algorithm_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> PruneReport:
-    """Set weights of nn.Linear and GPT-2 Conv1D layers to zero, in place, and leave each layer a `weight_mask`.
+    """Set weights of linear, convolutional, attention and recurrent layers to zero, in place, and leave each a mask.
 
-    `method` names the pruner and `algorithm` the mask algorithm; `options` and `algorithm_options` go to them.
-    `include` and `exclude` are glob patterns on module names. Output heads, and weights that are tied to a layer that
-    is not pruned, are pruned only if `include` names them. On any error the model is as it was.
+    `pattern` is one for all layers, or a mapping from globs to patterns. With `scope="global"`, a share of zeros is
+    reached by one threshold over all its layers. `method` names the pruner and `algorithm` the mask algorithm;
+    `options` and `algorithm_options` go to them. `include` and `exclude` are glob patterns on module names. Output
+    heads, and weights that are tied to a layer that is not pruned, are pruned only if `include` names them. On any
+    error the model is as it was.
 
     >>> model = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4))
     >>> prune(model, "2:4", exclude=["2"]).sparsity
     0.5
+    >>> [layer.sparsity for layer in prune(model, {"*": "2:4", "2": 0.75}).layers]
+    [0.5, 0.75]
     """
-    pattern, progress = parse_pattern(pattern), progress or no_progress
-    prune_matrix = matrix_pruner(pattern, method, algorithm, options, algorithm_options)
-    plan = plan_layers(model, pattern, include, exclude)
-    chosen, holders = [candidate for candidate, reason in plan.items() if reason is None], layers.holders(model)
+    patterns = parse_patterns(pattern)
+    pruners = bind_pruners(patterns, scope, method, algorithm, options, algorithm_options)
+    return carry_out(model, plan_layers(model, patterns, include, exclude), pruners, scope, progress or no_progress)
+
+
+def carry_out(
+    model: nn.Module, plan: Plan, pruners: dict[Pattern, BoundPruner], scope: Scope, progress: Progress
+) -> PruneReport:
+    """Prune each layer of the plan by its rule."""
+    sharers = layer_masks.sharers(model)
+    firsts = {id(c.slot.weight): (c, rule) for c, rule in reversed(plan.items()) if isinstance(rule, Rule)}
+    chosen = dict(reversed(firsts.values()))
     for candidate in chosen:
-        if count := int(layers.matrix(candidate.module).isnan().count_nonzero()):
+        if count := sharding.count_nonzero(candidate.slot.weight.isnan()):
             raise TensorError(f"{candidate.name or 'the model'}: its weight holds {count} NaN, which cannot be ranked")
 
-    changes: dict[int, _Change] = {}
-    for done, candidate in enumerate(chosen):
-        progress("prune", done, len(chosen))
-        if (key := id(candidate.module.weight)) not in changes:
+    changes = []
+    with torch.inference_mode(False), torch.no_grad():
+        targets = _global_shares(chosen, pruners) if scope == "global" else {c: r.pattern for c, r in chosen.items()}
+        for done, (candidate, rule) in enumerate(chosen.items()):
+            progress("prune", done, len(chosen))
             with located(candidate.name or "the model"):
-                changes[key] = _change(candidate.module, prune_matrix, list(holders[key]))
+                changes.append(_change(candidate, pruners[rule.pattern], targets[candidate], sharers))
     progress("prune", len(chosen), len(chosen))
-    commit([change.apply for change in changes.values()])
+    commit([change.apply for change in changes])
 
-    zeros = {key: change.weight.numel() - int(change.weight.count_nonzero()) for key, change in changes.items()}
+    zeros = {id(c.slot.weight): c.slot.weight.numel() - sharding.count_nonzero(c.slot.weight) for c in chosen}
     return PruneReport(
-        pattern=str(pattern),
-        method=method,
-        layers=tuple(_layer_report(candidate, reason, zeros, holders) for candidate, reason in plan.items()),
-        sparsity=sum(zeros.values()) / sum(change.weight.numel() for change in changes.values()),
+        pattern=" and ".join(map(str, dict.fromkeys(rule.pattern for rule in chosen.values()))),
+        method=next(iter(pruners.values())).method,
+        scope=scope,
+        layers=tuple(_layer_report(candidate, verdict, zeros, sharers) for candidate, verdict in plan.items()),
+        sparsity=sum(zeros.values()) / sum(candidate.slot.weight.numel() for candidate in chosen),
         model_sparsity=model_sparsity(model),
         model_bytes=memory_bytes(model),
     )
 
 
-def matrix_pruner(
-    pattern: Pattern,
+def bind_pruners(
+    patterns: Patterns,
+    scope: str,
     method: str,
     algorithm: str | None,
     options: Mapping[str, Any] | None,
     algorithm_options: Mapping[str, Any] | None,
-) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """Resolve the names and options to a function from a matrix to its new values and its mask, both checked."""
-    pruner = default_registry().get(Pruner, method).bind(options)
-    select_mask, check = mask_selector(algorithm, pattern, algorithm_options), mask_checker(algorithm, pattern)
-
-    def prune_matrix(matrix: Tensor) -> tuple[Tensor, Tensor]:
-        result = pruner(matrix, None, pattern, select_mask)
-        if not isinstance(result, tuple) or len(result) != 2 or getattr(result[0], "shape", None) != matrix.shape:
-            raise PluginError(f'the pruner "{method}" must return a weight of shape {list(matrix.shape)} and its mask')
-        check_mask(result[1], matrix.shape, lambda kept: check(kept, pattern), f'the pruner "{method}"')
-        if result[0].isnan().any():
-            raise PluginError(f'the pruner "{method}" returned a weight that holds NaN')
-        return result
-
-    return prune_matrix
-
-
-def plan_layers(model: nn.Module, pattern: Pattern, include: Globs, exclude: Globs) -> dict[Candidate, str | None]:
-    """Each layer, with the reason why it is not pruned or else None. Raises `ConfigError` if none would be."""
-    candidates = select(model, include, exclude)
-    reason_for = functools.partial(_reason, pattern=pattern, heads=output_heads(model))
-    plan = {candidate: candidate.left_out or reason_for(candidate) for candidate in candidates}
-    free = {candidate.module for candidate, reason in plan.items() if reason is None}
-    excluded = {candidate.module for candidate in candidates if candidate.left_out == "excluded"}
-    holders = layers.holders(model)
-    for candidate in candidates:
-        if candidate.module in free:
-            for other, name in holders[id(candidate.module.weight)].items():
-                if other in excluded or (other not in free and not candidate.asked_for):
-                    plan[candidate] = (
-                        f"its weight is tied to {name}, which is {'excluded' if other in excluded else 'not pruned'}"
-                    )
-    if None not in plan.values():
-        skips = [LayerReport(name=c.name, action="skipped", note=r) for c, r in plan.items() if r != "not included"]
-        why = "; ".join(line.strip() for line in note_lines(skips)[:3]) or "the model has no nn.Linear or Conv1D"
-        raise ConfigError(f"there is no layer to prune: {why}")
-    return plan
+) -> dict[Pattern, BoundPruner]:
+    """Resolve the names and options for each pattern. Raises every error that can be known without a model."""
+    if scope not in ("layer", "global"):
+        raise ConfigError(f"scope: {scope!r:.80} is not allowed. {suggest(str(scope), ['layer', 'global'])}")
+    for pattern in each_pattern(patterns) if scope == "global" else ():
+        if not isinstance(pattern, Unstructured):
+            raise PatternError(f"a global threshold takes a share of zeros, such as 0.9, not {pattern}")
+    return {p: BoundPruner(p, method, algorithm, options, algorithm_options) for p in each_pattern(patterns)}
 
 
 def model_sparsity(model: nn.Module) -> float:
@@ -140,47 +131,58 @@ def model_sparsity(model: nn.Module) -> float:
         p for p in model.parameters() if not nn.parameter.is_lazy(p) and not p.is_meta and p.layout == torch.strided
     ]
     total = sum(sizes.get(id(parameter), parameter.numel()) for parameter in known)
-    return 1 - sum(int(parameter.count_nonzero()) for parameter in known) / total if total else 0.0
+    return 1 - sum(map(sharding.count_nonzero, known)) / total if total else 0.0
 
 
-def _reason(candidate: Candidate, pattern: Pattern, heads: set[nn.Module]) -> str | None:
-    module = candidate.module
-    if isinstance(module, SparseLinear):
-        return "already compressed"
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return "an embedding"
-    if not layers.is_linear(module):
-        return f"{type(module).__name__} is not a layer type that can be pruned"
-    if module in heads and not candidate.asked_for:
-        return "an output head; name it in include to prune it"
-    if problem := weight_problem(module):
-        return problem
-    if hasattr(module, layers.MASK) and layers.mask_of(module) is None:
-        return f"it has a {layers.MASK} of its own"
-    if isinstance(pattern, NM) and layers.matrix(module).shape[1] <= pattern.n < pattern.m:
-        return f"it has too few inputs for {pattern} to remove any"
-    return None
+def _global_shares(chosen: dict[Candidate, Rule], pruners: dict[Pattern, BoundPruner]) -> dict[Candidate, Pattern]:
+    """For each layer, the share of its weights that lie below the threshold of all layers with the same rule."""
+    shares: dict[Candidate, Pattern] = {}
+    for rule in dict.fromkeys(chosen.values()):
+        members = [candidate for candidate in chosen if chosen[candidate] == rule]
+        scores, dtypes = zip(*(_scores(member, pruners[rule.pattern], rule.pattern) for member in members), strict=True)
+        sizes = [member.slot.weight.numel() for member in members]
+        total = rule.pattern.zeros(sum(sizes)) if isinstance(rule.pattern, Unstructured) else 0
+        counts = count_lowest(scores, total, torch.float64 if torch.float64 in dtypes else torch.float32)
+        for member, count, size in zip(members, counts, sizes, strict=True):
+            shares[member] = Unstructured(min(count / size, math.nextafter(1, 0)))  # which still rounds to all
+    return shares
 
 
-def _change(layer: Any, prune_matrix: Callable[[Tensor], tuple[Tensor, Tensor]], holders: list[nn.Module]) -> _Change:
-    # The pruner gets a copy, so that even one that writes to its argument and then fails leaves the model alone.
-    original = layers.matrix(layer).detach()
-    with torch.inference_mode(False), torch.no_grad():
-        values, mask = prune_matrix(original.clone(memory_format=torch.contiguous_format))
-        return _Change(
-            weight=layer.weight,
-            mask=layers.oriented(layer, mask).to(original.device).contiguous(),
-            values=None if torch.equal(values, original) else layers.oriented(layer, values),
-            holders=[holder for holder in holders if holder._parameters.get("weight") is layer.weight],
-        )
+def _scores(candidate: Candidate, pruner: BoundPruner, pattern: Pattern) -> tuple[Callable[[], Tensor], torch.dtype]:
+    """A way to get the layer's scores, and their dtype. Magnitudes take no memory in between."""
+    weight = sharding.whole(candidate.slot.weight)
+    with located(candidate.name or "the model"):
+        scores = pruner.scores(weight, candidate.axes, pattern)
+    if torch.equal(scores, weight.abs()):
+        return lambda: sharding.whole(candidate.slot.weight).abs(), weight.dtype
+    return scores.detach, scores.dtype
+
+
+def _change(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, sharers: dict[int, list[Slot]]) -> _Change:
+    weight = candidate.slot.weight
+    values, mask = pruner.prune(sharding.whole(weight), candidate.axes, pattern)
+    mask = sharding.agreed(mask.to(weight.device).contiguous(), weight)
+    return _Change(
+        slots=[slot for slot in sharers[id(weight)] if not slot.is_blocked],
+        mask=mask,
+        weight=sharding.local(weight),
+        kept=sharding.local_part(mask, weight),
+        values=None if values is None else sharding.local_part(values, weight),
+    )
 
 
 def _layer_report(
-    candidate: Candidate, reason: str | None, zeros: dict[int, int], holders: dict[int, dict[nn.Module, str]]
+    candidate: Candidate, verdict: Rule | str, zeros: dict[int, int], sharers: dict[int, list[Slot]]
 ) -> LayerReport:
-    weight = candidate.module._parameters.get("weight")
+    weight = candidate.module._parameters.get(candidate.slot.name)
     if weight is None or id(weight) not in zeros:
-        return LayerReport(name=candidate.name, action="skipped", note=reason)
-    others = [name for module, name in holders[id(weight)].items() if module is not candidate.module]
+        return LayerReport(name=candidate.name, action="skipped", note=str(verdict))
+    others = [slot.label for slot in sharers[id(weight)] if slot != candidate.slot]
     note = f"its weight and mask are shared with {', '.join(others)}" if others else None
-    return LayerReport(name=candidate.name, action="pruned", note=note, sparsity=zeros[id(weight)] / weight.numel())
+    return LayerReport(
+        name=candidate.name,
+        action="pruned",
+        note="every one of its weights is zero" if zeros[id(weight)] == weight.numel() else note,
+        pattern=str(verdict.pattern) if isinstance(verdict, Rule) else None,
+        sparsity=zeros[id(weight)] / weight.numel(),
+    )

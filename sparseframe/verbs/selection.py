@@ -1,4 +1,4 @@
-"""Chooses the layers that a verb works on."""
+"""Chooses the weights that a verb works on."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,16 @@ from fnmatch import fnmatchcase
 import attrs
 from torch import nn
 
-from sparseframe import huggingface, layers
-from sparseframe.errors import ConfigError, suggest
+from sparseframe import huggingface, layer_types, sharding
+from sparseframe.axes import Axes
+from sparseframe.errors import ConfigError, TensorError, located, suggest
+from sparseframe.layer_masks import Slot
 from sparseframe.sparse.linear import SparseLinear
 
 Globs = str | Sequence[str] | None
+
+LEAST_SPARSITY = 0.05
+"""Fewer zeros than this are chance, not pruning."""
 
 # At the top level, also inside the wrappers of torch.compile and DataParallel.
 _HEAD = re.compile(r"(_orig_mod\.|module\.)*(classifier|head|lm_head)(\.|$)")
@@ -19,12 +24,29 @@ _HEAD = re.compile(r"(_orig_mod\.|module\.)*(classifier|head|lm_head)(\.|$)")
 
 @attrs.frozen(kw_only=True, eq=False)
 class Candidate:
-    """A module with a weight of rank two or more. `left_out` is why the selection passes over it, if it does."""
+    """A weight that can be pruned, or, without an `orientation`, another module with a matrix.
 
-    name: str
-    module: nn.Module
-    left_out: str | None
-    asked_for: bool
+    `left_out` is why the selection passes over it, if it does. `names` has one entry for each path to it.
+    """
+
+    slot: Slot
+    orientation: layer_types.Orientation | None
+    names: list[str]
+    left_out: str | None = None
+    asked_for: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.slot.module
+
+    @property
+    def axes(self) -> Axes:
+        with located(self.slot.key):
+            return (self.orientation or layer_types.Orientation()).axes(self.slot.weight)
 
 
 def read_globs(globs: object) -> tuple[str, ...] | None:
@@ -37,62 +59,89 @@ def read_globs(globs: object) -> tuple[str, ...] | None:
     return found
 
 
-def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
-    """Every module that has a matrix, in order. A pattern covers the modules that it names and all within them."""
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    aliases: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if layers.is_linear(module) or isinstance(module, SparseLinear) or _has_matrix(module):
-            aliases.setdefault(module, []).append(name)
+
+
+def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
+    """Every candidate, in order. A pattern covers the modules that it names and all within them."""
+    check_model(model)
+    sharding.settle(model)
+    found: dict[Slot, Candidate] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        weights = layer_types.weights_of(module)
+        for name in weights or (["weight"] if isinstance(module, SparseLinear) or _has_matrix(module) else []):
+            slot = Slot(module, name, path)
+            candidate = found.setdefault(slot, Candidate(slot=slot, orientation=weights.get(name), names=[]))
+            candidate.names.append(slot.label)
+    verdicts = apply_globs([candidate.names for candidate in found.values()], include, exclude)
+    return [attrs.evolve(c, left_out=v[0], asked_for=v[1]) for c, v in zip(found.values(), verdicts, strict=True)]
+
+
+def apply_globs(names: Sequence[Sequence[str]], include: Globs, exclude: Globs) -> list[tuple[str | None, bool]]:
+    """For each layer, given by all of its names: why it is left out, if it is, and whether `include` matches it."""
     include, exclude = read_globs(include), read_globs(exclude)
     if include == ():
         raise ConfigError("include is an empty list, which selects nothing; leave it out to select every layer")
-    included, excluded = _matches("include", include or (), aliases), _matches("exclude", exclude or (), aliases)
-    candidates = []
-    for module, names in aliases.items():
-        left_out = "excluded" if module in excluded else "not included" if include and module not in included else None
-        candidates.append(Candidate(name=names[0], module=module, left_out=left_out, asked_for=module in included))
-    return candidates
+    included = {k for glob in include or () for k in matches("include", glob, names)}
+    excluded = {k for glob in exclude or () for k in matches("exclude", glob, names)}
+    return [
+        ("excluded" if k in excluded else "not included" if include and k not in included else None, k in included)
+        for k in range(len(names))
+    ]
 
 
-def output_heads(model: nn.Module) -> set[nn.Module]:
-    """The layers that turn features into the task's answer."""
+def matches(key: str, glob: str, names: Sequence[Sequence[str]]) -> set[int]:
+    """The numbers of the layers that `glob` covers. Raises `ConfigError` if there is none."""
+    hits = {k for k, own in enumerate(names) if any(fnmatchcase(n, glob) or fnmatchcase(n, f"{glob}.*") for n in own)}
+    if not hits:
+        raise ConfigError(f'{key}: "{glob}" matches no layer. {_advice(glob, [own[0] for own in names])}')
+    return hits
+
+
+def spared(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers that are pruned only on request, and what they are."""
     heads = {module for name, module in model.named_modules() if _HEAD.match(name)}
+    found: dict[nn.Module, str] = {}
     for module in model.modules():
         if huggingface.is_model(module):
             heads |= huggingface.head_modules(module)
-    return heads
+        if re.search(r"Patch\w*Embed|(Vision|Conv)Embedding", type(module).__name__):
+            found |= {part: "an embedding" for part in module.modules() if isinstance(part, layer_types.CONVOLUTIONS)}
+    return found | dict.fromkeys(heads, "an output head")
 
 
-def weight_problem(layer: nn.Module) -> str | None:
-    """Why the layer's weight cannot be read and written as a plain matrix, if it cannot."""
-    weight = layer._parameters.get("weight")
+def type_problem(candidate: Candidate) -> str | None:
+    """Why a module with a matrix has no weight that can be pruned."""
+    if candidate.orientation is not None:
+        return None
+    if isinstance(candidate.module, SparseLinear):
+        return "already compressed"
+    if isinstance(candidate.module, nn.Embedding | nn.EmbeddingBag):
+        return "an embedding"
+    return f"{type(candidate.module).__name__} is not a layer type that can be pruned; register_layer_type adds one"
+
+
+def weight_problem(slot: Slot) -> str | None:
+    """Why the weight cannot be read and written as a plain tensor, if it cannot."""
+    weight = slot.module._parameters.get(slot.name)
     if weight is None:
+        if not hasattr(type(slot.module), slot.name) and getattr(slot.module, slot.name, None) is None:
+            return f"it has no parameter {slot.name}"
         return "its weight is computed by a parametrization or a hook; remove that first"
     if isinstance(weight, nn.UninitializedParameter) or weight.is_meta:
         return "its weight has no values yet"
-    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.is_sparse or weight.is_sparse_csr:
+    ordinary = type(weight) is nn.Parameter or sharding.is_sharded(weight)
+    if not ordinary or not weight.is_floating_point() or weight.is_sparse or weight.is_sparse_csr:
         return "its weight is not an ordinary dense float tensor"
+    if weight.dim() < 2:
+        raise TensorError(f"{slot.key} has the shape {list(weight.shape)}, and only matrices can be pruned")
     return "its weight is empty" if weight.numel() == 0 else None
 
 
 def _has_matrix(module: nn.Module) -> bool:
     return any(parameter.dim() >= 2 for parameter in module.parameters(recurse=False))
-
-
-def _matches(key: str, globs: Sequence[str], aliases: dict[nn.Module, list[str]]) -> set[nn.Module]:
-    matched: set[nn.Module] = set()
-    for glob in globs:
-        hits = {
-            module
-            for module, names in aliases.items()
-            if any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for name in names)
-        }
-        if not hits:
-            raise ConfigError(f'{key}: "{glob}" matches no layer. {_advice(glob, [n[0] for n in aliases.values()])}')
-        matched |= hits
-    return matched
 
 
 def _advice(glob: str, names: list[str]) -> str:

@@ -1,0 +1,68 @@
+"""What each matrix in a file is to its model: as `save` and `export` record it, or else as its name suggests."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from sparseframe import layer_masks
+from sparseframe.checkpoint.manifest import Role
+from sparseframe.errors import TensorError
+from sparseframe.sparse.linear import SparseLinear
+from sparseframe.verbs.selection import select, spared
+
+_EMBEDDING = re.compile(r"(^|[._])(emb(ed(ding)?s?)?|wte|wpe|shared(?=\.weight)|relative_attention_bias)([._]|$)")
+_HEAD = re.compile(
+    r"^(module\.|_orig_mod\.)*(head|classifier|pre_classifier|score|qa_outputs|cls|vocab_\w+)\."
+    r"|(^|\.)(lm_head|classification_head|pooler)\."
+)
+_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
+
+
+def recorded(model: nn.Module) -> dict[str, Role]:
+    """The role of each layer's matrix, by its key in the dense model's `state_dict`."""
+    special, sharers, roles = spared(model), layer_masks.sharers(model), {}
+    for candidate in select(model, None, None):
+        module, slot = candidate.module, candidate.slot
+        weight = module._parameters.get(slot.name)
+        if isinstance(module, SparseLinear):
+            role = Role(input_axis=int(not module.transposed), output_axis=int(module.transposed), pruned=True)
+        elif weight is None or weight.dim() < 2:
+            continue
+        else:
+            try:
+                axes = candidate.axes
+            except TensorError:  # a mistaken registration must not stand in the way of saving
+                continue
+            reasons = [_spared(other.module, special) for other in sharers[id(weight)]]
+            if candidate.orientation is None:
+                reasons.append(f"{type(module).__name__} is not a layer type that can be pruned")
+            role = Role(
+                input_axis=axes.inputs,
+                output_axis=axes.outputs,
+                groups=axes.groups,
+                pruned=slot.mask is not None,
+                spared=next(filter(None, reasons), None),
+            )
+        roles[slot.key] = role
+    return roles
+
+
+def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
+    """The roles that the usual names of torch and transformers suggest for the tensors of rank two or more."""
+    matrices = {key: shape for key, shape in shapes.items() if len(shape) >= 2}
+    named = {key for key in matrices if "weight" in key.rpartition(".")[2]}
+    # GPT-2's layers hold (inputs, outputs). Other models use their names for nn.Linear, which c_attn's shape shows.
+    transposed = any(key.endswith("c_attn.weight") and s[1] == 3 * s[0] for key, s in matrices.items())
+    roles = {}
+    for key in matrices:
+        reason = "an embedding" if _EMBEDDING.search(key) else "an output head" if _HEAD.search(key) else None
+        if reason is None and named and key not in named:
+            reason = "not a layer's weight"
+        inputs = 0 if transposed and _CONV1D.search(key) else 1
+        roles[key] = Role(input_axis=inputs, output_axis=1 - inputs, spared=reason and f"{reason}, by its name")
+    return roles
+
+
+def _spared(module: nn.Module, special: dict[nn.Module, str]) -> str | None:
+    return "an embedding" if isinstance(module, nn.Embedding | nn.EmbeddingBag) else special.get(module)

@@ -1,0 +1,82 @@
+"""Which layers can be pruned, which of their parameters, and along which axis."""
+
+import weakref
+from collections.abc import Iterable
+
+import attrs
+from torch import Tensor, nn
+
+from sparseframe import layers
+from sparseframe.axes import Axes
+from sparseframe.errors import ConfigError
+
+CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+
+@attrs.frozen
+class Orientation:
+    """A weight's axes, before its rank is known."""
+
+    inputs: int = 1
+    outputs: int | None = None
+    groups: int = 1
+
+    def axes(self, weight: Tensor) -> Axes:
+        return attrs.evolve(Axes.of(weight.shape, self.inputs, self.outputs), groups=self.groups)
+
+
+_registered: weakref.WeakKeyDictionary[type, dict[str, Orientation]] = weakref.WeakKeyDictionary()
+
+
+def register_layer_type(
+    layer_type: type[nn.Module],
+    weights: str | Iterable[str] = "weight",
+    *,
+    input_axis: int = 1,
+    output_axis: int | None = None,
+) -> None:
+    """Let `prune` and `adopt_masks` work on the parameters named `weights` of a module class and its subclasses.
+
+    Groups run along `input_axis`. Blocks span that and `output_axis`, by default the first other axis. Call it again
+    for weights with other axes. It holds for the whole process.
+
+    >>> import torch, sparseframe as sf
+    >>> class Projection(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.kernel = nn.Parameter(torch.randn(8, 3))  # (inputs, outputs)
+    >>> register_layer_type(Projection, "kernel", input_axis=0)
+    >>> sf.prune(Projection(), "2:4").sparsity
+    0.5
+    """
+    if not isinstance(layer_type, type) or not issubclass(layer_type, nn.Module) or layer_type is nn.Module:
+        raise ConfigError(f"expected a subclass of torch.nn.Module, not {layer_type!r:.80}")
+    names = list(weights) if isinstance(weights, Iterable) and not isinstance(weights, str | dict) else [weights]
+    if not names or not all(isinstance(name, str) and name and "." not in name for name in names):
+        raise ConfigError(f"weights: expected names of the layer's own parameters, found {weights!r:.80}")
+    if type(input_axis) is not int or type(output_axis) not in (int, type(None)) or input_axis == output_axis:
+        raise ConfigError(f"expected two different axes, found {input_axis!r:.40} and {output_axis!r:.40}")
+    _registered.setdefault(layer_type, {}).update(dict.fromkeys(map(str, names), Orientation(input_axis, output_axis)))
+
+
+def weights_of(module: nn.Module) -> dict[str, Orientation]:
+    """The names of the module's own weights that can be pruned. A registration overrides what is built in."""
+    found = _built_in(module)
+    for base in reversed(type(module).__mro__):
+        found |= _registered.get(base, {})
+    return found
+
+
+def _built_in(module: nn.Module) -> dict[str, Orientation]:
+    if layers.is_linear(module):
+        return {"weight": Orientation(0 if layers.is_transposed(module) else 1)}
+    if isinstance(module, CONVOLUTIONS):
+        return {"weight": Orientation(groups=module.groups)}
+    names = []
+    if isinstance(module, nn.MultiheadAttention):  # its out_proj is a Linear of its own
+        names = ["in_proj_weight"] if module._qkv_same_embed_dim else [f"{part}_proj_weight" for part in "qkv"]
+    elif isinstance(module, nn.RNNBase):
+        names = [name for name in module._flat_weights_names if name.startswith("weight")]
+    elif isinstance(module, nn.RNNCellBase):
+        names = ["weight_ih", "weight_hh"]
+    return dict.fromkeys(names, Orientation())

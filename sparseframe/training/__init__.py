@@ -1,0 +1,1 @@
+"""Training that keeps the masks."""
