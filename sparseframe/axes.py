@@ -30,12 +30,8 @@ class Axes:
             raise TensorError(f"axis {inputs} of a tensor of shape {list(shape)} cannot be both inputs and outputs")
         return cls(inputs=inputs, outputs=outputs)
 
-    def matrix(self, tensor: Tensor) -> Tensor:
-        """(outputs, positions x inputs)."""
-        return self.ordered(tensor).flatten(1)
-
     def from_matrix(self, matrix: Tensor, shape: Sequence[int]) -> Tensor:
-        """The tensor of that shape whose `matrix` this is."""
+        """The tensor of that shape, from its values in the order (outputs, positions, inputs)."""
         ordered = matrix.reshape(shape[self.outputs], *self._positions(shape), shape[self.inputs])
         return ordered.movedim((0, -1), (self.outputs, self.inputs))
 

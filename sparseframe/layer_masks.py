@@ -39,7 +39,10 @@ class Slot:
     def mask(self) -> Tensor | None:
         module, buffer = self.module, f"{self.name}_mask"
         is_ours = self.name in _names(module) and buffer in module._non_persistent_buffers_set
-        return module._buffers.get(buffer) if is_ours else None
+        mask = module._buffers.get(buffer) if is_ours else None
+        if mask is not None and mask.is_floating_point():  # Module.type casts it too
+            mask = module._buffers[buffer] = mask.bool()
+        return mask
 
     @property
     def is_blocked(self) -> bool:

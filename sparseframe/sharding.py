@@ -59,4 +59,6 @@ def agreed(mask: Tensor, weight: Any) -> Tensor:
 
 
 def count_nonzero(weight: Tensor) -> int:
-    return int(whole((weight != 0).sum()) if is_sharded(weight) else weight.count_nonzero())
+    if is_sharded(weight):
+        return int(whole((weight != 0).sum()))
+    return int((weight.bool() if weight.element_size() == 1 else weight).count_nonzero())  # it does not take float8

@@ -9,6 +9,7 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune as torch_prune
 
 import sparseframe as sf
 import tiny_models
@@ -61,7 +62,7 @@ def test_patterns_are_recognized(tmp_path, shape):
         assert tensor["pattern"] == name.partition(" 0.")[0].partition(" with")[0]
 
 
-@pytest.mark.parametrize("family", ["classifier", "masked_lm", "gpt2", "llama", "t5", "vit"])
+@pytest.mark.parametrize("family", ["classifier", "masked_lm", "gpt2", "llama", "t5", "vit", "albert"])
 @pytest.mark.parametrize("form", ["checkpoint", "export", "shards"])
 def test_check_passes_what_prune_made_and_fails_a_dense_model(tmp_path, family, form):
     write = {
@@ -117,6 +118,24 @@ def test_a_plain_file_with_any_names_and_dtype(tmp_path, dtype):
     assert inspected(file)["w"]["density"] == 0.5
     assert [checked(file, *options)[0] for options in ([], ["--axis", "0"])] == [1, 0]
     assert [checked(file, pattern=share)[0] for share in ("50%", "0.6")] == [0, 1]
+
+
+@pytest.mark.parametrize("write", [sf.save, sf.export])
+@pytest.mark.parametrize(("family", "glob"), [("vit", "*.mlp.*"), ("gpt2", "lm_head"), ("mixtral", None)])
+def test_names_that_the_file_does_not_have_work_as_in_prune(tmp_path, write, family, glob):
+    model = getattr(tiny_models, family)()
+    model.register_buffer("class_weight", torch.ones(4, 4))
+    count = sum(layer.pattern == "2:4" for layer in sf.prune(model, "2:4", include=glob).layers)
+    write(model, tmp_path)
+    code, layers = checked(tmp_path, *(["--include", glob] if glob else []))
+    assert (code, list(layers.values()).count("passed")) == (0, count)
+
+
+def test_the_state_of_torchs_own_pruning(tmp_path):
+    layer = nn.Linear(8, 8)
+    torch_prune.custom_from_mask(layer, "weight", sf.create_mask(layer.weight, "2:4"))
+    save_file(layer.state_dict(), tmp_path / "w.safetensors")
+    assert checked(tmp_path) == (0, {"weight_mask": "passed", "weight_orig": "skipped"})
 
 
 def test_version_1_is_read(tmp_path):

@@ -10,7 +10,7 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
-from support import Mixed, actions, snapshot
+from support import Mixed, actions, plugin, snapshot
 
 
 @pytest.mark.parametrize("groups", [1, 2])
@@ -143,3 +143,22 @@ def test_compress_says_that_they_stay_dense():
     sf.prune(model, "2:4")
     skipped = actions(sf.compress(model, layout="nm"), "skipped")
     assert (skipped["conv"], skipped["lstm.weight_hh_l0"]) == ("there is no sparse Conv2d", "there is no sparse LSTM")
+
+
+@pytest.mark.parametrize("channels", [6, 8])
+def test_plugins_that_know_only_matrices_work_on_a_convolution(registry, channels):
+    def in_chunks(weight, statistics, pattern, select):
+        return weight, torch.cat([select(part.abs(), pattern) for part in weight.split(8, 1)], 1)
+
+    def viewing(scores, pattern):
+        return sf.create_mask(scores.view(-1).view(scores.shape), pattern)
+
+    algorithm = sf.MaskAlgorithm(name="viewing", summary="", checker="1d", target=viewing)
+    registry.register(
+        plugin(pruners=[sf.Pruner(name="chunks", summary="", target=in_chunks)], mask_algorithms=[algorithm]), "t"
+    )
+    for options in {"method": "chunks"}, {"algorithm": "viewing"}:
+        layer = nn.Conv2d(channels, 8, 3)
+        expected = sf.create_mask(layer.weight, "2:4")
+        sf.prune(layer, "2:4", **options)
+        assert torch.equal(layer.weight_mask, expected)

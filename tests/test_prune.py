@@ -184,3 +184,17 @@ def test_heads_are_found_in_wrappers_and_in_t5():
     assert list(actions(sf.prune(wrapped, "2:4"), "skipped")) == ["module.classifier"]
     answering = transformers.T5ForQuestionAnswering(tiny_models.t5().config)
     assert "output head" in actions(sf.prune(answering, "2:4"), "skipped")["qa_outputs"]
+
+
+def test_float8_and_extra_matrices_are_skipped_with_a_reason():
+    model = mlp()
+    model[2].to(torch.float8_e4m3fn)
+    model[4].adapter = nn.Parameter(torch.ones(4, 32))
+    skipped = actions(sf.prune(model, "2:4"), "skipped")
+    assert "float8" in skipped["2"] and "register_layer_type" in skipped["4.adapter"]
+    assert sf.calculate_density(model[2].weight) <= sf.calculate_density(torch.ones(3, dtype=torch.uint16)) == 1
+
+
+def test_a_looser_mask_is_announced():
+    sf.prune(model := mlp(), 0.9)
+    assert "replaces one that kept fewer" in actions(sf.prune(model, "2:4"), "pruned")["0"]

@@ -297,6 +297,7 @@ def test_a_merged_adapter_is_noticed_and_undone():
         (lambda m: sf.Gradual(0.9, end=0.5), "end: expected a whole number"),
         (lambda m: sf.Gradual(0.9, end=5, every=0), "every: expected"),
         (lambda m: sf.Gradual(0.9, end=5, algorithm="2d_best"), "takes n:m"),
+        (lambda m: sf.Gradual("8:64", end=5, algorithm="2d_best"), "8:64 is above the limit"),
         (sf.apply_masks, "has no masks"),
     ],
 )
@@ -339,3 +340,84 @@ def test_the_digits_example(request):
     result = run(request.config.rootpath / "examples/digits.py")
     dense, pruned, tuned = (float(line.split()[-1].rstrip("%")) for line in result.stdout.splitlines()[-3:])
     assert dense > 95 and tuned > max(pruned, dense - 1.5)
+
+
+def test_an_optimizer_touches_only_its_own_weights():
+    model = mlp()
+    sf.prune(model, "2:4")
+    generator, critic = model[:3], model[3:]
+    for optimizer in (both := [optim.SGD(part.parameters(), 0.1) for part in (critic, generator)]):
+        sf.keep_masks(model, optimizer)
+    fake = generator(torch.randn(4, 24))
+    for optimizer, given in zip(both, (fake.detach(), fake), strict=True):
+        critic(given).sum().backward()
+        model[0].requires_grad_(optimizer is both[0])
+        optimizer.step()
+    assert densities(model) == [0.5] * 3
+
+
+class Sharpness(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = optim.SGD(self.param_groups, 0.1)
+
+    def step(self):
+        self.base.step()
+
+
+class Bare(optim.Optimizer):
+    def __init__(self, parameters):
+        self.base = optim.SGD(parameters, 0.1)
+        self.param_groups, self.state = self.base.param_groups, {}
+
+    def step(self):
+        self.base.step()
+
+
+@pytest.mark.parametrize("kind", [Sharpness, Bare])
+def test_wrappers_that_step_an_inner_optimizer(kind):
+    model = mlp()
+    sf.prune(model, "2:4")
+    keeper = sf.keep_masks(model, optimizer := kind(model.parameters()))
+    for step in optimizer.step, optimizer.base.step, optimizer.step:
+        model(torch.randn(4, 24)).sum().backward()
+        step()
+        assert densities(model) == [0.5] * 3
+    assert keeper.steps == 3
+
+
+def test_going_back_to_before_the_schedule_and_a_schedule_that_is_already_over():
+    model = mlp()
+    sf.keep_masks(model, optimizer := optim.SGD(model.parameters(), 0.1))
+    train(model, optimizer, 2)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    sf.keep_masks(model, optimizer, schedule=sf.Gradual(0.9, start=3, end=4))
+    train(model, optimizer, 4)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    train(model, optimizer, 1)
+    assert densities(model) == [1] * 3
+    sf.keep_masks(model, optimizer, schedule=sf.Gradual(0.9, end=2))
+    with pytest.raises(sf.CheckpointError, match="would never prune"):
+        optimizer.load_state_dict(saved[1])
+
+
+def test_an_averaged_copy_and_a_distributed_checkpoint_beside_a_schedule():
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    model = mlp()
+    keeper = sf.keep_masks(model, optimizer := optim.Adam(model.parameters()), schedule=sf.Gradual("2:4", end=1))
+    get_state_dict(model, optimizer)
+    assert (keeper.steps, densities(model)) == (0, [1] * 3)
+    average = optim.swa_utils.AveragedModel(model)
+    train(model, optimizer, 1)
+    average.update_parameters(model)
+    assert densities(average) == [0.5] * 3
+
+
+def test_masks_survive_a_cast_of_every_buffer():
+    model = mlp()
+    sf.prune(model, "2:4")
+    sf.keep_masks(model.type(torch.float64), optimizer := optim.SGD(model.parameters(), 0.1))
+    train(model, optimizer, 1)
+    assert densities(model) == [0.5] * 3

@@ -40,3 +40,12 @@ def t5():
 def vit():
     config = hf.ViTConfig(**SIZE, intermediate_size=48, image_size=16, patch_size=8)
     return hf.ViTForImageClassification(config).eval()
+
+
+def albert():
+    return hf.AlbertForMaskedLM(hf.AlbertConfig(**SIZE, intermediate_size=48, embedding_size=16)).eval()
+
+
+def mixtral():
+    config = hf.MixtralConfig(**SIZE, intermediate_size=48, num_key_value_heads=2, num_local_experts=2)
+    return hf.MixtralForCausalLM(config).eval()

@@ -1,5 +1,6 @@
 """What each of two gloo processes runs for test_distributed.py. Prints the name of each scenario that passes."""
 
+import contextlib
 import copy
 import datetime
 import os
@@ -7,12 +8,14 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch import distributed, nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import sparseframe as sf
+import tiny_models
 
 RANK = int(sys.argv[1])
 
@@ -70,6 +73,8 @@ def pruning_after_wrapping_and_a_forward_pass(wrap):
     assert sf.check_masks(model) and 0.4 < report.model_sparsity < 0.6
     train(model, optimizer, 2)
     assert_one_masked_model(model)
+    weight = getattr(model, "module", model)[4].weight
+    assert sf.calculate_density(weight) < 0.6 and sf.check_sparsity(weight, "2:4")
     assert sf.prune(alone, "2:4", algorithm="2d_greedy").sparsity == pytest.approx(report.sparsity, abs=0.03)
 
 
@@ -107,6 +112,22 @@ def what_cannot_work_on_shards_is_refused():
         sf.keep_masks(flat, optim.SGD(flat.parameters()))
 
 
+def the_trainer_with_a_schedule():
+    os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    torch.manual_seed(0)
+    model, examples = tiny_models.classifier(), [{"input_ids": [k, k + 1], "labels": k % 2} for k in range(2, 14)]
+    settings = {"max_steps": 4, "per_device_train_batch_size": 2, "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(sys.argv[2] + ".trainer", use_cpu=True, ddp_backend="gloo", **settings)
+    trainer = transformers.Trainer(model, arguments, train_dataset=examples)
+    sf.keep_masks(model, trainer, schedule=sf.Gradual("2:4", end=3))
+    with contextlib.redirect_stdout(sys.stderr):
+        trainer.train()
+    assert isinstance(trainer.model_wrapped, DistributedDataParallel)
+    distributed.all_gather_object(both := [None, None], tensors(model))
+    torch.testing.assert_close(*both, atol=0, rtol=0)
+    assert sf.calculate_density(model.bert.encoder.layer[0].output.dense.weight) == 0.5
+
+
 WRAPPERS = {
     "ddp": DistributedDataParallel,
     "ddp_without_buffers": lambda model: DistributedDataParallel(model, broadcast_buffers=False),
@@ -124,6 +145,7 @@ if __name__ == "__main__":
         a_schedule_equals_that_of_one_process(wrap)
         masks_on_one_rank_only_are_refused_on_both(wrap)
         print(name, flush=True)
+    the_trainer_with_a_schedule()
     what_cannot_work_on_shards_is_refused()
     distributed.barrier()
     print("refusals", flush=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import attrs
 
 import sparseframe as sf
+from sparseframe_masks.solvers import LARGEST_BLOCK
 
 
 @attrs.frozen(kw_only=True)
@@ -29,6 +30,7 @@ def sparseframe_mask_algorithms() -> Iterator[sf.MaskAlgorithm]:
         summary="Best first, up to N in each row and column of an M x M block.",
         checker="masks:2d",
         target="sparseframe_masks.two_d:greedy",
+        largest_m=LARGEST_BLOCK,
     )
     yield algorithm(
         name="2d_best",
@@ -36,6 +38,7 @@ def sparseframe_mask_algorithms() -> Iterator[sf.MaskAlgorithm]:
         checker="masks:2d",
         target="sparseframe_masks.two_d:best",
         options=BestOptions,
+        largest_m=LARGEST_BLOCK,
     )
     yield algorithm(
         name="unstructured",

@@ -7,7 +7,8 @@ import math
 import sys
 from typing import Any
 
-ROOM = 35 * 32  # enough for either solver up to M = 32
+LARGEST_BLOCK = 32
+ROOM = (LARGEST_BLOCK + 3) * LARGEST_BLOCK
 _TURNS = 3
 _LOWEST = -sys.float_info.max  # minus infinity marks a row that is done
 

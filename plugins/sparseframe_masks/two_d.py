@@ -5,8 +5,7 @@ from torch import Tensor
 import sparseframe as sf
 from sparseframe_masks import counting, groups
 from sparseframe_masks.networks import Goal
-
-MAX_BLOCK = 32
+from sparseframe_masks.solvers import LARGEST_BLOCK
 
 
 def greedy(scores: Tensor, pattern: sf.NM, *, absolute: bool = False) -> Tensor:
@@ -25,6 +24,6 @@ def check(kept: Tensor, pattern: sf.NM) -> str | None:
 
 
 def _select(scores: Tensor, goal: Goal, pattern: sf.NM, absolute: bool) -> Tensor:
-    if pattern.m > MAX_BLOCK:
-        raise sf.PatternError(f"the pattern {pattern} is above the 2D algorithms' limit of M = {MAX_BLOCK}")
+    if pattern.m > LARGEST_BLOCK:
+        raise sf.PatternError(f"the pattern {pattern} is above the 2D algorithms' limit of M = {LARGEST_BLOCK}")
     return groups.select(scores, goal, pattern.n, pattern.m, absolute)

@@ -36,7 +36,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
             save_file(separate(dense.state_dict()), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        return attrs.asdict(ExportRecord(roles=roles.recorded(model)))
+        return attrs.asdict(ExportRecord(roles=roles.as_written(roles.recorded(model), dense.state_dict(), staging)))
 
     files = publish(path, EXPORT_RECORD, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
     written = sum((path / name).stat().st_size for name in files if name.endswith(".safetensors"))

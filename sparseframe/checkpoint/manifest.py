@@ -42,13 +42,17 @@ class SparseWeight:
 
 @attrs.frozen(kw_only=True)
 class Role:
-    """A matrix's axes in its layer, whether it is `pruned`, and why `prune` spares it by default, if it does."""
+    """A matrix's axes in its layer, whether it is `pruned`, and why `prune` spares it by default, if it does.
+
+    `names` are all that the model has for it, which differ from its key if it is tied, shared or renamed on export.
+    """
 
     input_axis: int
     output_axis: int
     groups: int = 1
     pruned: bool = False
     spared: str | None = None
+    names: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True)

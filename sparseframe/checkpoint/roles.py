@@ -1,9 +1,15 @@
 """What each matrix in a file is to its model: as `save` and `export` record it, or else as its name suggests."""
 
 import re
+import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from torch import nn
+import attrs
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
 
 from sparseframe import layer_masks
 from sparseframe.checkpoint.manifest import Role
@@ -11,10 +17,14 @@ from sparseframe.errors import TensorError
 from sparseframe.sparse.linear import SparseLinear
 from sparseframe.verbs.selection import select, spared
 
-_EMBEDDING = re.compile(r"(^|[._])(emb(ed(ding)?s?)?|wte|wpe|shared(?=\.weight)|relative_attention_bias)([._]|$)")
+UNKNOWN = "not a weight that can be pruned"
+
+_EMBEDDING = re.compile(
+    r"(^|[._])(emb(ed(ding)?s?)?|embed_\w+|wte|wpe|shared(?=\.weight)|relative_attention_bias)(\.|$)"
+)
 _HEAD = re.compile(
-    r"^(module\.|_orig_mod\.)*(head|classifier|pre_classifier|score|qa_outputs|cls|vocab_\w+)\."
-    r"|(^|\.)(lm_head|classification_head|pooler)\."
+    r"^(module\.|_orig_mod\.)*(head|classifier|pre_classifier|score|qa_outputs|cls|vocab_\w+|\w*predictions)\."
+    r"|(^|\.)(\w*lm_head|classification_head|pooler)\."
 )
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 
@@ -36,7 +46,7 @@ def recorded(model: nn.Module) -> dict[str, Role]:
                 continue
             reasons = [_spared(other.module, special) for other in sharers[id(weight)]]
             if candidate.orientation is None:
-                reasons.append(f"{type(module).__name__} is not a layer type that can be pruned")
+                reasons.append(UNKNOWN)
             role = Role(
                 input_axis=axes.inputs,
                 output_axis=axes.outputs,
@@ -44,8 +54,20 @@ def recorded(model: nn.Module) -> dict[str, Role]:
                 pruned=slot.mask is not None,
                 spared=next(filter(None, reasons), None),
             )
-        roles[slot.key] = role
+        tied = [] if weight is None else [other.label for other in sharers[id(weight)]]
+        roles[slot.key] = attrs.evolve(role, names=tuple(dict.fromkeys([*candidate.names, *tied])))
     return roles
+
+
+def as_written(roles: dict[str, Role], state: Mapping[str, Tensor], folder: Path) -> dict[str, Role]:
+    """The roles by the keys of the folder's files. transformers renames some, which their content reveals."""
+    files: list[Any] = [safe_open(path, "pt", backend="pread") for path in folder.glob("*.safetensors")]
+    written = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+    found = {key: role for key, role in roles.items() if key in written}
+    if new := [key for key in written if key not in state and len(written[key].get_slice(key).get_shape()) >= 2]:
+        gone = {_content(state[key]): role for key, role in roles.items() if key in state and key not in written}
+        found |= {key: role for key in new if (role := gone.get(_content(written[key].get_tensor(key))))}
+    return found
 
 
 def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
@@ -59,6 +81,8 @@ def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
         reason = "an embedding" if _EMBEDDING.search(key) else "an output head" if _HEAD.search(key) else None
         if reason is None and named and key not in named:
             reason = "not a layer's weight"
+        if key.endswith("_orig") and f"{key.removesuffix('_orig')}_mask" in matrices:
+            reason = "the values behind a mask of torch.nn.utils.prune"
         inputs = 0 if transposed and _CONV1D.search(key) else 1
         roles[key] = Role(input_axis=inputs, output_axis=1 - inputs, spared=reason and f"{reason}, by its name")
     return roles
@@ -66,3 +90,7 @@ def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
 
 def _spared(module: nn.Module, special: dict[nn.Module, str]) -> str | None:
     return "an embedding" if isinstance(module, nn.Embedding | nn.EmbeddingBag) else special.get(module)
+
+
+def _content(tensor: Tensor) -> tuple[torch.Size, int]:
+    return tensor.shape, zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)

@@ -55,7 +55,7 @@ def _checkpoint(folder: Path) -> Iterator[Stored]:
         found = _roles(shapes, reader.manifest.roles)
         found |= {key: attrs.evolve(found[key], pruned=True) for key in reader.manifest.masks if key in found}
         for key, weight in reader.manifest.sparse.items():
-            if key not in reader.manifest.roles and weight.full_shape is None:  # version 1 has no roles
+            if reader.manifest.version == 1:  # which has no roles
                 found[key] = Role(input_axis=1 - weight.transposed, output_axis=int(weight.transposed), pruned=True)
         yield Stored(shapes=shapes, roles=found, read=lambda key: (reader.dense(key)[0], reader.stored_bytes(key)))
 
@@ -114,7 +114,9 @@ def _files(path: Path) -> tuple[list[str], set[str]]:
 
 
 def _roles(shapes: dict[str, tuple[int, ...]], known: dict[str, Role]) -> dict[str, Role]:
-    found = {key: known.get(key, role) for key, role in roles.guessed(shapes).items()}
+    found = roles.guessed(shapes)
+    if known:
+        found = {key: known.get(key, Role(input_axis=1, output_axis=0, spared=roles.UNKNOWN)) for key in found}
     for key, role in found.items():
         axes, shape = {role.input_axis, role.output_axis}, shapes[key]
         if len(axes & set(range(len(shape)))) != 2 or role.groups < 1 or shape[role.output_axis] % role.groups:

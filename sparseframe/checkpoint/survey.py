@@ -83,7 +83,9 @@ def check(
     bound, layers = BoundChecker(checker, pattern), []
     with stored_tensors(path) as stored:
         keys = _in_order(stored.roles)
-        verdicts = apply_globs([(key.removesuffix(".weight"), key) for key in keys], include, exclude)
+        verdicts = apply_globs(
+            [(key.removesuffix(".weight"), key, *stored.roles[key].names) for key in keys], include, exclude
+        )
         for done, (key, (reason, asked_for)) in enumerate(zip(keys, verdicts, strict=True)):
             progress("check", done, len(keys))
             with located(key):

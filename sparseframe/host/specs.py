@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import attrs
-from attrs.validators import deep_iterable, instance_of, matches_re
+from attrs.validators import deep_iterable, instance_of, matches_re, optional
 
 from sparseframe.errors import ConfigError, PluginError, describe
 from sparseframe.records import build
@@ -78,7 +78,7 @@ class MaskAlgorithm(PatternSpec):
     """`target(scores, pattern)` returns a bool mask of the scores' shape, in which True is kept.
 
     The scores are a 2-D float tensor without NaN; higher is better, and groups run along the last axis. Every mask
-    must pass the checker that is named by `checker`.
+    must pass the checker that is named by `checker`. An N:M above `largest_m` is refused before any work.
 
     With `magnitudes`, the host spares the two passes that make such scores. The target gets the values as they are, in
     any real dtype, and `absolute=True` if their absolute values are the scores. It raises `TensorError` at NaN.
@@ -86,6 +86,7 @@ class MaskAlgorithm(PatternSpec):
 
     kind: ClassVar[str] = "mask algorithm"
     checker: str = attrs.field(validator=instance_of(str))
+    largest_m: int | None = attrs.field(default=None, validator=optional(instance_of(int)))
     magnitudes: bool = attrs.field(default=False, validator=instance_of(bool))
 
 

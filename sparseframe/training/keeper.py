@@ -3,7 +3,7 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,20 +12,13 @@ from torch.utils.hooks import RemovableHandle
 
 from sparseframe import huggingface, layer_masks, sharding
 from sparseframe.errors import ConfigError, some
-from sparseframe.layer_masks import Slot
 from sparseframe.reports import PruneReport
-from sparseframe.training import ranks, state
-from sparseframe.training.schedule import Gradual, check_schedule, follow
+from sparseframe.training import optimizers, ranks, state
+from sparseframe.training.schedule import Gradual, check_schedule, follow, prepare
 from sparseframe.training.zeroing import zero_outside
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.selection import check_model, select
 from sparseframe.verbs.upkeep import not_adoptable
-
-# These update each weight from its own gradient alone, so gradients at masked places do no harm and can stay.
-_ELEMENTWISE = {
-    *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
-    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
-}
 
 _keepers: weakref.WeakKeyDictionary[optim.Optimizer, dict[str, "MaskKeeper"]] = weakref.WeakKeyDictionary()
 
@@ -50,13 +43,15 @@ def keep_masks(model: nn.Module, optimizer: Any, *, schedule: Gradual | None = N
     sharding.settle(model)
     keeper = MaskKeeper(model, schedule)
     if huggingface.is_trainer(optimizer):
-        _check_overlap(model, list(optimizer.model.parameters()), "the Trainer's model")
-        huggingface.on_optimizer(optimizer, lambda made: keeper._attach(_innermost(made)))
+        _check_overlap(model, optimizer.model.parameters(), "the Trainer's model")
+        huggingface.on_optimizer(optimizer, lambda made: keeper._attach(optimizers.with_hooks(made)))
     else:
-        optimizer = _innermost(optimizer)
-        _check_overlap(model, [p for group in optimizer.param_groups for p in group["params"]], "the optimizer")
+        found = optimizers.with_hooks(optimizer)
+        _check_overlap(model, optimizers.parameters(found[0]), "the optimizer")
         keeper._refresh()
-        keeper._attach(optimizer)
+        keeper._attach(found)
+    if schedule is not None:
+        prepare(schedule, keeper._model)
     return keeper
 
 
@@ -69,17 +64,18 @@ class MaskKeeper:
         self._wrapped, self._model, self._schedule = model, _unwrapped(model), schedule
         self._handles: list[RemovableHandle] = []
         self._seen: list[Tensor] | None = None
-        self._parts: dict[Slot, Tensor] = {}
-        self._stepping = self._removed = self._started = False
+        self._parts: dict[int, Tensor] = {}
+        self._stepping: int | None = None  # the id of the outermost optimizer that is in its step
+        self._removed = self._started = False
         if schedule is not None:
             check_schedule(schedule, self._model)
 
     def state_dict(self) -> dict[str, Any]:
         """The masks and the count of steps. The optimizer's own `state_dict()` already holds them."""
-        return state.pack(self._model, self.steps)
+        return state.pack(self._model, self.steps, self._schedule)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Give the model those masks, and continue from that step. If they do not fit, nothing changes."""
+        """Give the model those masks and no others, and go on from that step. If they do not fit, nothing changes."""
         commit(self._restoring(state_dict))
 
     def remove(self) -> None:
@@ -88,7 +84,8 @@ class MaskKeeper:
         while self._handles:
             self._handles.pop().remove()
 
-    def _attach(self, optimizer: optim.Optimizer) -> None:
+    def _attach(self, found: list[optim.Optimizer]) -> None:
+        optimizer = found[0]
         keepers = _keepers.setdefault(optimizer, {})  # one for each model, by its key in the optimizer's state
         if self._removed or self in keepers.values():
             return
@@ -106,48 +103,62 @@ class MaskKeeper:
             pending.clear()
 
         self._handles += [
-            optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
-            optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
+            *(each.register_step_pre_hook(torch.compiler.disable(self._before_step)) for each in found),
+            *(each.register_step_post_hook(torch.compiler.disable(self._after_step)) for each in found),
             optimizer.register_state_dict_post_hook(lambda _, saved: saved | {key: self.state_dict()}),
             optimizer.register_load_state_dict_pre_hook(check_state),
             optimizer.register_load_state_dict_post_hook(finish_loading),
         ]
 
     def _restoring(self, saved: Mapping[str, Any]) -> list[Callable[[], None]]:
-        steps, changes = state.unpack(self._model, saved)
-        return [*changes, functools.partial(setattr, self, "steps", steps)]
+        steps, changes = state.unpack(self._model, saved, self._schedule)
+        return [*changes, functools.partial(vars(self).update, steps=steps, _started=False)]
 
     def _before_step(self, optimizer: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
         self._refresh()
         if not self._started:
             _warn_of_unheld_zeros(self._model)
-        self._started = self._stepping = True
-        if type(optimizer) in _ELEMENTWISE:
+        self._started, self._stepping = True, self._stepping or id(optimizer)
+        if optimizers.is_elementwise(optimizer):
             return None
-        self._zero(lambda weight: weight.grad)
+        self._mask_gradients(optimizer)
         if len(args) > 1 and callable(args[1]):
-            return (args[0], self._with_masked_gradients(args[1]), *args[2:]), kwargs
+            return (args[0], self._with_masked_gradients(optimizer, args[1]), *args[2:]), kwargs
         if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._with_masked_gradients(kwargs["closure"])}
+            return args, kwargs | {"closure": self._with_masked_gradients(optimizer, kwargs["closure"])}
         return None
 
     def _after_step(self, optimizer: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         self._refresh()
-        self._zero(lambda weight: weight)
-        # The hooks run twice if a subclass calls its parent's step, and a fused optimizer is called to skip a step.
-        is_step, self._stepping = self._stepping and not getattr(optimizer, "found_inf", False), False
-        self.steps += is_step
-        if is_step and self._schedule is not None:
-            self.report = follow(self._schedule, self._model, self.steps) or self.report
-            self._refresh()
+        for weight, mask in self._held_by(optimizer):
+            # A write to a weight that the step left alone would spoil a graph that still needs it.
+            if weight.grad is not None or (weight.requires_grad and not optimizers.is_elementwise(optimizer)):
+                zero_outside(sharding.local(weight), mask)
+        if self._stepping != id(optimizer):  # the hooks run twice if a step calls its parent class's, or another's
+            return
+        self._stepping = None
+        if optimizers.has_stepped(optimizer):
+            self.steps += 1
+            if self._schedule is not None:
+                self.report = follow(self._schedule, self._model, self.steps) or self.report
+                self._refresh()
 
-    def _with_masked_gradients(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _mask_gradients(self, optimizer: optim.Optimizer) -> None:
+        for weight, mask in self._held_by(optimizer):
+            if weight.grad is not None and weight.grad.layout == torch.strided:
+                zero_outside(sharding.local(weight.grad), mask)
+
+    def _with_masked_gradients(self, optimizer: optim.Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         def evaluate() -> Any:
             loss = closure()
-            self._zero(lambda weight: weight.grad)
+            self._mask_gradients(optimizer)
             return loss
 
         return evaluate
+
+    def _held_by(self, optimizer: optim.Optimizer) -> list[tuple[Tensor, Tensor]]:
+        """The optimizer's masked weights, each with this process's part of its mask."""
+        return [(p, self._parts[id(p)]) for p in optimizers.parameters(optimizer) if id(p) in self._parts]
 
     def _refresh(self) -> None:
         """Take up any mask or weight that is new since the last look."""
@@ -156,13 +167,8 @@ class MaskKeeper:
         seen = [tensor for slot, mask in masks.items() for tensor in (slot.weight, mask)]
         if self._seen is None or list(map(id, seen)) != list(map(id, self._seen)):
             ranks.agree(self._wrapped)
-            self._seen, self._parts = seen, {s: sharding.local_part(mask, s.weight) for s, mask in masks.items()}
-
-    def _zero(self, pick: Callable[[Tensor], Tensor | None]) -> None:
-        for slot, mask in self._parts.items():
-            tensor = pick(slot.weight) if slot.weight.requires_grad else None
-            if tensor is not None and tensor.layout == torch.strided:
-                zero_outside(sharding.local(tensor), mask)
+            self._parts = {id(slot.weight): sharding.local_part(mask, slot.weight) for slot, mask in masks.items()}
+            self._seen = seen
 
 
 def _warn_of_unheld_zeros(model: nn.Module) -> None:
@@ -174,18 +180,9 @@ def _warn_of_unheld_zeros(model: nn.Module) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def _check_overlap(model: nn.Module, trained: list[Tensor], trainer: str) -> None:
+def _check_overlap(model: nn.Module, trained: Iterable[Tensor], trainer: str) -> None:
     if not set(map(id, trained)) & set(map(id, model.parameters())):
         raise ConfigError(f"{trainer} has none of the model's parameters; make it after loading or sharding the model")
-
-
-def _innermost(optimizer: Any) -> optim.Optimizer:
-    """The optimizer itself, out of wrappers such as Accelerate's."""
-    while isinstance(getattr(optimizer, "optimizer", None), optim.Optimizer) and "state" not in vars(optimizer):
-        optimizer = optimizer.optimizer
-    if not isinstance(optimizer, optim.Optimizer):
-        raise ConfigError(f"expected a torch optimizer or a transformers Trainer, not {type(optimizer).__name__}")
-    return optimizer
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

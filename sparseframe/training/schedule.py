@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import attrs
+import torch
 from torch import nn
 
 from sparseframe import layer_masks
@@ -15,6 +16,7 @@ from sparseframe.verbs.planning import Rule, plan_layers
 from sparseframe.verbs.pruners import BoundPruner
 from sparseframe.verbs.pruning import Scope, bind_pruners, carry_out
 from sparseframe.verbs.selection import read_globs
+from sparseframe.verbs.upkeep import not_adoptable
 
 
 @attrs.frozen
@@ -63,6 +65,14 @@ def check_schedule(schedule: Gradual, model: nn.Module) -> None:
     if not isinstance(schedule, Gradual):
         raise ConfigError(f"schedule: expected a sparseframe.Gradual, not {schedule!r:.80}")
     plan_layers(model, schedule.pattern, schedule.include, schedule.exclude)
+
+
+def prepare(schedule: Gradual, model: nn.Module) -> None:
+    """Give dense layers masks that keep all: code that pairs two copies' buffers fails if some appear later."""
+    for candidate, rule in plan_layers(model, schedule.pattern, schedule.include, schedule.exclude).items():
+        if isinstance(rule, Rule) and candidate.slot.mask is None and not_adoptable(candidate):
+            weight = candidate.slot.weight
+            candidate.slot.set_mask(torch.ones(weight.shape, dtype=torch.bool, device=weight.device))
 
 
 def follow(schedule: Gradual, model: nn.Module, step: int) -> PruneReport | None:

@@ -9,24 +9,29 @@ from torch import nn
 from sparseframe import layer_masks
 from sparseframe.checkpoint.encoding import from_bits, to_bits
 from sparseframe.errors import CheckpointError, located, suggest
+from sparseframe.training.schedule import Gradual
 
 
-def pack(model: nn.Module, steps: int) -> dict[str, Any]:
+def pack(model: nn.Module, steps: int, schedule: Gradual | None) -> dict[str, Any]:
     """Only dicts, lists, integers and tensors, which `torch.load` accepts with `weights_only`."""
-    masks = layer_masks.masks(model)
-    return {"steps": steps, "masks": {s.key: {"shape": list(m.shape), "bits": to_bits(m)} for s, m in masks.items()}}
+    masks = {slot.key: {"shape": list(m.shape), "bits": to_bits(m)} for slot, m in layer_masks.masks(model).items()}
+    return {"steps": steps, "end": 0 if schedule is None else int(schedule.end), "masks": masks}
 
 
-def unpack(model: nn.Module, state: Any) -> tuple[int, list[Callable[[], None]]]:
+def unpack(model: nn.Module, state: Any, schedule: Gradual | None) -> tuple[int, list[Callable[[], None]]]:
     """The count of steps, and the changes that give the model the masks. Raises `CheckpointError` at a misfit."""
     try:
-        steps = int(state["steps"])
+        steps, end = int(state["steps"]), state["end"]
         saved = {key: (list(entry["shape"]), entry["bits"].cpu()) for key, entry in state["masks"].items()}
     except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
         found = f"one with the keys {list(state)!r:.80}" if isinstance(state, Mapping) else type(state).__name__
         raise CheckpointError(f"expected a state that keep_masks wrote, not {found}") from error
+    if schedule is not None and steps >= schedule.end != end:
+        raise CheckpointError(
+            f"the saved run is at step {steps}, so a new schedule that ends at step {schedule.end} would never prune"
+        )
     slots = {slot.key: slot for tied in layer_masks.sharers(model).values() for slot in tied}
-    changes: list[Callable[[], None]] = []
+    changes: list[Callable[[], None]] = [functools.partial(slot.set_mask, None) for slot in layer_masks.masks(model)]
     for key, (shape, bits) in saved.items():
         with located(f"the saved mask of {key}"):
             if key not in slots:

@@ -51,7 +51,9 @@ class BoundChecker:
                 middle = (first + last) // 2
                 first, last = (first, middle) if self._check(stack[first:middle], pattern) else (middle, last)
         for index in range(first, len(stack)):
-            if message := self._check(stack[index : index + 1] if self._spec.stacks else stack[index], pattern):
+            if message := self._check(
+                stack[index : index + 1] if self._spec.stacks else stack[index].contiguous(), pattern
+            ):
                 return message if len(stack) == 1 else f"in {axes.index(index, shape)}, {message}"
         return message if self._spec.stacks else None
 
@@ -61,6 +63,8 @@ class BoundAlgorithm:
 
     def __init__(self, name: str | None, pattern: Pattern, options: Mapping[str, Any] | None) -> None:
         self._spec = find_spec(MaskAlgorithm, name, pattern)
+        if isinstance(pattern, NM) and pattern.m > (limit := self._spec.largest_m or pattern.m):
+            raise PatternError(f'the pattern {pattern} is above the limit of M = {limit} for "{self._spec.name}"')
         self._select = self._spec.bind(options, "algorithm_options")
         self.checker = BoundChecker(self._spec.checker, pattern)
 
@@ -74,7 +78,7 @@ class BoundAlgorithm:
         else:
             if absolute:
                 stack = (stack if stack.is_floating_point() else stack.double()).abs()  # abs(-128) overflows an int8
-            refuse_nan(stack)
+            refuse_nan(stack := stack.contiguous())
 
         author = f'the mask algorithm "{self._spec.name}"'
         masks = []

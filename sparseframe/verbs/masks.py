@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from sparseframe import sharding
 from sparseframe.axes import Axes
 from sparseframe.errors import TensorError
 from sparseframe.patterns import PatternLike, parse_pattern
@@ -49,7 +50,7 @@ def create_mask(
     if values.is_complex():
         raise TensorError("complex weights cannot be ranked; pass their absolute values")
     if values.numel() == 0:
-        return torch.ones_like(weight, dtype=torch.bool)
+        return values.bool().view(weight.shape)
     return bound.mask(values, pattern, axes, absolute=True).contiguous().view(weight.shape)
 
 
@@ -86,7 +87,7 @@ def calculate_density(tensor: Tensor) -> float:
         stored = _dense(tensor)
     if tensor.numel() == 0:
         raise TensorError("an empty tensor has no density")
-    return int(stored.count_nonzero()) / tensor.numel()
+    return int(stored.bool().count_nonzero()) / tensor.numel()
 
 
 def _dense(tensor: object) -> Tensor:
@@ -94,7 +95,7 @@ def _dense(tensor: object) -> Tensor:
         raise TensorError(f"expected a torch tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_meta:
         raise TensorError(f"expected a dense tensor with values, not a {tensor.layout} one on {tensor.device}")
-    return tensor.detach()
+    return sharding.whole(tensor)
 
 
 def _with_axes(tensor: object, axis: int | None) -> tuple[Tensor, Axes]:

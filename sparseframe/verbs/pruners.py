@@ -1,16 +1,17 @@
 """Calls a pruner on one weight, and checks what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sparseframe.axes import Axes
 from sparseframe.errors import PluginError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Pruner
-from sparseframe.patterns import Pattern
+from sparseframe.patterns import NM, Pattern
 from sparseframe.verbs.algorithms import BoundAlgorithm, check_shape, refuse_nan
 
 
@@ -35,19 +36,18 @@ class BoundPruner:
 
     def prune(self, weight: Tensor, axes: Axes, pattern: Pattern) -> tuple[Tensor | None, Tensor]:
         """The new values, or None if they are the old ones, and the mask. Both have the weight's shape."""
-        shape = _matrix_shape(weight, axes)
+        view = _MatrixView(weight.shape, axes, pattern)
 
         def select(scores: Tensor, pattern: Pattern) -> Tensor:
-            if scores.shape != shape:  # a part of the matrix
+            if scores.shape != view.shape:  # a part of the matrix
                 return self._algorithm.mask(scores, pattern, Axes(), absolute=False)
-            whole = axes.from_matrix(scores, weight.shape)
-            return axes.matrix(self._algorithm.mask(whole, pattern, axes, absolute=False))
+            return view.matrix(self._algorithm.mask(view.weight(scores), pattern, axes, absolute=False))
 
-        result = self._call(weight, axes, pattern, select)
-        if not isinstance(result, tuple) or len(result) != 2 or getattr(result[0], "shape", None) != shape:
-            raise PluginError(f"{self._author} must return a weight of shape {list(shape)} and its mask")
-        check_shape(result[1], shape, self._author)
-        values, mask = (axes.from_matrix(matrix, weight.shape) for matrix in result)
+        result = self._prune(view.matrix(weight, copy=True), None, pattern, select)
+        if not isinstance(result, tuple) or len(result) != 2 or getattr(result[0], "shape", None) != view.shape:
+            raise PluginError(f"{self._author} must return a weight of shape {list(view.shape)} and its mask")
+        check_shape(result[1], view.shape, self._author)
+        values, mask = map(view.weight, result)
         if message := self._algorithm.checker.violation(mask, pattern, axes):
             raise PluginError(f"{self._author} returned a mask that breaks the pattern: {message}")
         if torch.equal(values, weight):
@@ -62,19 +62,34 @@ class BoundPruner:
         def stop(scores: Tensor, pattern: Pattern) -> Tensor:
             raise _Scored(scores)
 
+        view = _MatrixView(weight.shape, axes, pattern)
         try:
-            self._call(weight, axes, pattern, stop)
+            self._prune(view.matrix(weight, copy=True), None, pattern, stop)
         except _Scored as scored:
-            if (scores := scored.args[0]).shape == _matrix_shape(weight, axes):
+            if (scores := scored.args[0]).shape == view.shape:
                 refuse_nan(scores)
-                return axes.from_matrix(scores, weight.shape)
+                return view.weight(scores)
         raise PluginError(f"{self._author} does not score a whole layer at once, which a global threshold needs")
 
-    def _call(self, weight: Tensor, axes: Axes, pattern: Pattern, select: Callable[[Tensor, Pattern], Tensor]) -> Any:
-        # The pruner gets a copy, so that even one that writes to its argument and then fails leaves the model alone.
-        copy = axes.ordered(weight).clone(memory_format=torch.contiguous_format)
-        return self._prune(copy.flatten(1), None, pattern, select)
 
+class _MatrixView:
+    """A weight as the pruner sees it. Zeros fill each kernel position up to whole groups, so that none crosses two."""
 
-def _matrix_shape(weight: Tensor, axes: Axes) -> torch.Size:
-    return torch.Size((weight.shape[axes.outputs], weight.numel() // weight.shape[axes.outputs]))
+    def __init__(self, shape: torch.Size, axes: Axes, pattern: Pattern) -> None:
+        self._full, self._axes, self._inputs = shape, axes, shape[axes.inputs]
+        positions = shape.numel() // (shape[axes.outputs] * self._inputs)
+        self._padding = -self._inputs % pattern.m if isinstance(pattern, NM) and positions > 1 else 0
+        self.shape = torch.Size((shape[axes.outputs], positions * (self._inputs + self._padding)))
+
+    def matrix(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
+        """Pruners get a copy, so that even one that writes to its argument and then fails leaves the model alone."""
+        ordered = self._axes.ordered(tensor)
+        if self._padding:
+            ordered = pad(ordered, (0, self._padding))
+        elif copy:
+            ordered = ordered.clone(memory_format=torch.contiguous_format)
+        return ordered.reshape(self.shape).contiguous()
+
+    def weight(self, matrix: Tensor) -> Tensor:
+        by_position = matrix.reshape(len(matrix), -1, self._inputs + self._padding)
+        return self._axes.from_matrix(by_position[..., : self._inputs], self._full)

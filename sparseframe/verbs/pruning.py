@@ -93,6 +93,7 @@ def carry_out(
             with located(candidate.name or "the model"):
                 changes.append(_change(candidate, pruners[rule.pattern], targets[candidate], sharers))
     progress("prune", len(chosen), len(chosen))
+    loosened = {slot for change in changes for slot in change.slots if _keeps_more(change.mask, slot.mask)}
     commit([change.apply for change in changes])
 
     zeros = {id(c.slot.weight): c.slot.weight.numel() - sharding.count_nonzero(c.slot.weight) for c in chosen}
@@ -100,7 +101,7 @@ def carry_out(
         pattern=" and ".join(map(str, dict.fromkeys(rule.pattern for rule in chosen.values()))),
         method=next(iter(pruners.values())).method,
         scope=scope,
-        layers=tuple(_layer_report(candidate, verdict, zeros, sharers) for candidate, verdict in plan.items()),
+        layers=tuple(_layer_report(c, verdict, zeros, sharers, c.slot in loosened) for c, verdict in plan.items()),
         sparsity=sum(zeros.values()) / sum(candidate.slot.weight.numel() for candidate in chosen),
         model_sparsity=model_sparsity(model),
         model_bytes=memory_bytes(model),
@@ -171,18 +172,26 @@ def _change(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, sharers
     )
 
 
+def _keeps_more(mask: Tensor, earlier: Tensor | None) -> bool:
+    return earlier is not None and int(mask.count_nonzero()) > int(earlier.count_nonzero())
+
+
 def _layer_report(
-    candidate: Candidate, verdict: Rule | str, zeros: dict[int, int], sharers: dict[int, list[Slot]]
+    candidate: Candidate, verdict: Rule | str, zeros: dict[int, int], sharers: dict[int, list[Slot]], loosened: bool
 ) -> LayerReport:
     weight = candidate.module._parameters.get(candidate.slot.name)
     if weight is None or id(weight) not in zeros:
         return LayerReport(name=candidate.name, action="skipped", note=str(verdict))
     others = [slot.label for slot in sharers[id(weight)] if slot != candidate.slot]
-    note = f"its weight and mask are shared with {', '.join(others)}" if others else None
+    notes = {
+        f"its weight and mask are shared with {', '.join(others)}": others,
+        "every one of its weights is zero": zeros[id(weight)] == weight.numel(),
+        "its mask replaces one that kept fewer, so training can fill some zeros": loosened,
+    }
     return LayerReport(
         name=candidate.name,
         action="pruned",
-        note="every one of its weights is zero" if zeros[id(weight)] == weight.numel() else note,
+        note="; ".join(note for note, applies in notes.items() if applies) or None,
         pattern=str(verdict.pattern) if isinstance(verdict, Rule) else None,
         sparsity=zeros[id(weight)] / weight.numel(),
     )

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 import attrs
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from sparseframe import huggingface, layer_types, sharding
 from sparseframe.axes import Axes
@@ -24,7 +25,7 @@ _HEAD = re.compile(r"(_orig_mod\.|module\.)*(classifier|head|lm_head)(\.|$)")
 
 @attrs.frozen(kw_only=True, eq=False)
 class Candidate:
-    """A weight that can be pruned, or, without an `orientation`, another module with a matrix.
+    """A weight that can be pruned, or, without an `orientation`, any other matrix.
 
     `left_out` is why the selection passes over it, if it does. `names` has one entry for each path to it.
     """
@@ -71,7 +72,9 @@ def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
     found: dict[Slot, Candidate] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         weights = layer_types.weights_of(module)
-        for name in weights or (["weight"] if isinstance(module, SparseLinear) or _has_matrix(module) else []):
+        matrices = [name for name, p in module.named_parameters(recurse=False) if not is_lazy(p) and p.dim() >= 2]
+        names = dict.fromkeys([*weights, *(name for name in matrices if "bias" not in name)])
+        for name in names if weights else ["weight"] if matrices or isinstance(module, SparseLinear) else []:
             slot = Slot(module, name, path)
             candidate = found.setdefault(slot, Candidate(slot=slot, orientation=weights.get(name), names=[]))
             candidate.names.append(slot.label)
@@ -120,6 +123,8 @@ def type_problem(candidate: Candidate) -> str | None:
         return "already compressed"
     if isinstance(candidate.module, nn.Embedding | nn.EmbeddingBag):
         return "an embedding"
+    if candidate.slot.name != "weight":
+        return f"it is not one of {type(candidate.module).__name__}'s known weights; register_layer_type adds one"
     return f"{type(candidate.module).__name__} is not a layer type that can be pruned; register_layer_type adds one"
 
 
@@ -135,13 +140,11 @@ def weight_problem(slot: Slot) -> str | None:
     ordinary = type(weight) is nn.Parameter or sharding.is_sharded(weight)
     if not ordinary or not weight.is_floating_point() or weight.is_sparse or weight.is_sparse_csr:
         return "its weight is not an ordinary dense float tensor"
+    if weight.element_size() < 2:
+        return f"its weight is {weight.dtype}, which torch cannot mask"
     if weight.dim() < 2:
         raise TensorError(f"{slot.key} has the shape {list(weight.shape)}, and only matrices can be pruned")
     return "its weight is empty" if weight.numel() == 0 else None
-
-
-def _has_matrix(module: nn.Module) -> bool:
-    return any(parameter.dim() >= 2 for parameter in module.parameters(recurse=False))
 
 
 def _advice(glob: str, names: list[str]) -> str:
