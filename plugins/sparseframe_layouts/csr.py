@@ -27,7 +27,7 @@ WINDOW = 128
 PANEL = 192  # times a tile of 32 rows is 24 KiB, which stays in the L1 cache
 PADDING = 255  # the kernel keeps this input at zero
 
-_CYCLES = {1: 0.92, 2: 1.1, 4: 1.4, 8: 1.5, 16: 2.1, 32: 3.3, 64: 6.0}
+_CYCLES = {1: 0.92, 2: 1.1, 4: 1.4, 8: 1.5, 16: 2.1, 32: 3.3}
 _INDICES = {"cells": torch.int64, "starts": torch.int64, "targets": torch.uint8, "columns": torch.uint8}
 
 

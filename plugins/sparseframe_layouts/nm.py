@@ -19,14 +19,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import sparseframe as sf
-from sparseframe_layouts.schedule import Product, Work
+from sparseframe_layouts.schedule import OUTPUT_TILE_FLOATS, Product, Work
 
 BLOCK = 16
 GROUP_SIZES = (4, 8, 16)
 TALLEST_PICKING_TILE = 12
 
-_TILE_CYCLES = {16: 2.2, 24: 2.7, 32: 3.2, 48: 4.2, 64: 5.2, 96: 7.7, 128: 10.0}
+_TILE_CYCLES = {16: 2.2, 24: 2.7, 32: 3.2, 48: 4.2, 64: 5.2}
 _PICKING_CYCLES = {4: (0.14, 0.16), 8: (0.08, 0.27), 16: (0.05, 0.62)}  # by M: once, and for each row
+# With AVX-512 one permute picks from any group, and only the tallest tiles beat that.
+_WIDE_TILE_CYCLES, _WIDE_PICKING_CYCLES = {64: 6.0, 128: 10.0}, (0.07, 0.085)
 _BAND_SIZE = 2**17  # weights
 _INDICES = {"positions": torch.int32, "pattern": torch.int32}
 
@@ -108,6 +110,7 @@ class NmLayout(sf.Layout):
             scratch_floats=functools.partial(scratch_floats, packed.shape[1]),
             thread_count=thread_count,
             indices=(packed.indices["positions"],),
+            output_tile_floats=OUTPUT_TILE_FLOATS * (2 if LANES == 16 else 1),  # AVX-512 comes with a larger L2 cache
         ).forward
 
 
@@ -171,7 +174,8 @@ def _fill_short_groups(positions: Tensor, m: int) -> None:
 
 
 def _work(packed: sf.PackedWeight, lanes: int) -> Work:
-    once, per_row = _PICKING_CYCLES[_geometry(packed).m]
+    once, per_row = _WIDE_PICKING_CYCLES if lanes == 16 else _PICKING_CYCLES[_geometry(packed).m]
+    tiles = _WIDE_TILE_CYCLES if lanes == 16 else _TILE_CYCLES
     cycles = {height: once + per_row * height for height in range(1, TALLEST_PICKING_TILE + 1)}
-    cycles |= {height: cost for height, cost in _TILE_CYCLES.items() if height % lanes == 0 and height <= 8 * lanes}
+    cycles |= {height: cost for height, cost in tiles.items() if height % lanes == 0 and height <= 8 * lanes}
     return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=len(packed.values), cycles=cycles)

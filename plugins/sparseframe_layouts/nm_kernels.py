@@ -23,7 +23,8 @@ from sparseframe.kernels import (
 from sparseframe_layouts.nm import BLOCK, TALLEST_PICKING_TILE, Geometry
 from sparseframe_layouts.tiles import clear, from_tile, locate, to_tile
 
-_INPUT_TILE_FLOATS = 6 * 1024 if LANES < 16 else 8 * 1024  # stays in the L1 cache
+_INPUT_TILE_FLOATS = 6 * 1024 if LANES < 16 else 4 * 1024  # stays in an L1 cache of 32 KiB
+_LINE = 16  # floats
 _LONGEST_WORD = 64  # inputs
 _READ_AHEAD = 128  # values
 
@@ -32,7 +33,7 @@ def scratch_floats(inputs: int, height: int, span: int) -> int:
     """Room for a tile of inputs and one of outputs."""
     if height <= TALLEST_PICKING_TILE:
         return (BLOCK + inputs + _LONGEST_WORD) * height
-    return _INPUT_TILE_FLOATS + span * height
+    return max(_INPUT_TILE_FLOATS, _LONGEST_WORD * height) + span * height
 
 
 @functools.cache
@@ -102,7 +103,8 @@ def _tiled(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
     """Each lane is a row, and each stored value is multiplied into all of them."""
     together = 1 << (12 * LANES // height).bit_length() - 1  # 8 to 12 accumulators hide the multiply-add's latency
     width, reach = together * height, groups * m
-    panel = _INPUT_TILE_FLOATS // (reach * height)  # in words
+    panel = max(1, _INPUT_TILE_FLOATS // (reach * height))  # in words
+    tile_floats = max(_INPUT_TILE_FLOATS, reach * height)
 
     def nm_tiled_product(
         task: int,
@@ -119,22 +121,27 @@ def _tiled(n: int, m: int, bits: int, groups: int, height: int) -> Kernel:
     ) -> None:
         top, live, first, count = locate(task, rows, height, outputs, span)
         words = (inputs + reach - 1) // reach
-        x_tile, y_tile = scratch, advance(scratch, _INPUT_TILE_FLOATS)
+        x_tile, y_tile = scratch, advance(scratch, tile_floats)
         for o in range(count):
             store(y_tile, o * height, spread(load(bias, first + o, 1), height))
 
         for start in range(0, words, panel):
             length = min(panel * reach, inputs - start * reach)
             if live < height or length % reach:
-                clear(x_tile, _INPUT_TILE_FLOATS)  # padding multiplies these, and idle lanes must not hold denormals
+                clear(x_tile, tile_floats)  # padding multiplies these, and idle lanes must not hold denormals
             to_tile(advance(x, top * inputs + start * reach), inputs, x_tile, height, live, length)
             for o in range(0, count, together):
                 block, lane = divmod(first + o, BLOCK)
                 sums = load(y_tile, o * height, width)
+                if LANES == 16:  # the panel is then so short that waiting for the next sums would count
+                    for line in range(0, width, _LINE):
+                        prefetch(y_tile, (o + together) * height + line)
                 for word in range(start, min(start + panel, words)):
                     at = (block * words + word) * BLOCK
                     where, weights = advance(positions, at + lane), advance(values, at * groups * n + lane)
                     prefetch(weights, (words * BLOCK + lane) * groups * n)  # this word of the next block
+                    if LANES == 16:
+                        prefetch(positions, at + words * BLOCK)
                     for group in range(groups):
                         table = advance(x_tile, ((word - start) * groups + group) * m * height)
                         for slot in range(group * n, group * n + n):

@@ -13,7 +13,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from sparseframe.kernels import Kernel
 
-_OUTPUT_TILE_FLOATS = 48 * 1024  # stays in a 256 KiB L2 cache
+OUTPUT_TILE_FLOATS = 48 * 1024  # stays in a 256 KiB L2 cache
 _CYCLES_PER_THREAD = 15_000  # less work than this does not pay for waking a thread
 _CYCLES_PER_PASS = 7_000  # Python's share of a launch
 _CYCLES_PER_INPUT, _CYCLES_PER_OUTPUT = 1, 2  # to move one into a tile, or out of it
@@ -67,6 +67,7 @@ class Product:
     scratch_floats: Callable[[int, int], int]
     thread_count: Callable[[], int]
     indices: Sequence[Tensor]
+    output_tile_floats: int = OUTPUT_TILE_FLOATS
     _plans: dict[tuple[int, int], list[tuple[Callable[..., None], int, int]]] = attrs.Factory(dict)
 
     def forward(self, x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
@@ -95,7 +96,7 @@ class Product:
     def _span(self, tiles: int, height: int, team: int) -> int:
         """Outputs per task: all that fit the cache, since each task transposes its rows, unless threads would idle."""
         units = -(-self.work.outputs // self.unit)
-        parts = -(-units * self.unit * height // _OUTPUT_TILE_FLOATS)
+        parts = -(-units * self.unit * height // self.output_tile_floats)
         while parts < units and (tiles * parts) % team and tiles * parts < 8 * team:
             parts += 1
         return -(-units // parts) * self.unit

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from sparseframe.kernels import registers
-from sparseframe.kernels.processor import LANES
+from sparseframe.kernels.processor import LANES, X86_LANES
 from sparseframe.kernels.registers import I32, I64, Vector, operation, regroup, shuffle
 
 
@@ -125,7 +125,13 @@ def transpose_strip(builder: Any, source: Any, source_stride: Any, target: Any, 
 
 
 def _rows(builder: Any, table: Any, numbers: list[Any], width: int) -> list[Any]:
-    return [part for n in numbers for part in registers.load(builder, table, builder.mul(n, I64(width)), width)]
+    if X86_LANES < 16 or width < 64:
+        return [part for n in numbers for part in registers.load(builder, table, builder.mul(n, I64(width)), width)]
+    # Intel's cores issue a multiply-add in two steps if its address has an index. Empty assembly hides the sum from
+    # LLVM, which then keeps each row's address in one register.
+    rows = [builder.gep(table, [builder.mul(number, I64(width))]) for number in numbers]
+    rows = [builder.asm(ir.FunctionType(row.type, [row.type]), "", "=r,0", [row], False) for row in rows]
+    return [part for row in rows for part in registers.load(builder, row, I64(0), width)]
 
 
 def _numbers(builder: Any, indices: Any, count: int) -> list[Any]:
