@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/python examples/classify.py out/distilbert
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,6 +23,7 @@ benchmarks: $(READY)
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/distilbert.py
+	$(BIN)/python benchmarks/backward.py
 	$(BIN)/python benchmarks/masks.py
 	$(BIN)/python benchmarks/training.py
 

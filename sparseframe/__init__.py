@@ -35,7 +35,8 @@ if TYPE_CHECKING:
     from sparseframe.layer_types import register_layer_type
     from sparseframe.pipeline.runner import Pipeline
     from sparseframe.pipeline.steps import Compress, Prune
-    from sparseframe.sparse.layout import Layout, PackedWeight
+    from sparseframe.sparse.functional import linear, to_dense
+    from sparseframe.sparse.layout import Gradients, Layout, PackedWeight, TorchLayout
     from sparseframe.sparse.linear import SparseLinear
     from sparseframe.training.keeper import keep_masks
     from sparseframe.training.schedule import Gradual
@@ -47,11 +48,13 @@ if TYPE_CHECKING:
 _LAZY = {
     "Compress": "pipeline.steps",
     "Gradual": "training.schedule",
+    "Gradients": "sparse.layout",
     "Layout": "sparse.layout",
     "PackedWeight": "sparse.layout",
     "Pipeline": "pipeline.runner",
     "Prune": "pipeline.steps",
     "SparseLinear": "sparse.linear",
+    "TorchLayout": "sparse.layout",
     "adopt_masks": "verbs.upkeep",
     "apply_masks": "verbs.upkeep",
     "calculate_density": "verbs.masks",
@@ -61,11 +64,13 @@ _LAZY = {
     "create_mask": "verbs.masks",
     "export": "checkpoint.exporting",
     "keep_masks": "training.keeper",
+    "linear": "sparse.functional",
     "load": "checkpoint.loading",
     "prune": "verbs.pruning",
     "register_layer_type": "layer_types",
     "remove_masks": "verbs.upkeep",
     "save": "checkpoint.saving",
+    "to_dense": "sparse.functional",
 }
 
 __all__ = [
@@ -76,6 +81,7 @@ __all__ = [
     "CheckpointError",
     "Compress",
     "ConfigError",
+    "Gradients",
     "Gradual",
     "Layout",
     "LayoutHandler",
@@ -92,6 +98,7 @@ __all__ = [
     "SparseLinear",
     "SparseframeError",
     "TensorError",
+    "TorchLayout",
     "Unstructured",
     "adopt_masks",
     "apply_masks",
@@ -104,11 +111,13 @@ __all__ = [
     "export",
     "hookimpl",
     "keep_masks",
+    "linear",
     "load",
     "prune",
     "register_layer_type",
     "remove_masks",
     "save",
+    "to_dense",
 ]
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name

@@ -35,6 +35,18 @@ class Mixed(nn.Module):
         return self.out(self.lstm(self.attention(x, x, x)[0])[0])
 
 
+class LargestTensor:
+    """The bytes of the largest allocation in the block, also within operators."""
+
+    def __enter__(self):
+        self._profile = torch.profiler.profile(profile_memory=True).__enter__()
+        return self
+
+    def __exit__(self, *error):
+        self._profile.__exit__(*error)
+        self.bytes = max(e.nbytes() for e in self._profile.profiler.kineto_results.events() if e.name() == "[memory]")
+
+
 def actions(report, action):
     return {layer.name: layer.note for layer in report.layers if layer.action == action}
 

@@ -22,6 +22,14 @@ for layout, pattern, row_counts in cases:
     layer = sf.SparseLinear.from_dense(dense, layout)
     for rows in row_counts:
         assert_linear(layer, dense, torch.randn(rows, 403))
+for layout, pattern in ("csr", 0.8), ("bsr", "50% 4x2"):
+    dense, x = pruned_linear(72, 90, pattern), torch.randn(150, 90, requires_grad=True)
+    layer = sf.SparseLinear.from_dense(dense, layout)
+    found = torch.autograd.grad(layer(x).square().sum(), (x, layer.values))
+    expected = torch.autograd.grad(dense(x).square().sum(), (x, dense.weight))
+    layer.values.data = found[1]
+    masked = expected[1] * dense.weight.bool()
+    torch.testing.assert_close((found[0], layer.weight + 0), (expected[0], masked), atol=1e-3, rtol=1e-4)
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
     in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])

@@ -5,6 +5,7 @@ import copy
 import datetime
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sparseframe as sf
 import tiny_models
+from sparseframe_layouts import strips
 
 RANK = int(sys.argv[1])
 
@@ -112,6 +114,18 @@ def what_cannot_work_on_shards_is_refused():
         sf.keep_masks(flat, optim.SGD(flat.parameters()))
 
 
+def compressed_layers_under_ddp():
+    for layout in "csr", "nm", "coo", "torch_csr", "csc", "bsr", "bsc":
+        sf.prune(alone := network(0), "2:4")
+        sf.compress(alone, layout=layout)
+        model = DistributedDataParallel(copy.deepcopy(alone))
+        with mock.patch.object(strips, "Strips", wraps=strips.Strips) as orders:
+            train(model, optim.SGD(model.parameters(), 0.1), 3)
+        assert orders.call_count == 4  # two for each layer, although DDP writes the indices before every step
+        train(alone, optim.SGD(alone.parameters(), 0.1), 3, slice(None))
+        torch.testing.assert_close(tensors(model), tensors(alone))
+
+
 def the_trainer_with_a_schedule():
     os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.manual_seed(0)
@@ -145,6 +159,7 @@ if __name__ == "__main__":
         a_schedule_equals_that_of_one_process(wrap)
         masks_on_one_rank_only_are_refused_on_both(wrap)
         print(name, flush=True)
+    compressed_layers_under_ddp()
     the_trainer_with_a_schedule()
     what_cannot_work_on_shards_is_refused()
     distributed.barrier()

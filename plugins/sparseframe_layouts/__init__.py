@@ -17,3 +17,12 @@ def sparseframe_layout_handlers() -> Iterator[sf.LayoutHandler]:
         summary="N values and their positions for every M inputs, with M of 4, 8 or 16.",
         target="sparseframe_layouts.nm:NmLayout",
     )
+    for name, torch_layout, target, summary in [
+        ("coo", "sparse_coo", "CooLayout", "torch's COO: the coordinates of each entry."),
+        ("torch_csr", "sparse_csr", "TorchCsrLayout", "torch's CSR: compressed rows."),
+        ("csc", "sparse_csc", "CscLayout", "torch's CSC: compressed columns."),
+        ("bsr", "sparse_bsr", "BsrLayout", "torch's BSR: compressed rows of blocks."),
+        ("bsc", "sparse_bsc", "BscLayout", "torch's BSC: compressed columns of blocks."),
+    ]:
+        module = "sparseframe_layouts.torch_layouts"
+        yield sf.LayoutHandler(name=name, summary=summary, target=f"{module}:{target}", torch_layout=torch_layout)

@@ -21,6 +21,7 @@ from torch.nn.functional import pad
 
 import sparseframe as sf
 from sparseframe_layouts.schedule import Product, Work
+from sparseframe_layouts.strips import Products
 
 SLICE = 8
 WINDOW = 128
@@ -35,28 +36,27 @@ class CsrLayout(sf.Layout):
     """Any pattern, at a little over five bytes for each non-zero."""
 
     def pack(self, weight: Tensor) -> sf.PackedWeight:
-        (rows, columns), device = weight.indices(), weight.device
-        windows, panels = _grid(weight.shape)
+        (rows, columns), (windows, panels) = weight.indices(), _grid(weight.shape)
         runs = (columns // PANEL).add_(rows, alpha=panels)  # a run is one row in one panel; entries come sorted by it
-        lengths = torch.bincount(runs, minlength=windows * WINDOW * panels)
-        by_cell = lengths.view(-1, panels).T.reshape(-1, WINDOW)
-        sorted_lengths, order = by_cell.sort(dim=1, descending=True, stable=True)
-        sizes = sorted_lengths[:, ::SLICE] * SLICE
-        used, starts = sizes > 0, _starts(sizes.flatten())
+        keys, lengths = runs.unique_consecutive(return_counts=True)
+        run_rows = keys // panels
+        cell = keys % panels * windows + run_rows // WINDOW
+        order, counts = (cell * PANEL - lengths).argsort(stable=True), cell.bincount(minlength=windows * panels)
+        cells = _starts((counts + SLICE - 1) // SLICE)
+        lanes = (cells * SLICE - _starts(counts))[cell]  # each run's slice, times SLICE, and its place in that
+        lanes[order] += torch.arange(len(order), device=order.device)
+        by_lane = lanes.new_zeros(2, int(cells[-1]) * SLICE).index_copy_(
+            1, lanes, torch.stack([lengths, run_rows % WINDOW])
+        )
+        starts = _starts(by_lane[0, ::SLICE] * SLICE)
 
-        first_slots = (starts[:-1, None] + torch.arange(SLICE, device=device)).view_as(order)
-        first_slots = torch.empty_like(order).scatter_(1, order, first_slots).view(panels, -1).T.flatten()
-        slots = (first_slots - _starts(lengths)[:-1] * SLICE)[runs]
+        first_slots = starts[lanes // SLICE] + lanes % SLICE
+        slots = (first_slots - _starts(lengths)[:-1] * SLICE).repeat_interleave(lengths)
         slots += torch.arange(0, len(runs) * SLICE, SLICE, out=runs)
         within = torch.remainder(columns, PANEL, out=runs).byte()
         values = weight.values().new_zeros(int(starts[-1])).scatter_(0, slots, weight.values())
         local = torch.full_like(values, PADDING, dtype=torch.uint8).scatter_(0, slots, within)
-        indices = {
-            "cells": _starts(used.sum(1)),
-            "starts": _starts(sizes[used]),
-            "targets": order.view(len(order), -1, SLICE)[used].flatten().byte(),
-            "columns": local,
-        }
+        indices = {"cells": cells, "starts": starts, "targets": by_lane[1].byte(), "columns": local}
         return sf.PackedWeight(shape=weight.shape, values=values, indices=indices)
 
     def unpack(self, packed: sf.PackedWeight) -> tuple[Tensor, Tensor]:
@@ -82,6 +82,9 @@ class CsrLayout(sf.Layout):
         for part, width in (local, PANEL), (last_panel, packed.shape[1] - (panels - 1) * PANEL):
             if ((part >= width) & (part != PADDING)).any():
                 raise sf.TensorError("an index in columns is out of range")
+
+    def prepare_backward(self, packed: sf.PackedWeight) -> sf.Gradients:
+        return Products(lambda: self.unpack(packed), packed.shape, (1, 1))
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
         return _work(packed, lanes=8).cost(rows)

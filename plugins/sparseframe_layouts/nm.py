@@ -20,6 +20,7 @@ from torch.nn.functional import pad
 
 import sparseframe as sf
 from sparseframe_layouts.schedule import OUTPUT_TILE_FLOATS, Product, Work
+from sparseframe_layouts.strips import Products
 
 BLOCK = 16
 GROUP_SIZES = (4, 8, 16)
@@ -94,6 +95,9 @@ class NmLayout(sf.Layout):
         needed = blocks * words * BLOCK * geometry.groups * geometry.n, blocks * words * BLOCK
         if (found := (len(packed.values), len(positions))) != needed:
             raise sf.TensorError(f"the counts of values and positions must be {needed}, not {found}")
+
+    def prepare_backward(self, packed: sf.PackedWeight) -> sf.Gradients:
+        return Products(lambda: self.unpack(packed), packed.shape, (1, 1))
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
         return _work(packed, lanes=8).cost(rows)

@@ -18,8 +18,8 @@ from sparseframe.checkpoint.state import dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
 from sparseframe.layer_masks import Slot
 from sparseframe.reports import Progress, no_progress
+from sparseframe.sparse.checked import find_layout
 from sparseframe.sparse.linear import SparseLinear, stand_in
-from sparseframe.sparse.operators import find_layout
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, progress: Progress | None = None) -> Any:

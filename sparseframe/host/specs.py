@@ -114,9 +114,13 @@ class Pruner(Spec):
 
 @attrs.frozen(kw_only=True)
 class LayoutHandler(Spec):
-    """`target()` returns a `sparseframe.Layout`, which packs a sparse weight and multiplies by it."""
+    """`target()` returns a `sparseframe.Layout`, which packs a sparse weight and multiplies by it.
+
+    With a `torch_layout`, such as "sparse_csr", that is a `TorchLayout`, and serves torch's tensors of that layout.
+    """
 
     kind: ClassVar[str] = "layout"
+    torch_layout: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
 
 
 @attrs.frozen(kw_only=True)

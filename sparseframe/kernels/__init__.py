@@ -6,6 +6,7 @@ from sparseframe.kernels.threads import Kernel, thread_count
 from sparseframe.kernels.vectors import (
     add,
     advance,
+    dots,
     fma,
     gather,
     gather_fields,
@@ -30,6 +31,7 @@ __all__ = [
     "Words",
     "add",
     "advance",
+    "dots",
     "fma",
     "gather",
     "gather_fields",

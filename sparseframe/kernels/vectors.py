@@ -60,6 +60,24 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return [registers.call(builder, name, a[0].type, *triple) for triple in zip(a, b, c, strict=True)]
 
 
+@operation(lambda a, b, count: Vector(a.dtype, count))
+def dots(builder: Any, a: Any, b: Any, count: int) -> Any:
+    """The dot products of `count` equal runs of lanes. A run is whole registers, and `count` a power of two up to 4."""
+    per_run, name, sums = len(a) // count, f"llvm.fmuladd.v{LANES}f32", []
+    for first in range(0, len(a), per_run):
+        total = builder.fmul(a[first], b[first])
+        for k in range(first + 1, first + per_run):
+            total = registers.call(builder, name, total.type, a[k], b[k], total)
+        sums.append(total)
+    # Each level halves the lanes that a run has left; while there are several registers, two share the result.
+    for half in (LANES >> level for level in range(1, LANES.bit_length())):
+        pairs = list(zip(sums[::2], sums[1::2], strict=True)) if len(sums) > 1 else [(sums[0], sums[0])]
+        lanes = range(sums[0].type.count * min(2, len(sums)))
+        low, high = ([k for k in lanes if k // half % 2 == side] for side in (0, 1))
+        sums = [builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
+    return sums
+
+
 @operation(lambda vector, bits: vector)
 def shift_right(builder: Any, vector: Any, bits: int) -> Any:
     """`vector >> bits`, for unsigned integers."""

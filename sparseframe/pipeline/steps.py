@@ -13,7 +13,7 @@ from sparseframe.host.specs import MaskAlgorithm, Pruner
 from sparseframe.patterns import Patterns, each_pattern, parse_patterns
 from sparseframe.records import READ, build
 from sparseframe.reports import Progress, Report
-from sparseframe.sparse.operators import find_layout
+from sparseframe.sparse.checked import find_layout
 from sparseframe.verbs import compression, planning, pruning
 from sparseframe.verbs.algorithms import find_spec
 from sparseframe.verbs.selection import read_globs

@@ -10,8 +10,8 @@ from torch import Tensor
 from sparseframe.errors import PatternError, PluginError, PluginWarning, SparseframeError, describe
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
+from sparseframe.sparse.checked import find_layout
 from sparseframe.sparse.layout import Layout, PackedWeight
-from sparseframe.sparse.operators import find_layout
 
 ANY_ROWS = (1, 2, 3, 5, 9, 13, 17, 64, 512)
 """Stands for every row count: the few at which sparse does worst, and many."""

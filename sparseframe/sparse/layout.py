@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import torch
@@ -35,11 +35,24 @@ class PackedWeight:
         return [self.indices[name] for name in dtypes]
 
 
+class Gradients(abc.ABC):
+    """The backward products of one weight. All tensors are contiguous float32 on the CPU, of checked sizes."""
+
+    @abc.abstractmethod
+    def of_input(self, grad: Tensor, values: Tensor, result: Tensor) -> None:
+        """Write `grad @ weight` into `result`."""
+
+    @abc.abstractmethod
+    def of_values(self, grad: Tensor, x: Tensor, result: Tensor) -> None:
+        """Write the entries of `grad.T @ x` at the stored places into `result`, and zero for padding."""
+
+
 class Layout(abc.ABC):
     """A way to hold a sparse weight in memory.
 
     `pack`, `unpack` and `check` are enough for the host to run, differentiate and save a layer with plain torch.
-    `prepare_forward` and `cost` make it fast. Checkpoints never hold a packed weight, so a layout may change freely.
+    `prepare_forward`, `prepare_backward` and `cost` make it fast. Checkpoints never hold a packed weight, so a layout
+    may change freely.
     """
 
     @abc.abstractmethod
@@ -62,6 +75,41 @@ class Layout(abc.ABC):
         """
         return None
 
+    def prepare_backward(self, packed: PackedWeight) -> Gradients | None:
+        """Return the kernels for the gradients, or None for plain torch. It is called like `prepare_forward`."""
+        return None
+
     def cost(self, packed: PackedWeight, rows: int) -> float:
         """Estimated cycles of one AVX2 core for `forward` on `rows` rows. `compress` compares these with dense."""
         return math.inf
+
+
+class TorchLayout(Layout):
+    """One of torch's own sparse layouts. `linear` and `to_dense` find it by its handler's `torch_layout`.
+
+    A tensor may have batch axes and dense axes. Its values are taken as (count, dense axes...).
+    """
+
+    @abc.abstractmethod
+    def split(self, tensor: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """A tensor's indices and values, unchecked. For a matrix, they make its `PackedWeight`."""
+
+    @abc.abstractmethod
+    def join(self, indices: Mapping[str, Tensor], values: Tensor, shape: Sequence[int]) -> Tensor:
+        """The reverse of `split`, for indices that are checked and merged."""
+
+    @abc.abstractmethod
+    def places(self, indices: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
+        """Each value's index in the flattened `shape`, which has no dense axes. Raises `TensorError` at bad indices."""
+
+    def merged(self, indices: Mapping[str, Tensor], places: Tensor) -> tuple[dict[str, Tensor], Tensor] | None:
+        """If `places` repeat or must be sorted: indices that have each once, and where in them each value goes."""
+        return None
+
+    def unpack(self, packed: PackedWeight) -> tuple[Tensor, Tensor]:
+        places = self.places(packed.indices, packed.shape)
+        return places // packed.shape[1], places % packed.shape[1]
+
+    def check(self, packed: PackedWeight) -> None:
+        if (count := len(self.places(packed.indices, packed.shape))) != len(packed.values):
+            raise TensorError(f"the indices place {count} values, not {len(packed.values)}")

@@ -15,16 +15,19 @@ from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse import choice, operators
+from sparseframe.sparse.checked import Checked, check_packed, checked, find_layout, fingerprint, scatter
+from sparseframe.sparse.functional import matrix_values
 from sparseframe.sparse.layout import PackedWeight
+from sparseframe.sparse.structure import handler
 from sparseframe.sparse.weight_view import READ_ONLY, WeightView
 
 
 class SparseLinear(nn.Module):
-    """A linear layer that stores only its non-zero weights. Build one with `from_dense`.
+    """A linear layer that stores only its non-zero weights. Build one with `from_dense` or `from_sparse`.
 
     `values` is an ordinary dense Parameter, in the layout's own order and with its padding; the indices are buffers.
-    float32 on the CPU runs on the layout's kernel. Other dtypes and devices, and the backward pass, build the dense
-    weight for the length of the call: they are correct, not fast.
+    So it trains with any optimizer, and keeps its pattern. On the CPU, both passes run on the layout's kernels, in
+    float32. float64 and other devices go through plain torch: they are correct, not fast.
 
     >>> dense = nn.Linear(64, 32)
     >>> _ = dense.weight.data.mul_(torch.rand(32, 64) < 0.1)
@@ -34,7 +37,7 @@ class SparseLinear(nn.Module):
     """
 
     bias: nn.Parameter | None
-    _checked: operators.Checked | None = None
+    _checked: Checked | None = None
 
     def __init__(self, packed: PackedWeight, bias: Tensor | None, layout: str, *, transposed: bool = False) -> None:
         """`transposed` says that the dense layer was GPT-2's Conv1D, whose weight is (inputs, outputs)."""
@@ -43,7 +46,7 @@ class SparseLinear(nn.Module):
         self._names = " ".join(packed.indices)
         self.out_features, self.in_features = packed.shape
         self.transposed = transposed
-        operators.check_packed(operators.find_layout(self._layout), packed)
+        check_packed(find_layout(self._layout), packed)
         with torch.inference_mode(False):
             self.values = nn.Parameter(_ordinary(packed.values))
             self.register_parameter(
@@ -67,6 +70,38 @@ class SparseLinear(nn.Module):
         if layer.bias is not None:
             layer.bias = nn.Parameter(layer.bias.detach().clone(), layer.bias.requires_grad)
         return layer
+
+    @classmethod
+    def from_sparse(cls, weight: Tensor, bias: Tensor | None = None, layout: str | None = None) -> "SparseLinear":
+        """A layer with a copy of a torch sparse matrix's entries, stored zeros included, by default in its layout."""
+        if not isinstance(weight, Tensor):
+            raise TensorError(f"the weight must be a torch tensor, not {type(weight).__name__}")
+        structure, values = matrix_values(weight.detach())
+        if bias is not None and (not isinstance(bias, Tensor) or bias.shape != weight.shape[:1]):
+            raise TensorError(f"the bias must be a tensor with the weight's {weight.shape[0]} outputs")
+        indices = {name: index.clone() for name, index in structure.indices.items()}
+        packed = PackedWeight(shape=weight.shape, values=values.clone(), indices=indices)
+        layer = cls(packed, None if bias is None else bias.detach().clone(), structure.name)
+        if layout is None:
+            return layer
+        return cls(find_layout(layout).pack(layer.to_sparse(torch.sparse_coo)), layer.bias, layout)
+
+    def to_sparse(self, layout: torch.layout | None = None) -> Tensor:
+        """A detached copy of the (outputs, inputs) weight, stored zeros included, in one of torch's sparse layouts.
+
+        The default is the layer's own if torch has it, and else CSR. Blocks are the largest that the entries fill.
+        """
+        spec, shape = default_registry().get(LayoutHandler, self._layout), (self.out_features, self.in_features)
+        name, target = handler(layout or getattr(torch, spec.torch_layout or "sparse_csr"))
+        if name == self._layout and spec.torch_layout != "sparse_coo":  # as it is, with its own blocks
+            packed = checked(self.values, *self._structure()).packed(self.values.detach())
+        else:
+            found = entries(self)
+            places = torch.stack([found.places // shape[1], found.places % shape[1]])
+            packed = target.pack(
+                torch.sparse_coo_tensor(places, found.values, shape, is_coalesced=True, check_invariants=False)
+            )
+        return target.join({key: index.clone() for key, index in packed.indices.items()}, packed.values.clone(), shape)
 
     def to_dense(self) -> nn.Module:
         """A dense copy, of the kind that this layer was made from: nn.Linear or GPT-2's Conv1D."""
@@ -102,23 +137,19 @@ class SparseLinear(nn.Module):
             input.requires_grad or values.requires_grad or (bias is not None and bias.requires_grad)
         ):
             return self._forward_in_graph(input)
-        checked = self._checked
-        if checked is None or checked.fingerprint != operators.fingerprint(self._buffers.values()):
+        known = self._checked
+        if known is None or known.fingerprint != fingerprint(self._buffers.values()):
             if values.is_meta:
                 return self._forward_in_graph(input)
-            checked = self._checked = operators.checked(values, *self._structure())
-        return checked.linear(input, values, bias)
+            known = self._checked = checked(values, *self._structure())
+        return known.linear(input, values, bias, inference=True)
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested:  # as nn.TransformerEncoder makes of padded input
             return self._forward_nested(x)
         if not is_compiling() and (_are_functorch_transforms_active() or forward_ad._current_level >= 0):
             return nn.functional.linear(x, self._matrix(), self.bias)
-        device = self.values.device.type
-        if device != "meta" and torch.is_autocast_enabled(device) and self.values.dtype != torch.float64:
-            with torch.autocast(device, enabled=False):
-                return self._forward_in_graph(x.to(self.values.dtype)).to(torch.get_autocast_dtype(device))
-        return torch.ops.sparseframe.linear(x, self.bias, self.values, *self._structure())  # type: ignore[no-any-return]
+        return operators.linear(x, self.bias, self.values, *self._structure())
 
     def _forward_nested(self, x: Any) -> Tensor:
         if x.layout is torch.jagged:
@@ -131,10 +162,10 @@ class SparseLinear(nn.Module):
         return indices, self._names, self._layout, self.out_features, self.in_features
 
     def _places(self) -> Tensor:
-        return torch.ops.sparseframe.places(self.values.detach(), *self._structure())  # type: ignore[no-any-return]
+        return operators.places(self.values, *self._structure())
 
     def _matrix(self) -> Tensor:
-        return operators.scatter(self.values, self._places(), self.out_features, self.in_features)
+        return scatter(self.values, self._places(), self.out_features, self.in_features)
 
     def _dense_weight(self) -> Tensor:
         return self._matrix().T if self.transposed else self._matrix()
@@ -148,7 +179,7 @@ class SparseLinear(nn.Module):
                 shape=(self.out_features, self.in_features), values=incoming.pop("values"), indices=incoming
             )
             with located(keys["values"]):
-                operators.check_packed(operators.find_layout(self._layout), packed)
+                check_packed(find_layout(self._layout), packed)
                 if self.bias is not None and state_dict.get(f"{prefix}bias", self.bias).shape != self.bias.shape:
                     raise TensorError(f"its bias does not have the layer's {self.out_features} outputs")
             for name, index in incoming.items():

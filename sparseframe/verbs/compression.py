@@ -10,8 +10,8 @@ from sparseframe import layer_masks, layers, sharding
 from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.reports import CompressReport, LayerReport, Progress, memory_bytes, no_progress
 from sparseframe.sparse import choice
+from sparseframe.sparse.checked import find_layout
 from sparseframe.sparse.linear import SparseLinear, stand_in
-from sparseframe.sparse.operators import find_layout
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.selection import LEAST_SPARSITY, Candidate, Globs, select, weight_problem
 

@@ -1,0 +1,53 @@
+"""`linear` and `to_dense`, for tensors in torch's sparse layouts."""
+
+import torch
+from torch import Tensor
+
+from sparseframe.errors import TensorError, located
+from sparseframe.sparse import operators
+from sparseframe.sparse.bridge import densified, values_of
+from sparseframe.sparse.structure import Structure
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias` for a COO, CSR, CSC, BSR or BSC matrix, and input of any rank and strides.
+
+    The weight's gradient has the weight's layout and pattern, stored zeros included; that of an uncoalesced COO weight
+    is coalesced. No dense weight is ever made. Damaged indices and mismatched shapes or dtypes raise `TensorError`.
+
+    >>> weight = torch.tensor([[0.0, 2.0], [3.0, 0.0]]).to_sparse().requires_grad_()
+    >>> linear(torch.tensor([[10.0, 20.0]]), weight).sum().backward()
+    >>> weight.grad.to_dense()
+    tensor([[ 0., 20.],
+            [10.,  0.]])
+    """
+    for name, tensor in ("input", input), ("weight", weight), ("bias", input if bias is None else bias):
+        if not isinstance(tensor, Tensor):
+            raise TensorError(f"the {name} must be a torch tensor, not {type(tensor).__name__}")
+    structure, values = matrix_values(weight)
+    indices = structure.indices
+    return operators.linear(input, bias, values, [*indices.values()], " ".join(indices), structure.name, *weight.shape)
+
+
+def to_dense(tensor: Tensor) -> Tensor:
+    """The dense form of a sparse tensor, also batched or hybrid. Its gradient has the tensor's layout and pattern.
+
+    >>> sparse = torch.eye(2).to_sparse().requires_grad_()
+    >>> (to_dense(sparse) * 3).sum().backward()
+    >>> sparse.grad.values()
+    tensor([3., 3.])
+    """
+    if not isinstance(tensor, Tensor):
+        raise TensorError(f"expected a torch tensor, not {type(tensor).__name__}")
+    return tensor if tensor.layout == torch.strided else densified(tensor)
+
+
+def matrix_values(weight: Tensor) -> tuple[Structure, Tensor]:
+    """The structure and 1-D values of a sparse matrix."""
+    if weight.layout == torch.strided:
+        raise TensorError("the weight is dense; convert it first, as with weight.to_sparse_csr()")
+    if weight.dim() != 2 or weight.dense_dim() or not weight.is_floating_point():
+        found = f"{weight.dtype} {list(weight.shape)}" + (" with dense axes" if weight.dense_dim() else "")
+        raise TensorError(f"the weight must be a float matrix that is sparse along both axes, not {found}")
+    with located("the weight"):
+        return values_of(weight)
