@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -284,6 +285,7 @@ def test_damaged_indices_are_refused(kind):
         (lambda w: (torch.ones(12).double(), w), "the input is torch.float64"),
         (lambda w: (torch.ones(12), w, torch.ones(7)), "its bias has the shape"),
         (lambda w: (torch.ones(12), w, torch.ones(8).half()), "the bias is torch.float16"),
+        (lambda w: (torch.ones(12), w, torch.ones(8, device="meta")), "on one device"),
         (lambda w: (torch.ones(12), w.to_dense()), "is dense"),
         (lambda w: ([1.0], w), "must be a torch tensor"),
         (lambda w: (torch.ones(12), make("csr", batch=(2,))[0]), "float matrix"),
@@ -293,3 +295,41 @@ def test_damaged_indices_are_refused(kind):
 def test_mismatches_are_refused(arguments, message):
     with pytest.raises(sf.TensorError, match=message):
         sf.linear(*arguments(make("csr")[0].detach()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_the_output_can_be_changed_in_place(dtype):
+    (weight, twin, mask), x = make("csr", dtype=dtype), torch.randn(2, 3, 12).to(dtype)
+    (sf.linear(x, weight).relu_().sum() + dense_linear(x, twin).relu_().sum()).backward()
+    assert_masked(weight.grad, weight, twin.grad, mask)
+
+
+@every_kind
+def test_python_threads_lose_no_gradient(kind):
+    weight, _, mask = make(kind)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: sf.linear(torch.ones(12), weight).sum().backward(), range(200)))
+    assert_masked(weight.grad, weight, torch.tensor(200.0), mask)
+    assert torch.equal(weight.grad.values(), torch.full_like(weight.grad.values(), 200))
+
+
+@pytest.mark.parametrize("kind", ["coo", "csr", "csc", "bsr", "bsc"])
+@pytest.mark.parametrize("change", [torch.t, torch.Tensor.double, torch.clone])
+def test_gradients_reach_the_leaf_that_a_weight_was_made_from(kind, change):
+    weight, twin, mask = make(kind, (12, 12))
+    x = torch.randn(3, 12).to(change(twin).dtype)
+    (sf.linear(x, change(weight)).sum() + dense_linear(x, change(twin)).sum()).backward()
+    torch.testing.assert_close(weight.grad.to_dense(), twin.grad * mask)
+
+
+def test_a_dense_gradient_from_torchs_own_product_is_kept():
+    (weight, _, mask), x = make("csr"), torch.ones(1, 12)
+    for function in dense_linear, sf.linear:
+        function(x, weight).sum().backward()
+    assert torch.equal(weight.grad, 1.0 + mask)
+
+
+def test_transforms_are_refused():
+    weight = make("csr")[0]
+    with pytest.raises(sf.TensorError, match="use SparseLinear"):
+        torch.vmap(lambda x: sf.linear(x, weight))(torch.ones(2, 12))

@@ -166,6 +166,39 @@ def test_a_compressed_transformer_is_fine_tuned_as_it_is_and_saved(tmp_path):
     assert torch.equal(sf.load(tmp_path)(tokens).logits, model(tokens).logits)
 
 
+def test_training_goes_on_after_loading_another_count_in_inference_mode():
+    layer, x = sf.SparseLinear.from_dense(pruned_linear(8, 8, 0.5), "csc"), torch.ones(8)
+    (still_alive := layer(x).sum()).backward()
+    with torch.inference_mode():
+        other = sf.SparseLinear.from_sparse(torch.eye(8).to_sparse_csc(), torch.ones(8))
+        layer.load_state_dict(other.state_dict())
+    for each in layer, other:
+        each(x).sum().backward()
+        assert each.values.grad.tolist() == [1] * 8 and still_alive.requires_grad
+
+
+def test_a_layer_on_the_meta_device_does_not_pretend_to_compute():
+    layer = both("csr")[0][0].to("meta")
+    assert layer(torch.ones(3, 24, device="meta")).shape == (3, 40)
+    for x in torch.ones(3, 24), torch.ones(3, 23, device="meta"):
+        with pytest.raises(sf.TensorError):
+            layer(x)
+
+
+def test_autocast_does_not_squeeze_the_input_into_a_float16_weights_range():
+    with torch.autocast("cpu"):
+        assert both("nm")[0][0].half()(torch.full((24,), 1e5)).isfinite().all()
+
+
+def test_conversions_keep_the_blocks_and_say_which_kind_of_layout_they_take():
+    tensor = torch.ones(8, 8).to_sparse_bsr((2, 2))
+    layer = sf.SparseLinear.from_sparse(tensor, layout="bsr")
+    assert layer.to_sparse().values().shape == (16, 2, 2)
+    for call in lambda: layer.to_sparse("csr"), lambda: sf.SparseLinear.from_sparse(tensor, layout=torch.sparse_bsr):
+        with pytest.raises(sf.ConfigError, match="such as"):
+            call()
+
+
 @needs_gpu
 @every_layout
 def test_training_on_a_gpu(layout):

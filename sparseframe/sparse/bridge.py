@@ -5,6 +5,7 @@ while their gradients are still dense values, and a hook does the storing.
 """
 
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparseframe.sparse.structure import Structure, read
 
+_NEARBY_NODES = 16  # of the graph before a tensor, in which the leaves that it was made from are looked for
+_storing = threading.RLock()
 _junctions = WeakIdKeyDictionary()
 
 
@@ -38,7 +41,7 @@ def _junction(tensor: Tensor, structure: Structure, values: Tensor) -> Any:
     if junction is None:
         junction = _Junction.apply(tensor, structure, values.shape)
         _junctions[tensor] = (structure, tensor._version, values.dtype), weakref.ref(junction)
-        _store_gradients(tensor, junction.grad_fn.next_functions[0][0])
+        _store_gradients(junction.grad_fn)
     return junction
 
 
@@ -122,10 +125,16 @@ def _join(values: Tensor, structure: Structure) -> Tensor:
     return _Join.apply(values, structure) if values.requires_grad else structure.tensor(values)
 
 
-def _store_gradients(tensor: Tensor, accumulator: Any) -> None:
-    if tensor.is_leaf and tensor.layout != torch.sparse_coo and "sparseframe" not in accumulator.metadata:
-        accumulator.metadata["sparseframe"] = True
-        accumulator.register_prehook(functools.partial(_accumulate, weakref.ref(tensor)))
+def _store_gradients(junction: Any) -> None:
+    """Hook the sparse leaf that the tensor is, or that it was cast, transposed or scaled from."""
+    nodes = [junction]
+    for node in nodes:
+        nodes += [earlier for earlier, _ in node.next_functions if earlier and len(nodes) < _NEARBY_NODES]
+        leaf = getattr(node, "variable", None)
+        with _storing:
+            if leaf is not None and leaf.layout != torch.strided and "sparseframe" not in node.metadata:
+                node.metadata["sparseframe"] = True
+                node.register_prehook(functools.partial(_accumulate, weakref.ref(leaf)))
 
 
 def _accumulate(reference: "weakref.ref[Tensor]", grads: tuple[Tensor | None]) -> tuple[None] | None:
@@ -133,8 +142,14 @@ def _accumulate(reference: "weakref.ref[Tensor]", grads: tuple[Tensor | None]) -
     leaf, (grad,) = reference(), grads
     if leaf is None or grad is None or grad.layout != leaf.layout:
         return None
-    if leaf.grad is not None:
-        structure, values = values_of(grad)
-        grad = _join(values + values_at(leaf.grad, structure), structure)
-    leaf.grad = grad
+    structure, values = values_of(grad)
+    with _storing:
+        if leaf.grad is None:
+            leaf.grad = _join(values, structure)
+        elif leaf.grad.layout == torch.strided:  # as torch's own products leave it
+            leaf.grad = leaf.grad + densified(grad)
+        elif leaf.is_sparse and read(leaf.grad)[0] is not structure:
+            leaf.grad = leaf.grad + grad
+        else:
+            leaf.grad = _join(values + values_at(leaf.grad, structure), structure)
     return (None,)

@@ -23,11 +23,14 @@ from sparseframe.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.sparse.plain import PlainProducts
 
 _address, _writes = Tensor.data_ptr, attrgetter("_version")
+_shaped = torch.ops.aten._unsafe_view  # autograd forbids writes to a view that an operator returns
 _HALVES = torch.float16, torch.bfloat16
 
 
 def find_layout(name: str) -> Layout:
     """The layout called `name` or "plugin:name"."""
+    if not isinstance(name, str):
+        raise ConfigError(f'expected the name of a layout, such as "csr" or "bsr", not {name!r:.80}')
     target = default_registry().get(LayoutHandler, name).bind()
     try:
         layout = target()
@@ -110,7 +113,7 @@ class Checked:
         )
         shape[-1] = self.outputs
         if not native or (forward := self._forward) is None:
-            return self._other_linear(x, values, bias, inference).view(shape)
+            return _shaped(self._other_linear(x, values, bias, inference), shape)
         y = x.new_empty(*shape)
         if 0 not in shape:
             forward(x.contiguous(), values.contiguous(), self._no_bias if bias is None else bias.contiguous(), y)
@@ -123,7 +126,7 @@ class Checked:
             return self.input_gradient(grad.float(), values.float()).to(grad.dtype)
         rows, shape = _rows(grad, self.outputs), (*grad.shape[:-1], self.inputs)
         if (kernels := self._backward_for(rows)) is None:
-            return self._plain.multiply(rows, values, transposed=True).view(shape)
+            return _shaped(self._plain.multiply(rows, values, transposed=True), shape)
         kernels.of_input(rows, values.contiguous(), result := grad.new_empty(shape))
         return result
 

@@ -2,6 +2,8 @@
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
 
 from sparseframe.errors import TensorError, located
 from sparseframe.sparse import operators
@@ -24,6 +26,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     for name, tensor in ("input", input), ("weight", weight), ("bias", input if bias is None else bias):
         if not isinstance(tensor, Tensor):
             raise TensorError(f"the {name} must be a torch tensor, not {type(tensor).__name__}")
+    _refuse_transforms()
     structure, values = matrix_values(weight)
     indices = structure.indices
     return operators.linear(input, bias, values, [*indices.values()], " ".join(indices), structure.name, *weight.shape)
@@ -39,7 +42,10 @@ def to_dense(tensor: Tensor) -> Tensor:
     """
     if not isinstance(tensor, Tensor):
         raise TensorError(f"expected a torch tensor, not {type(tensor).__name__}")
-    return tensor if tensor.layout == torch.strided else densified(tensor)
+    if tensor.layout == torch.strided:
+        return tensor
+    _refuse_transforms()
+    return densified(tensor)
 
 
 def matrix_values(weight: Tensor) -> tuple[Structure, Tensor]:
@@ -51,3 +57,8 @@ def matrix_values(weight: Tensor) -> tuple[Structure, Tensor]:
         raise TensorError(f"the weight must be a float matrix that is sparse along both axes, not {found}")
     with located("the weight"):
         return values_of(weight)
+
+
+def _refuse_transforms() -> None:
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise TensorError("torch.func and forward-mode AD do not take sparse tensors; use SparseLinear.from_sparse")

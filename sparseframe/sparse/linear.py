@@ -50,7 +50,7 @@ class SparseLinear(nn.Module):
         with torch.inference_mode(False):
             self.values = nn.Parameter(_ordinary(packed.values))
             self.register_parameter(
-                "bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+                "bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(_ordinary(bias))
             )
             for name, index in packed.indices.items():
                 self.register_buffer(name, _ordinary(index))
@@ -77,12 +77,14 @@ class SparseLinear(nn.Module):
         if not isinstance(weight, Tensor):
             raise TensorError(f"the weight must be a torch tensor, not {type(weight).__name__}")
         structure, values = matrix_values(weight.detach())
-        if bias is not None and (not isinstance(bias, Tensor) or bias.shape != weight.shape[:1]):
-            raise TensorError(f"the bias must be a tensor with the weight's {weight.shape[0]} outputs")
+        if bias is not None and (
+            not isinstance(bias, Tensor) or (bias.shape, bias.dtype) != (weight.shape[:1], weight.dtype)
+        ):
+            raise TensorError(f"the bias must be a {weight.dtype} tensor with the weight's {weight.shape[0]} outputs")
         indices = {name: index.clone() for name, index in structure.indices.items()}
         packed = PackedWeight(shape=weight.shape, values=values.clone(), indices=indices)
         layer = cls(packed, None if bias is None else bias.detach().clone(), structure.name)
-        if layout is None:
+        if layout is None or type(find_layout(layout)) is type(structure.layout):
             return layer
         return cls(find_layout(layout).pack(layer.to_sparse(torch.sparse_coo)), layer.bias, layout)
 
@@ -92,6 +94,8 @@ class SparseLinear(nn.Module):
         The default is the layer's own if torch has it, and else CSR. Blocks are the largest that the entries fill.
         """
         spec, shape = default_registry().get(LayoutHandler, self._layout), (self.out_features, self.in_features)
+        if layout is not None and (not isinstance(layout, torch.layout) or layout == torch.strided):
+            raise ConfigError(f"expected a sparse layout of torch's, such as torch.sparse_csr, not {layout!r:.80}")
         name, target = handler(layout or getattr(torch, spec.torch_layout or "sparse_csr"))
         if name == self._layout and spec.torch_layout != "sparse_coo":  # as it is, with its own blocks
             packed = checked(self.values, *self._structure()).packed(self.values.detach())
@@ -182,10 +186,11 @@ class SparseLinear(nn.Module):
                 check_packed(find_layout(self._layout), packed)
                 if self.bias is not None and state_dict.get(f"{prefix}bias", self.bias).shape != self.bias.shape:
                     raise TensorError(f"its bias does not have the layer's {self.out_features} outputs")
-            for name, index in incoming.items():
-                setattr(self, name, index.to(self.values.device, copy=True))
-            if packed.values.shape != self.values.shape:
-                self.values.data, self.values.grad = self.values.new_empty(packed.values.shape), None
+            with torch.inference_mode(False):
+                for name, index in incoming.items():
+                    setattr(self, name, index.to(self.values.device, copy=True))
+                if packed.values.shape != self.values.shape:
+                    _resize(self.values, packed.values.shape)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -242,6 +247,14 @@ def _is_watched() -> bool:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def _resize(values: nn.Parameter, shape: torch.Size) -> None:
+    """In place, so that optimizers keep the parameter."""
+    room = values.detach().new_empty(shape)
+    # An earlier loss keeps alive a gradient accumulator of the old shape, which only a change of dtype discards.
+    values.grad, values.data = None, room.new_empty(0, dtype=torch.complex64)
+    values.data = room
 
 
 def _ordinary(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparseframe.errors import TensorError
 from sparseframe.sparse.checked import checked
 
 # torch.library.custom_op would import the whole compiler on the first call, which takes seconds.
@@ -20,13 +21,13 @@ _ops = torch.ops.sparseframe
 
 
 def linear(x: Tensor, bias: Tensor | None, values: Tensor, *structure: Any) -> Tensor:
-    """`x @ weight.T + bias`, with autograd. Under autocast it computes in the weight's dtype, and then rounds."""
+    """`x @ weight.T + bias`, with autograd. Under autocast it computes in float32, and then rounds."""
     device = values.device.type
     if device == "meta" or not torch.is_autocast_enabled(device) or values.dtype == torch.float64:
         return _ops.linear(x, bias, values, *structure)  # type: ignore[no-any-return]
     with torch.autocast(device, enabled=False):
-        x, bias = (t.to(values.dtype) if t is not None and t.is_floating_point() else t for t in (x, bias))  # type: ignore[assignment]
-        return _ops.linear(x, bias, values, *structure).to(torch.get_autocast_dtype(device))  # type: ignore[no-any-return]
+        operands = (t.float() if t is not None and t.is_floating_point() else t for t in (x, bias, values))
+        return _ops.linear(*operands, *structure).to(torch.get_autocast_dtype(device))  # type: ignore[no-any-return]
 
 
 def places(values: Tensor, *structure: Any) -> Tensor:
@@ -84,6 +85,16 @@ def _value_gradient_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
     )
 
 
+def _fake_linear(x: Tensor, bias: Tensor | None, values: Tensor, *structure: Any) -> Tensor:
+    """It also gets every call in which any one tensor is on the meta device."""
+    (indices, *_, outputs, inputs) = structure
+    if len(devices := {str(t.device) for t in (x, bias, values, *indices) if t is not None}) > 1:
+        raise TensorError(f"the input, weight and bias must be on one device, not on {' and '.join(sorted(devices))}")
+    if x.dim() == 0 or x.shape[-1] != inputs:
+        raise TensorError(f"the layer takes {inputs} input features, and the input has the shape {list(x.shape)}")
+    return x.new_empty(*x.shape[:-1], outputs)
+
+
 def _register(name: str, real: Any, fake: Any, backward: Any = None, remember: Any = _remember) -> None:
     torch.library.impl(f"sparseframe::{name}", "default", real)
     torch.library.register_fake(f"sparseframe::{name}", fake)
@@ -94,7 +105,7 @@ def _register(name: str, real: Any, fake: Any, backward: Any = None, remember: A
 _register(
     "linear",
     lambda x, bias, values, *structure: checked(values, *structure).linear(x, values, bias),
-    lambda x, bias, values, *structure: x.new_empty(*x.shape[:-1], structure[-2]),
+    _fake_linear,
     _linear_backward,
     _remember_without_bias,
 )
