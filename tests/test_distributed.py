@@ -11,7 +11,9 @@ from support import run, run_script
 def test_ddp_and_fsdp2_on_two_processes(tmp_path):
     script = Path(__file__).with_name("two_ranks.py")
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda rank: run(script, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo"), range(2)))
+        results = list(
+            pool.map(lambda rank: run(script, tmp_path / "store", RANK=str(rank), GLOO_SOCKET_IFNAME="lo"), range(2))
+        )
     for result in results:
         passed = result.stdout.split()[-5:]
         assert passed == ["ddp", "ddp_without_buffers", "fsdp", "hsdp", "refusals"], (

@@ -19,7 +19,7 @@ import sparseframe as sf
 import tiny_models
 from sparseframe_layouts import strips
 
-RANK = int(sys.argv[1])
+RANK = int(os.environ.get("RANK", 0))
 
 
 def network(seed):
@@ -108,7 +108,7 @@ def masks_on_one_rank_only_are_refused_on_both(wrap):
 
 def what_cannot_work_on_shards_is_refused():
     with pytest.raises(sf.CheckpointError, match="is sharded"):
-        sf.save(sharded(network(0)), sys.argv[2] + ".out")
+        sf.save(sharded(network(0)), sys.argv[1] + ".out")
     flat = FullyShardedDataParallel(network(0), device_id=torch.device("cpu"))
     with pytest.raises(sf.ConfigError, match="use fully_shard"):
         sf.keep_masks(flat, optim.SGD(flat.parameters()))
@@ -127,11 +127,11 @@ def compressed_layers_under_ddp():
 
 
 def the_trainer_with_a_schedule():
-    os.environ.update(RANK=str(RANK), LOCAL_RANK=str(RANK), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ.update(LOCAL_RANK=str(RANK), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.manual_seed(0)
     model, examples = tiny_models.classifier(), [{"input_ids": [k, k + 1], "labels": k % 2} for k in range(2, 14)]
     settings = {"max_steps": 4, "per_device_train_batch_size": 2, "save_strategy": "no", "disable_tqdm": True}
-    arguments = transformers.TrainingArguments(sys.argv[2] + ".trainer", use_cpu=True, ddp_backend="gloo", **settings)
+    arguments = transformers.TrainingArguments(sys.argv[1] + ".trainer", use_cpu=True, ddp_backend="gloo", **settings)
     trainer = transformers.Trainer(model, arguments, train_dataset=examples)
     sf.keep_masks(model, trainer, schedule=sf.Gradual("2:4", end=3))
     with contextlib.redirect_stdout(sys.stderr):
@@ -152,7 +152,7 @@ WRAPPERS = {
 if __name__ == "__main__":
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=60)
-    distributed.init_process_group("gloo", f"file://{sys.argv[2]}", timeout, world_size=2, rank=RANK)
+    distributed.init_process_group("gloo", f"file://{sys.argv[1]}", timeout, world_size=2, rank=RANK)
     for name, wrap in WRAPPERS.items():
         ranks_that_pruned_different_weights(wrap)
         pruning_after_wrapping_and_a_forward_pass(wrap)

@@ -63,7 +63,7 @@ class Strips:
         from sparseframe_layouts import strip_kernels as kernels
 
         rows = x.numel() // self.inputs
-        height, team = kernels.tile_height(self.size, rows), self._team(rows)
+        height, team = kernels.tile_height(1, rows), self._team(rows)  # tall, since each tile ends in shuffles
         span, sums = self._span(1, team), x.new_zeros(len(self.members))
         run = kernels.sample(self.size, height).job(-(-self.outputs // span), team, self._room(span) * height)
         run(x.data_ptr(), grad.data_ptr(), sums.data_ptr(), rows, span, *self._structure())

@@ -147,7 +147,7 @@ def _accumulate(reference: "weakref.ref[Tensor]", grads: tuple[Tensor | None]) -
         if leaf.grad is None:
             leaf.grad = _join(values, structure)
         elif leaf.grad.layout == torch.strided:  # as torch's own products leave it
-            leaf.grad = leaf.grad + densified(grad)
+            leaf.grad.add_(densified(grad))
         elif leaf.is_sparse and read(leaf.grad)[0] is not structure:
             leaf.grad = leaf.grad + grad
         else:
