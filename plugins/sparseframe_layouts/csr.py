@@ -38,25 +38,13 @@ class CsrLayout(sf.Layout):
     def pack(self, weight: Tensor) -> sf.PackedWeight:
         (rows, columns), (windows, panels) = weight.indices(), _grid(weight.shape)
         runs = (columns // PANEL).add_(rows, alpha=panels)  # a run is one row in one panel; entries come sorted by it
-        keys, lengths = runs.unique_consecutive(return_counts=True)
-        run_rows = keys // panels
-        cell = keys % panels * windows + run_rows // WINDOW
-        order, counts = (cell * PANEL - lengths).argsort(stable=True), cell.bincount(minlength=windows * panels)
-        cells = _starts((counts + SLICE - 1) // SLICE)
-        lanes = (cells * SLICE - _starts(counts))[cell]  # each run's slice, times SLICE, and its place in that
-        lanes[order] += torch.arange(len(order), device=order.device)
-        by_lane = lanes.new_zeros(2, int(cells[-1]) * SLICE).index_copy_(
-            1, lanes, torch.stack([lengths, run_rows % WINDOW])
-        )
-        starts = _starts(by_lane[0, ::SLICE] * SLICE)
-
-        first_slots = starts[lanes // SLICE] + lanes % SLICE
-        slots = (first_slots - _starts(lengths)[:-1] * SLICE).repeat_interleave(lengths)
+        distinct, lengths = runs.unique_consecutive(return_counts=True)
+        cells, starts, targets, slots = _slices(distinct, lengths, windows, panels)
         slots += torch.arange(0, len(runs) * SLICE, SLICE, out=runs)
         within = torch.remainder(columns, PANEL, out=runs).byte()
         values = weight.values().new_zeros(int(starts[-1])).scatter_(0, slots, weight.values())
         local = torch.full_like(values, PADDING, dtype=torch.uint8).scatter_(0, slots, within)
-        indices = {"cells": cells, "starts": starts, "targets": by_lane[1].byte(), "columns": local}
+        indices = {"cells": cells, "starts": starts, "targets": targets, "columns": local}
         return sf.PackedWeight(shape=weight.shape, values=values, indices=indices)
 
     def unpack(self, packed: sf.PackedWeight) -> tuple[Tensor, Tensor]:
@@ -104,6 +92,26 @@ class CsrLayout(sf.Layout):
             # writes that torch does not count, such as through NumPy.
             indices=(cells.clone(), starts.clone(), targets, columns),
         ).forward
+
+
+def _slices(runs: Tensor, lengths: Tensor, windows: int, panels: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The cells, starts and targets for runs of those lengths, and each entry's slot less SLICE times its number.
+
+    A very sparse weight has as many runs as entries, so temporaries are reused.
+    """
+    rows = runs // panels
+    cell = runs.remainder_(panels).mul_(windows).add_(rows // WINDOW)
+    counts = cell.bincount(minlength=windows * panels)
+    cells = _starts((counts + SLICE - 1) // SLICE)
+    lanes = (cells * SLICE - _starts(counts))[cell]  # each run's slice, times SLICE, and its place in that
+    order = cell.mul_(PANEL).sub_(lengths).argsort(stable=True)
+    lanes.index_add_(0, order, torch.arange(len(order), out=cell))
+    by_lane = lanes.new_zeros(int(cells[-1]) * SLICE, dtype=torch.uint8)
+    targets = by_lane.index_copy(0, lanes, rows.remainder_(WINDOW).byte())
+    starts = _starts(by_lane.index_copy_(0, lanes, lengths.byte())[::SLICE].long() * SLICE)
+    firsts = torch.index_select(starts, 0, torch.floor_divide(lanes, SLICE, out=cell), out=order)
+    firsts.add_(lanes.remainder_(SLICE)).sub_(torch.cumsum(lengths, 0, out=rows).sub_(lengths), alpha=SLICE)
+    return cells, starts, targets, firsts.repeat_interleave(lengths)
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -34,17 +34,18 @@ class Strips:
         self.outputs, self.inputs = shape
         self.size, lines = members.shape[1], shape[0] // members.shape[1]
         real = ((rows < self.outputs) & (columns < self.inputs)).nonzero().flatten()
-        rows, columns = rows[real], columns[real]
+        if len(real) < len(rows):
+            rows, columns, members = rows[real], columns[real], members[real]
         run_inputs = _SHORTEST_RUN * lines * self.inputs // max(1, len(real))  # as many hold a shortest run
         near = _NEAR_PANEL_FLOATS // tile_height(self.size, 2**10)
         panels = -(-self.inputs // (near if run_inputs <= near else max(_FAR_PANEL, run_inputs)))
         self.panel = min(-(-self.inputs // panels) + 15 & -16, _WIDEST_PANEL)
         self._longest_span = max(_SPAN, run_inputs) if self.panel < self.inputs else self.outputs
-        runs = columns // self.panel * lines + rows // self.size
+        runs = torch.floor_divide(columns, self.panel, out=real).mul_(lines).add_(rows // self.size)
         order = runs.argsort(stable=True)
         self.starts = pad(runs.bincount(minlength=-(-self.inputs // self.panel) * lines).cumsum(0), (1, 0))
-        self.columns = (columns[order] % self.panel).to(torch.uint16)
-        self.members = members[real[order]].flatten()
+        self.columns = torch.index_select(columns, 0, order, out=runs).remainder_(self.panel).to(torch.uint16)
+        self.members = members[order].flatten()
 
     def multiply(self, x: Tensor, values: Tensor, bias: Tensor | None, y: Tensor) -> None:
         """`y = x @ weight.T + bias`."""
@@ -125,5 +126,6 @@ class Products(sf.Gradients):
             rows, columns, numbers, outputs, inputs = columns, rows, numbers.mT, inputs, outputs
         size = next(size for size in (4, 2, 1) if numbers.shape[1] % size == 0)
         members = numbers.unflatten(1, (numbers.shape[1] // size, size)).mT.reshape(len(rows) // size, size)
-        firsts = members[:, 0]
-        return Strips(rows.index_select(0, firsts), columns.index_select(0, firsts), members, (outputs, inputs))
+        if self._block != (1, 1):
+            rows, columns = rows.index_select(0, members[:, 0]), columns.index_select(0, members[:, 0])
+        return Strips(rows, columns, members, (outputs, inputs))

@@ -23,7 +23,8 @@ from sparseframe.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.sparse.plain import PlainProducts
 
 _address, _writes = Tensor.data_ptr, attrgetter("_version")
-_shaped = torch.ops.aten._unsafe_view  # autograd forbids writes to a view that an operator returns
+# Autograd forbids writes to a view that an operator returns.
+_shaped: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
 _HALVES = torch.float16, torch.bfloat16
 
 

@@ -81,12 +81,13 @@ class SparseLinear(nn.Module):
             not isinstance(bias, Tensor) or (bias.shape, bias.dtype) != (weight.shape[:1], weight.dtype)
         ):
             raise TensorError(f"the bias must be a {weight.dtype} tensor with the weight's {weight.shape[0]} outputs")
-        indices = {name: index.clone() for name, index in structure.indices.items()}
-        packed = PackedWeight(shape=weight.shape, values=values.clone(), indices=indices)
-        layer = cls(packed, None if bias is None else bias.detach().clone(), structure.name)
         if layout is None or type(find_layout(layout)) is type(structure.layout):
-            return layer
-        return cls(find_layout(layout).pack(layer.to_sparse(torch.sparse_coo)), layer.bias, layout)
+            layout, indices = structure.name, {name: index.clone() for name, index in structure.indices.items()}
+            packed = PackedWeight(shape=weight.shape, values=values.clone(), indices=indices)
+        else:
+            places, order = structure.layout.places(structure.indices, weight.shape).sort()
+            packed = find_layout(layout).pack(_coo(places, values[order], weight.shape))
+        return cls(packed, None if bias is None else bias.detach().clone(), layout)
 
     def to_sparse(self, layout: torch.layout | None = None) -> Tensor:
         """A detached copy of the (outputs, inputs) weight, stored zeros included, in one of torch's sparse layouts.
@@ -101,10 +102,7 @@ class SparseLinear(nn.Module):
             packed = checked(self.values, *self._structure()).packed(self.values.detach())
         else:
             found = entries(self)
-            places = torch.stack([found.places // shape[1], found.places % shape[1]])
-            packed = target.pack(
-                torch.sparse_coo_tensor(places, found.values, shape, is_coalesced=True, check_invariants=False)
-            )
+            packed = target.pack(_coo(found.places, found.values, shape))
         return target.join({key: index.clone() for key, index in packed.indices.items()}, packed.values.clone(), shape)
 
     def to_dense(self) -> nn.Module:
@@ -247,6 +245,14 @@ def _is_watched() -> bool:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def _coo(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The matrix with these values at rising places."""
+    indices = places.expand(2, -1).clone(memory_format=torch.contiguous_format)
+    indices[0] //= shape[1]
+    indices[1] %= shape[1]
+    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
 
 
 def _resize(values: nn.Parameter, shape: torch.Size) -> None:
