@@ -172,12 +172,12 @@ class Checked:
 
     @functools.cached_property
     def _forward(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None] | None:
-        return self.layout.prepare_forward(self._sized()) if _uses_kernels() else None
+        return self.layout.prepare_forward(self._sized()) if uses_kernels() else None
 
     @functools.cached_property
     def _backward(self) -> Gradients | None:
         self._digest = _digest(self.indices.values())
-        return self.layout.prepare_backward(self._sized()) if _uses_kernels() else None
+        return self.layout.prepare_backward(self._sized()) if uses_kernels() else None
 
     @functools.cached_property
     def _plain(self) -> PlainProducts:
@@ -234,7 +234,7 @@ def _rows(tensor: Tensor, features: int) -> Tensor:
     return tensor.reshape(-1, features).contiguous()
 
 
-def _uses_kernels() -> bool:
+def uses_kernels() -> bool:
     choice = os.environ.get("SPARSEFRAME_KERNELS") or "numba"
     if choice not in ("numba", "torch"):
         raise ConfigError(f'SPARSEFRAME_KERNELS must be "numba" or "torch", not "{choice}"')

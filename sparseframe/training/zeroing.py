@@ -1,11 +1,12 @@
 """Sets a tensor to zero outside its mask at the speed of memory, which `masked_fill_` is far from on the CPU."""
 
 import functools
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from sparseframe.sparse.checked import uses_kernels
 
 _WORTH_COMPILING = 2**18  # values
 _BYTES_PER_TASK = 2**18
@@ -30,7 +31,7 @@ def _suits_kernel(tensor: Tensor, mask: Tensor) -> bool:
         and (tensor.shape, tensor.device.type, tensor.layout) == (mask.shape, "cpu", torch.strided)
         and (mask.is_cpu and mask.dtype == torch.bool and tensor.is_floating_point())
         and (tensor.is_contiguous() and mask.is_contiguous())
-        and os.environ.get("SPARSEFRAME_KERNELS") != "torch"
+        and uses_kernels()
     )
 
 
