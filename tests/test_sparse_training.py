@@ -81,6 +81,24 @@ def test_opcheck(layout):
         values = layer.values.detach() if name == "value_gradient" else layer.values
         results = torch.library.opcheck(getattr(torch.ops.sparseframe, name), (*first, values, *layer._structure()))
         assert set(results.values()) == {"SUCCESS"}
+    operands = (tensor.detach() for tensor in (grad, x, layer.values))
+    results = torch.library.opcheck(torch.ops.sparseframe.gradients, (*operands, *layer._structure()))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("layout", "pattern"), [("csr", 0.5), ("csr", 0.97), ("nm", "2:4"), ("bsr", "50% 4x4")])
+@pytest.mark.parametrize("rows", [3, 300])
+def test_each_gradient_is_right_alone_and_with_the_other(layout, pattern, rows):
+    dense, x = pruned_linear(1100, 900, pattern).requires_grad_(), torch.randn(rows, 900, requires_grad=True)
+    layer, grad = sf.SparseLinear.from_dense(dense, layout), torch.randn(rows, 1100)
+    of_input, of_weight = torch.autograd.grad(dense(x), (x, dense.weight), grad)
+    expected = of_input, of_weight * dense.weight.bool()
+    together = torch.autograd.grad(layer(x), (x, layer.values), grad)
+    of_values = torch.autograd.grad(layer(x.detach()), layer.values, grad)[0]
+    alone = torch.autograd.grad(layer.requires_grad_(False)(x), x, grad)[0], of_values
+    for found, values in together, alone:
+        layer.values.data = values
+        torch.testing.assert_close((found, layer.weight + 0), expected, atol=1e-3, rtol=1e-4)
 
 
 @every_layout

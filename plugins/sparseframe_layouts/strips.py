@@ -1,8 +1,8 @@
 """The products of training, for entries in any order: forward, the input's gradient, and the values' gradient.
 
 A strip is up to four entries of one input at neighbouring outputs, as a column of a block has them; without blocks it
-is one entry. Strips are sorted by panel of inputs and then by output. The input's gradient is a forward product with a
-second such order, that of the transposed weight.
+is one entry. Strips are sorted by panel of inputs and then by output. Both gradients come from a second such order,
+that of the transposed weight.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 import sparseframe as sf
 
 CHUNK = 64  # outputs that are moved into or out of a tile at once
-
+_SHARES = 2  # of the rows, each with its own sums; a fixed count gives the same rounding with any threads
 _NEAR_PANEL_FLOATS = 6 * 1024  # a tile of inputs that stays in the L1 cache
 _FAR_PANEL = 512  # inputs; times the tallest tile, that stays in the L2 cache
 _WIDEST_PANEL = 2**16  # a strip's input takes two bytes
@@ -59,15 +59,23 @@ class Strips:
         run = kernels.multiply(self.size, height).job(tiles * -(-self.outputs // span), team, self._room(span) * height)
         run(x.data_ptr(), y.data_ptr(), ordered.data_ptr(), bias.data_ptr(), rows, span, *self._structure())
 
-    def sample(self, grad: Tensor, x: Tensor, result: Tensor) -> None:
-        """`result` = the entries of `grad.T @ x` at the stored places, and zero for padding."""
+    def sample(self, x: Tensor, other: Tensor, result: Tensor, product: tuple[Tensor, Tensor] | None = None) -> None:
+        """`result` = the entries of `other.T @ x` at the stored places, and zero for padding.
+
+        Given `product`, which is values and `y`, it also writes `y = x @ weight.T`.
+        """
         from sparseframe_layouts import strip_kernels as kernels
 
-        rows = x.numel() // self.inputs
-        height, team = kernels.tile_height(1, rows), self._team(rows)  # tall, since each tile ends in shuffles
-        span, sums = self._span(1, team), x.new_zeros(len(self.members))
-        run = kernels.sample(self.size, height).job(-(-self.outputs // span), team, self._room(span) * height)
-        run(x.data_ptr(), grad.data_ptr(), sums.data_ptr(), rows, span, *self._structure())
+        rows, with_product = x.numel() // self.inputs, product is not None
+        height, team = kernels.gradient_height(self.size, rows, with_product), self._team(rows)
+        share = -(-rows // (height * _SHARES)) * height
+        shares = -(-rows // share)
+        span, sums = self._span(shares, team), x.new_zeros(shares, len(self.members))
+        ordered, y = (sums, x) if product is None else (product[0].index_select(0, self.members), product[1])
+        scratch = kernels.PENDING_FLOATS + (2 * self._room(span) - self.panel) * height
+        run = kernels.gradients(self.size, height, with_product).job(shares * -(-self.outputs // span), team, scratch)
+        addresses = (tensor.data_ptr() for tensor in (x, other, y, ordered, sums))
+        run(*addresses, len(self.members), share, rows, span, *self._structure())
         kernels.place(sums, self.members, result.zero_())
 
     def _team(self, rows: int) -> int:
@@ -106,7 +114,10 @@ class Products(sf.Gradients):
         self._by_input.multiply(grad, values, None, result)
 
     def of_values(self, grad: Tensor, x: Tensor, result: Tensor) -> None:
-        self._by_output.sample(grad, x, result)
+        self._by_input.sample(grad, x, result)
+
+    def of_both(self, grad: Tensor, x: Tensor, values: Tensor, of_input: Tensor, of_values: Tensor) -> None:
+        self._by_input.sample(grad, x, of_values, (values, of_input))
 
     @functools.cached_property
     def _by_output(self) -> Strips:

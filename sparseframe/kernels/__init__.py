@@ -18,6 +18,7 @@ from sparseframe.kernels.vectors import (
     shift_right,
     spread,
     store,
+    totals,
     transpose_strip,
     zeros,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "store",
     "subroutine",
     "thread_count",
+    "totals",
     "transpose_strip",
     "zeros",
 ]

@@ -60,22 +60,28 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return [registers.call(builder, name, a[0].type, *triple) for triple in zip(a, b, c, strict=True)]
 
 
-@operation(lambda a, b, count: Vector(a.dtype, count))
+@operation(lambda a, b, count: Vector(a.dtype, count * LANES))
 def dots(builder: Any, a: Any, b: Any, count: int) -> Any:
-    """The dot products of `count` equal runs of lanes. A run is whole registers, and `count` a power of two up to 4."""
+    """The dot products of `count` equal runs of whole registers. Each is left as one register, for `totals`."""
     per_run, name, sums = len(a) // count, f"llvm.fmuladd.v{LANES}f32", []
     for first in range(0, len(a), per_run):
         total = builder.fmul(a[first], b[first])
         for k in range(first + 1, first + per_run):
             total = registers.call(builder, name, total.type, a[k], b[k], total)
         sums.append(total)
-    # Each level halves the lanes that a run has left; while there are several registers, two share the result.
-    for half in (LANES >> level for level in range(1, LANES.bit_length())):
-        pairs = list(zip(sums[::2], sums[1::2], strict=True)) if len(sums) > 1 else [(sums[0], sums[0])]
-        lanes = range(sums[0].type.count * min(2, len(sums)))
-        low, high = ([k for k in lanes if k // half % 2 == side] for side in (0, 1))
-        sums = [builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
     return sums
+
+
+@operation(lambda vector: Vector(vector.dtype, LANES))
+def totals(builder: Any, vector: Any) -> Any:
+    """The sum of each of `LANES` registers, as one register."""
+    # Each level adds the two halves of what is left of each register, and two registers share the result.
+    for half in (LANES >> level for level in range(1, LANES.bit_length())):
+        low = [k + (LANES - half) * (k // half % 2) for k in range(LANES)]
+        high, middle = [k + half for k in low], len(vector) // 2
+        pairs = zip(vector[:middle], vector[middle:], strict=True)
+        vector = [builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
+    return vector
 
 
 @operation(lambda vector, bits: vector)

@@ -144,6 +144,19 @@ class Checked:
         kernels.of_values(grad, x, result := x.new_empty(self.values_shape))
         return result
 
+    def gradients(self, grad: Tensor, x: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """`input_gradient` and `value_gradient`, in one pass where the layout can."""
+        self._check_alike(values, gradient=grad, input=x)
+        if grad.dtype in _HALVES:
+            of_input, of_values = self.gradients(grad.float(), x.float(), values.float())
+            return of_input.to(grad.dtype), of_values.to(grad.dtype)
+        rows = _rows(grad, self.outputs)
+        if grad.shape[:-1] != x.shape[:-1] or (kernels := self._backward_for(rows)) is None:
+            return self.input_gradient(grad, values), self.value_gradient(grad, x, values)
+        results = x.new_empty(x.shape), x.new_empty(self.values_shape)
+        kernels.of_both(rows, _rows(x, self.inputs), values.contiguous(), *results)
+        return results
+
     def _other_linear(self, x: Tensor, values: Tensor, bias: Tensor | None, inference: bool) -> Tensor:
         self._check_alike(values, input=x, bias=bias)
         rows, shape = _rows(x, self.inputs), (self.outputs, self.inputs)

@@ -46,6 +46,11 @@ class Gradients(abc.ABC):
     def of_values(self, grad: Tensor, x: Tensor, result: Tensor) -> None:
         """Write the entries of `grad.T @ x` at the stored places into `result`, and zero for padding."""
 
+    def of_both(self, grad: Tensor, x: Tensor, values: Tensor, of_input: Tensor, of_values: Tensor) -> None:
+        """Write both. A layout overrides this if it can share their work."""
+        self.of_input(grad, values, of_input)
+        self.of_values(grad, x, of_values)
+
 
 class Layout(abc.ABC):
     """A way to hold a sparse weight in memory.

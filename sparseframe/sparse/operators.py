@@ -1,6 +1,6 @@
 """The products with a packed weight, as torch operators.
 
-The derivative of each of the three is made of the other two, so gradients of any order stay sparse.
+The derivative of each of the three single products is made of the other two, so gradients of any order stay sparse.
 """
 
 from typing import Any
@@ -16,6 +16,7 @@ _WEIGHT = "Tensor values, Tensor[] indices, str names, str layout, int outputs, 
 torch.library.define("sparseframe::linear", f"(Tensor x, Tensor? bias, {_WEIGHT}) -> Tensor")
 torch.library.define("sparseframe::input_gradient", f"(Tensor grad, {_WEIGHT}) -> Tensor")
 torch.library.define("sparseframe::value_gradient", f"(Tensor grad, Tensor x, {_WEIGHT}) -> Tensor")
+torch.library.define("sparseframe::gradients", f"(Tensor grad, Tensor x, {_WEIGHT}) -> (Tensor, Tensor)")
 torch.library.define("sparseframe::places", f"({_WEIGHT}) -> Tensor")
 _ops = torch.ops.sparseframe
 
@@ -58,12 +59,12 @@ def _linear_backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
     if grad is None:
         return None, None, None, *rest
     grad = grad.contiguous()
-    return (
-        _ops.input_gradient(grad, values, *structure) if needs[0] else None,
-        grad.reshape(-1, grad.shape[-1]).sum(0) if needs[1] else None,
-        _ops.value_gradient(grad, x, values.detach(), *structure) if needs[2] else None,
-        *rest,
-    )
+    if needs[0] and needs[2] and not torch.is_grad_enabled():  # nothing will differentiate these
+        of_input, of_values = _ops.gradients(grad, x, values, *structure)
+    else:
+        of_input = _ops.input_gradient(grad, values, *structure) if needs[0] else None
+        of_values = _ops.value_gradient(grad, x, values.detach(), *structure) if needs[2] else None
+    return of_input, grad.reshape(-1, grad.shape[-1]).sum(0) if needs[1] else None, of_values, *rest
 
 
 def _input_gradient_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
@@ -120,6 +121,11 @@ _register(
     lambda grad, x, values, *structure: checked(values, *structure).value_gradient(grad, x, values),
     lambda grad, x, values, *structure: values.new_empty(values.shape),
     _value_gradient_backward,
+)
+_register(
+    "gradients",
+    lambda grad, x, values, *structure: checked(values, *structure).gradients(grad, x, values),
+    lambda grad, x, values, *structure: (x.new_empty(x.shape), values.new_empty(values.shape)),
 )
 _register(
     "places",
