@@ -12,6 +12,7 @@ from sparseframe.errors import (
     PatternError,
     PluginError,
     PluginWarning,
+    QualityError,
     SparseframeError,
     TensorError,
 )
@@ -29,12 +30,13 @@ from sparseframe.patterns import NM, Blocks, Unstructured
 
 if TYPE_CHECKING:
     from sparseframe import asp as asp
+    from sparseframe.calibration.statistics import Statistics
     from sparseframe.checkpoint.exporting import export
     from sparseframe.checkpoint.loading import load
     from sparseframe.checkpoint.saving import save
     from sparseframe.layer_types import register_layer_type
     from sparseframe.pipeline.runner import Pipeline
-    from sparseframe.pipeline.steps import Compress, Prune
+    from sparseframe.pipeline.steps import Compress, Prune, Recover
     from sparseframe.sparse.functional import linear, to_dense
     from sparseframe.sparse.layout import Gradients, Layout, PackedWeight, TorchLayout
     from sparseframe.sparse.linear import SparseLinear
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from sparseframe.verbs.compression import compress
     from sparseframe.verbs.masks import calculate_density, check_sparsity, create_mask
     from sparseframe.verbs.pruning import prune
+    from sparseframe.verbs.recovery import recover
     from sparseframe.verbs.upkeep import adopt_masks, apply_masks, check_masks, remove_masks
 
 _LAZY = {
@@ -53,7 +56,9 @@ _LAZY = {
     "PackedWeight": "sparse.layout",
     "Pipeline": "pipeline.runner",
     "Prune": "pipeline.steps",
+    "Recover": "pipeline.steps",
     "SparseLinear": "sparse.linear",
+    "Statistics": "calibration.statistics",
     "TorchLayout": "sparse.layout",
     "adopt_masks": "verbs.upkeep",
     "apply_masks": "verbs.upkeep",
@@ -67,6 +72,7 @@ _LAZY = {
     "linear": "sparse.functional",
     "load": "checkpoint.loading",
     "prune": "verbs.pruning",
+    "recover": "verbs.recovery",
     "register_layer_type": "layer_types",
     "remove_masks": "verbs.upkeep",
     "save": "checkpoint.saving",
@@ -93,10 +99,13 @@ __all__ = [
     "PluginWarning",
     "Prune",
     "Pruner",
+    "QualityError",
     "QuantizationRewrite",
+    "Recover",
     "Registry",
     "SparseLinear",
     "SparseframeError",
+    "Statistics",
     "TensorError",
     "TorchLayout",
     "Unstructured",
@@ -114,6 +123,7 @@ __all__ = [
     "linear",
     "load",
     "prune",
+    "recover",
     "register_layer_type",
     "remove_masks",
     "save",

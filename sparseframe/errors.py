@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class SparseframeError(Exception):
@@ -27,6 +28,12 @@ class PluginError(SparseframeError):
 
 class CheckpointError(SparseframeError):
     """A checkpoint cannot be written or read."""
+
+
+class QualityError(SparseframeError):
+    """A pipeline's result is past its gate. The work is saved all the same, and `report` is that of the run."""
+
+    report: Any
 
 
 class PluginWarning(UserWarning):

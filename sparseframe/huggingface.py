@@ -52,6 +52,19 @@ def is_causal_language_model(model: nn.Module) -> bool:
     return any(cls.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for cls in type(model).__mro__)
 
 
+def is_classifier(model: Any) -> bool:
+    """Whether the model may give one class for a whole text."""
+    if not is_model(model):
+        return True
+    classifies = any(cls.__name__.endswith("ForSequenceClassification") for cls in type(model).__mro__)
+    return classifies and model.config.num_labels > 1
+
+
+def decodes(model: Any) -> bool:
+    """Whether the model needs an input for its decoder too."""
+    return is_model(model) and model.config.is_encoder_decoder and not is_classifier(model)
+
+
 def head_modules(model: Any) -> set[nn.Module]:
     """The output embedding, the pooler, and all that a task class adds around its base model."""
     heads = set(model.modules()) - set(model.base_model.modules())

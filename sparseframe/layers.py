@@ -65,6 +65,14 @@ def twin(model: nn.Module) -> nn.Module:
     return copies[model]
 
 
+def detached_twin(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
+    """A `twin` with frozen parameters of its own on the same memory, and those by the id of the model's."""
+    clone, copies = twin(model), {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+    for module in clone.modules():
+        module._parameters.update({name: copies[id(p)] for name, p in module._parameters.items() if p is not None})
+    return clone, copies
+
+
 def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
     """Swap modules wherever they stand in `model`. Returns `model`, or its own replacement if it has one."""
     for parent in list(model.modules()):

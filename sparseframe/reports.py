@@ -55,6 +55,7 @@ class PruneReport(Report):
     sparsity: float
     model_sparsity: float
     model_bytes: int
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return (
@@ -65,11 +66,40 @@ class PruneReport(Report):
     def summary(self) -> str:
         """What was pruned, and what was not."""
         count = sum(layer.action == "pruned" for layer in self.layers)
-        method = f"{self.method}, with one threshold" if self.scope == "global" else self.method
+        scopes = {"global": ", with one threshold", "sensitivity": ", shared by sensitivity"}
+        method = self.method + scopes.get(self.scope, "")
         return "\n".join([
             f"Pruned {counted(count, 'layer')} to {self.pattern} by {method}: {self.sparsity:.1%} zeros in them, "
             f"{self.model_sparsity:.1%} in the whole model.",
             *note_lines(self.layers),
+            *(f"  {note}" for note in self.notes),
+        ])  # fmt: skip
+
+
+@attrs.frozen(kw_only=True)
+class RecoverReport(Report):
+    """`blocks` were rebuilt in `block_steps` each, on average, and then `steps` of distillation followed.
+
+    `before` and `after` are the distance from the teacher by `measure`, on a few batches of the training data.
+    """
+
+    kind: ClassVar[str] = "recover"
+    blocks: int
+    block_steps: int
+    steps: int
+    seconds: float
+    measure: str
+    before: float
+    after: float
+    resumed: bool
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join([
+            f"Recovered in {self.seconds:.0f} s{', from saved progress' if self.resumed else ''}: "
+            f"{counted(self.blocks, 'block')} of {counted(self.block_steps, 'step')}, and {self.steps} of "
+            f"distillation. The {self.measure} from the teacher went from {self.before:.3g} to {self.after:.3g}.",
+            *(f"  {note}" for note in self.notes),
         ])  # fmt: skip
 
 

@@ -1,13 +1,19 @@
+import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from support import run, run_script
+import sparseframe as sf
+from support import mlp, run, run_script
+
+needs_distributed = pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch cannot distribute")
 
 
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no distributed support")
+@needs_distributed
 def test_ddp_and_fsdp2_on_two_processes(tmp_path):
     script = Path(__file__).with_name("two_ranks.py")
     with ThreadPoolExecutor(2) as pool:
@@ -36,3 +42,33 @@ def test_plain_training_needs_no_distributed_support():
         print(sf.calculate_density(layer.weight))
     """
     assert run_script(source) == "0.5"
+
+
+def torchrun(*arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    return run("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *arguments, GLOO_SOCKET_IFNAME="lo")
+
+
+@needs_distributed
+def test_two_ranks_calibrate_and_recover_as_one_does(tmp_path):
+    result = torchrun(Path(__file__).with_name("calibrating_ranks.py"), tmp_path)
+    assert result.stdout.count("passed") == 2, result.stderr[-6000:]
+
+
+@needs_distributed
+def test_a_pipeline_under_torchrun_speaks_and_saves_once(tmp_path):
+    (tmp_path / "same.py").write_text("import torch, support\ntorch.manual_seed(1)\nmake = support.mlp")
+    save_file({"x": torch.randn(200, 24)}, tmp_path / "x.safetensors")
+    (tmp_path / "p.toml").write_text("""
+        model.factory = "same:make"
+        data.calibration = "x.safetensors"
+        measure.latency = false
+        output.path = "out"
+        steps = [{kind = "prune", pattern = "2:4", method = "sparsegpt"}, {kind = "recover", steps = 20}]
+    """)
+    result = torchrun("-m", "sparseframe", "run", tmp_path / "p.toml", "--json")
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert json.loads(result.stdout)["steps"][1]["steps"] == 4
+    assert sf.check_sparsity(sf.load(tmp_path / "out", model=mlp())[2].weight, "2:4")

@@ -1,6 +1,7 @@
 """Random Hugging Face models of a few thousand weights, and a tokenizer for them."""
 
 import tokenizers
+import torch
 import transformers as hf
 
 WORDS = "[PAD] [UNK] good bad film plot cast the a is was and very not dull great".split()  # noqa: SIM905
@@ -49,3 +50,44 @@ def albert():
 def mixtral():
     config = hf.MixtralConfig(**SIZE, intermediate_size=48, num_key_value_heads=2, num_local_experts=2)
     return hf.MixtralForCausalLM(config).eval()
+
+
+def qwen_with_sliding_window():
+    config = hf.Qwen2Config(
+        **SIZE | {"num_hidden_layers": 3},
+        intermediate_size=48,
+        num_key_value_heads=2,
+        use_sliding_window=True,
+        sliding_window=3,
+        max_window_layers=1,
+        initializer_range=0.2,
+    )
+    return hf.Qwen2ForCausalLM(config).eval()
+
+
+def gemma():
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+    config = hf.Gemma3TextConfig(**SIZE, **layers, intermediate_size=48, num_key_value_heads=1, head_dim=16)
+    return hf.Gemma3ForCausalLM(config).eval()
+
+
+def opt():
+    return hf.OPTForCausalLM(hf.OPTConfig(**SIZE, ffn_dim=48, word_embed_proj_dim=16, init_std=0.2)).eval()
+
+
+def deep_t5():
+    config = hf.T5Config(vocab_size=len(WORDS), d_model=32, d_kv=8, d_ff=48, num_layers=3, decoder_start_token_id=0)
+    return hf.T5ForConditionalGeneration(config).eval()
+
+
+def resnet():
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1], num_labels=3)
+    return hf.ResNetForImageClassification(config).eval()
+
+
+def batches(model, count=3, rows=4, length=9):
+    """Random inputs for any of these models, without padding."""
+    if model.main_input_name == "pixel_values":
+        return [{"pixel_values": torch.randn(rows, 3, 16, 16)} for _ in range(count)]
+    names = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
+    return [{name: torch.randint(2, len(WORDS), (rows, length)) for name in names} for _ in range(count)]

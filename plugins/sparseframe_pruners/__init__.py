@@ -2,7 +2,25 @@
 
 from collections.abc import Iterator
 
+import attrs
+from attrs.validators import ge, le
+
 import sparseframe as sf
+
+
+@attrs.frozen(kw_only=True)
+class SparseGptOptions:
+    """`damping` is added to the Hessian's diagonal, as a share of it."""
+
+    damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
+
+
+@attrs.frozen(kw_only=True)
+class AdmmOptions:
+    """`damping` is added to the Hessian's diagonal, as a share of it. Each of the `iterations` is one product."""
+
+    damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
+    iterations: int = attrs.field(default=20, validator=[ge(1), le(10_000)])
 
 
 @sf.hookimpl
@@ -11,4 +29,25 @@ def sparseframe_pruners() -> Iterator[sf.Pruner]:
         name="magnitude",
         summary="Keep the weights of largest absolute value. Needs no data.",
         target="sparseframe_pruners.magnitude:prune",
+        needs="nothing",
+    )
+    yield sf.Pruner(
+        name="wanda",
+        summary="Keep the weights that are largest times the norm of their input.",
+        target="sparseframe_pruners.wanda:prune",
+        needs="squares",
+    )
+    yield sf.Pruner(
+        name="sparsegpt",
+        summary="Prune input by input, and let the later weights make up for each loss.",
+        target="sparseframe_pruners.sparsegpt:prune",
+        needs="hessian",
+        options=SparseGptOptions,
+    )
+    yield sf.Pruner(
+        name="admm",
+        summary="Prune gradually while all kept weights are fitted to the layer's output. The best quality.",
+        target="sparseframe_pruners.admm:prune",
+        needs="hessian",
+        options=AdmmOptions,
     )

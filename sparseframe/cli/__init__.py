@@ -13,7 +13,7 @@ import click
 
 from sparseframe.cli import listing
 from sparseframe.cli.progress import ProgressBars
-from sparseframe.errors import PluginWarning, SparseframeError, describe
+from sparseframe.errors import PluginWarning, QualityError, SparseframeError, describe
 from sparseframe.host.registry import default_registry
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
@@ -32,16 +32,26 @@ def main() -> None:
 @_json_option
 @_traceback_option
 def run(config: str, as_json: bool, traceback: bool) -> None:
-    """Run the pipeline in the TOML file CONFIG, and report size, quality and speed."""
+    """Run the pipeline in the TOML file CONFIG, and report size, quality and speed.
+
+    The exit status is 1 at an error, and 3 if the result was saved but is past the file's quality gate.
+    """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    speaks = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
     with _reporting(traceback), ProgressBars() as progress:
         from sparseframe.pipeline.runner import Pipeline
 
-        report = Pipeline.from_toml(config).run(progress=progress)
-    click.echo(_as_json(report.to_dict()) if as_json else str(report))
+        try:
+            report = Pipeline.from_toml(config).run(progress=progress if speaks else None)
+        except QualityError as error:
+            report = error.report
+            click.echo(f"Error: {error}" if speaks else None, err=True, nl=speaks)
+    if speaks:
+        click.echo(_as_json(report.to_dict()) if as_json else str(report))
+        sys.exit(3 if report.gate_failures else 0)
 
 
 @main.command()

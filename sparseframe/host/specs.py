@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import attrs
-from attrs.validators import deep_iterable, instance_of, matches_re, optional
+from attrs.validators import deep_iterable, in_, instance_of, matches_re, optional
 
 from sparseframe.errors import ConfigError, PluginError, describe
 from sparseframe.records import build
@@ -105,11 +105,14 @@ class Pruner(Spec):
     """`target(weight, statistics, pattern, select)` returns `(weight, mask)`, both of shape (outputs, inputs).
 
     `select(scores, pattern)` is the mask algorithm. A convolution's inputs are its channels at each kernel position in
-    turn. `statistics` is None when there is no calibration data. The given weight must not be changed: return it as it
-    is, or a new tensor. The host applies the mask.
+    turn. The given weight must not be changed: return it as it is, or a new tensor. The host applies the mask.
+
+    `needs` says what `statistics` must hold: "nothing", "squares" or "hessian". By default the pruner gets whole
+    `Statistics` when there is calibration data, and None when there is not.
     """
 
     kind: ClassVar[str] = "pruner"
+    needs: str | None = attrs.field(default=None, validator=optional(in_(("nothing", "squares", "hessian"))))
 
 
 @attrs.frozen(kw_only=True)

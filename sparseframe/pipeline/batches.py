@@ -4,49 +4,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor, nn
 
 from sparseframe import huggingface
+from sparseframe.batch import Batch
 from sparseframe.errors import ConfigError, suggest
 from sparseframe.pipeline.config import DataTable
 from sparseframe.pipeline.datafiles import Row, Tensors, Texts
 
 _BATCH_SIZE = 16
-
-
-@attrs.frozen(eq=False)
-class Batch:
-    """The arguments of one call, and the right answers if they are known."""
-
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = attrs.Factory(dict)
-    labels: Tensor | None = None
-
-    @classmethod
-    def of(cls, batch: object) -> "Batch":
-        """From a tensor, a tuple of positional arguments, or a mapping of keyword arguments and perhaps "labels"."""
-        if isinstance(batch, Tensor):
-            return cls((batch,))
-        if isinstance(batch, tuple | list):
-            return cls(tuple(batch))
-        if isinstance(batch, Mapping):
-            return cls((), {key: value for key, value in batch.items() if key != "labels"}, batch.get("labels"))
-        raise ConfigError(f"a batch must be a tensor, a tuple or a mapping, not {type(batch).__name__}")
-
-    def run(self, model: nn.Module) -> Any:
-        """Call the model on copies of the tensors, since it may write to them."""
-        kwargs = dict(self.kwargs)
-        if self.labels is not None and _decodes(model) and "decoder_input_ids" not in kwargs:
-            kwargs["labels"] = self.labels  # it makes the decoder's input from them
-        with torch.no_grad():
-            return model(*map(_copy, self.args), **{key: _copy(value) for key, value in kwargs.items()})
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """That of the first tensor."""
-        return next((tuple(v.shape) for v in (*self.args, *self.kwargs.values()) if isinstance(v, Tensor)), ())
 
 
 def make_batches(
@@ -62,7 +29,7 @@ def make_batches(
         return list(_windows(data.whole, tokenizer, length, table.batch_size or 1, limit))
     can_pad = tokenizer.pad_token is not None and getattr(getattr(model, "config", None), "pad_token_id", 0) is not None
     size, rows = (table.batch_size or _BATCH_SIZE) if can_pad else 1, data.rows[:limit]
-    if table.label_column and rows[0].label is not None and not _is_classifier(model):
+    if table.label_column and rows[0].label is not None and not huggingface.is_classifier(model):
         raise ConfigError(f"label_column is set, but {type(model).__name__} does not classify whole texts")
     return [_sentences(rows[k : k + size], model, tokenizer, length) for k in range(0, len(rows), size)]
 
@@ -79,18 +46,12 @@ def context_length(model: nn.Module, tokenizer: Any) -> int:
 def token_batch(model: Any, inputs: Mapping[str, Tensor], labels: Tensor | None = None) -> Batch:
     """A batch of token inputs. An encoder-decoder is given the same tokens to decode."""
     kwargs = dict(inputs)
-    if _decodes(model):
+    if huggingface.decodes(model):
         start = getattr(model.config, "decoder_start_token_id", None) or 0
         kwargs["decoder_input_ids"] = nn.functional.pad(kwargs["input_ids"][:, :-1], (1, 0), value=start)
+        if "attention_mask" in kwargs:
+            kwargs["decoder_attention_mask"] = kwargs["attention_mask"]
     return Batch((), kwargs, labels)
-
-
-def _copy(value: object) -> object:
-    return value.clone() if isinstance(value, Tensor) else value
-
-
-def _decodes(model: Any) -> bool:
-    return huggingface.is_model(model) and model.config.is_encoder_decoder and not _is_classifier(model)
 
 
 def _tensor_batches(data: Tensors, size: int, limit: int | None) -> Iterator[Batch]:
@@ -117,16 +78,9 @@ def _windows(text: str, tokenizer: Any, length: int, size: int, limit: int | Non
 def _sentences(rows: list[Row], model: Any, tokenizer: Any, length: int) -> Batch:
     texts = [row.text for row in rows]
     inputs = tokenizer(texts, padding=len(rows) > 1, truncation=True, max_length=length, return_tensors="pt")
-    labelled = rows[0].label is not None and _is_classifier(model)
+    labelled = rows[0].label is not None and huggingface.is_classifier(model)
     names = getattr(getattr(model, "config", None), "id2label", None)
     return token_batch(model, inputs, torch.tensor([_class_of(row, names) for row in rows]) if labelled else None)
-
-
-def _is_classifier(model: Any) -> bool:
-    if not huggingface.is_model(model):
-        return True
-    classifies = any(cls.__name__.endswith("ForSequenceClassification") for cls in type(model).__mro__)
-    return classifies and model.config.num_labels > 1
 
 
 def _class_of(row: Row, names: Mapping[int, str] | None) -> int:

@@ -9,6 +9,7 @@ import tomli
 from attrs.validators import ge, le, optional
 
 from sparseframe.errors import ConfigError
+from sparseframe.pipeline.gate import Gate
 from sparseframe.records import build
 
 MAX_FILE_BYTES = 2**20
@@ -40,6 +41,8 @@ class DataTable:
     label_column: str | None = None
     batch_size: int | None = attrs.field(default=None, validator=optional([ge(1), le(MAX_BATCH_SIZE)]))
     max_length: int = attrs.field(default=512, validator=[ge(2), le(MAX_LENGTH)])
+    calibration_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    recovery_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
     evaluation_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
 
 
@@ -69,6 +72,7 @@ class Config:
     data: DataTable = DataTable()
     steps: list[dict[str, Any]] = attrs.Factory(list)
     measure: MeasureTable = MeasureTable()
+    gate: Gate = attrs.Factory(Gate)
     output: OutputTable = OutputTable()
 
 

@@ -2,21 +2,19 @@
 
 import copy
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import attrs
 import torch
 from torch import nn
 
+from sparseframe.batch import Batch, evaluating
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
-from sparseframe.pipeline.batches import Batch
 from sparseframe.pipeline.config import MeasureTable
 from sparseframe.pipeline.quality import Quality, check_batches, measure_quality
 from sparseframe.pipeline.samples import sample_batches, timing_batch
 from sparseframe.pipeline.timing import median_seconds, with_onednn
-from sparseframe.reports import Progress
+from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.linear import SparseLinear, densified
 
 _TIMING_SECONDS = 2.0
@@ -46,13 +44,16 @@ class Inputs:
 class Measurement:
     """Made before the steps, when it tries the inputs and copies the model. `notes` says what cannot be measured."""
 
-    def __init__(self, model: nn.Module, tokenizer: Any, inputs: Inputs | None, table: MeasureTable) -> None:
+    def __init__(
+        self, model: nn.Module, tokenizer: Any, inputs: Inputs | None, table: MeasureTable, copied: nn.Module | None
+    ) -> None:
+        """`copied` is a copy of the model in eval mode, if the run has made one anyway."""
         self.notes: list[str] = []
         self._model, self._table, self._before = model, table, None
         if not (table.quality or table.latency):
             return
         try:
-            with _evaluating(model):
+            with evaluating(model):
                 self._prepare(tokenizer, inputs)
         except Exception as error:
             problem = str(error) if isinstance(error, SparseframeError) else f"the model fails on it: {describe(error)}"
@@ -61,7 +62,7 @@ class Measurement:
             self.notes.append("Quality and latency were not measured: give data, since the inputs cannot be guessed.")
             return
         try:
-            self._before = copy.deepcopy(model).eval()
+            self._before = copy.deepcopy(model).eval() if copied is None else copied
         except Exception as error:
             self.notes.append(f"Quality and latency were not measured: the model cannot be copied ({describe(error)}).")
 
@@ -75,10 +76,17 @@ class Measurement:
             self._timed = timing_batch(inputs.batches, self._model, tokenizer, self._table)
             self._timed.run(self._model)
 
+    def metrics(self) -> list[str]:
+        """The names of the measures that `quality` will give."""
+        if self._before is None or not self._table.quality:
+            return []
+        first = measure_quality(self._before, self._before, self._inputs.batches[:1], "", no_progress)
+        return [quality.metric for quality in first]
+
     def quality(self, progress: Progress) -> tuple[Quality, ...]:
         if self._before is None or not self._table.quality:
             return ()
-        with _evaluating(self._model), located(self._inputs.name):
+        with evaluating(self._model), located(self._inputs.name):
             return measure_quality(self._before, self._model, self._inputs.batches, self._inputs.name, progress)
 
     def latency(self, progress: Progress) -> Latency | None:
@@ -92,7 +100,7 @@ class Measurement:
         dense = densified(self._before) if was_compressed else self._before
         rivals = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
         models = rivals | {"before": self._before if was_compressed else None, "after": self._model}
-        with _evaluating(self._model):
+        with evaluating(self._model):
             calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
             seconds = median_seconds(calls, _TIMING_SECONDS)
         progress("time", 1, 1)
@@ -105,14 +113,3 @@ class Measurement:
             shape=self._timed.shape,
             threads=torch.get_num_threads(),
         )
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe import huggingface
+from sparseframe.batch import Batch, scores_of
 from sparseframe.errors import ConfigError
-from sparseframe.pipeline.batches import Batch
 from sparseframe.reports import Progress
 
 _IGNORED = -100  # the label of a position that does not count
@@ -40,7 +40,7 @@ def measure_quality(
     causal = huggingface.is_causal_language_model(after)
     for done, batch in enumerate(batches):
         progress("evaluate", done, len(batches))
-        (old, predicts), (new, _) = _scores(batch.run(before), before), _scores(batch.run(after), after)
+        (old, predicts), (new, _) = scores_of(batch.run(before), before), scores_of(batch.run(after), after)
         sums.update(_similarity(old, new, batch, predicts))
         if batch.labels is not None:
             for name, scores in ("before", old), ("after", new):
@@ -61,25 +61,12 @@ def measure_quality(
 
 def check_batches(model: nn.Module, batches: Sequence[Batch]) -> None:
     """Raise what `measure_quality` would, as far as one call of the model and all of the labels show it."""
-    scores, _ = _scores(batches[0].run(model), model)
+    scores, _ = scores_of(batches[0].run(model), model)
     if batches[0].labels is not None:
         _checked(batches[0].labels, scores)
     for batch in batches:
         if batch.labels is not None:
             _class_numbers(torch.as_tensor(batch.labels), scores.shape[-1])
-
-
-def _scores(output: Any, model: nn.Module) -> tuple[Tensor, bool]:
-    """The output's main tensor, and whether its last axis ranks predictions."""
-    if isinstance(output, Mapping) and "start_logits" in output:
-        return torch.stack([output["start_logits"], output["end_logits"]]).float(), True
-    if isinstance(output, Mapping) and isinstance(output.get("logits"), Tensor):
-        return torch.atleast_2d(output["logits"]).float(), output["logits"].shape[-1] > 1
-    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else [output]
-    if (first := next((part for part in parts if isinstance(part, Tensor)), None)) is None:
-        raise ConfigError(f"the model returns {type(output).__name__}, with no tensor to compare")
-    ranks = first.dim() > 1 and first.shape[-1] > 1 and not huggingface.is_model(model)
-    return torch.atleast_2d(first).float(), ranks
 
 
 def _similarity(old: Tensor, new: Tensor, batch: Batch, predicts: bool) -> dict[str, Any]:

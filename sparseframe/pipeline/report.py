@@ -26,6 +26,7 @@ class PipelineReport(Report):
     saved: SaveReport | None
     exported: SaveReport | None
     notes: tuple[str, ...]
+    gate_failures: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"steps": [{"kind": step.kind, **step.to_dict()} for step in self.steps]}
@@ -39,11 +40,12 @@ class PipelineReport(Report):
         rows = [("", "before", "after", ""), *self._rows()]
         widths = [max(len(row[k]) for row in rows) for k in range(3)]
         table = [f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in rows]
-        return "\n".join([*steps, *self.notes, *files, "", *table]).lstrip("\n")
+        failures = [f"Past the gate: {failure}." for failure in self.gate_failures]
+        return "\n".join([*steps, *self.notes, *files, "", *table, *failures]).lstrip("\n")
 
     def _rows(self) -> Iterator[tuple[str, str, str, str]]:
-        pruned = [step.sparsity for step in self.steps if isinstance(step, PruneReport)]
-        remark = f"{pruned[0]:.1%} in the pruned layers" if len(pruned) == 1 else ""
+        pruned = [step for step in self.steps if isinstance(step, PruneReport)]
+        remark = f"{pruned[-1].sparsity:.1%} in the pruned layers" if len(set(map(_pruned_names, pruned))) == 1 else ""
         yield "sparsity", f"{self.sparsity_before:.1%}", f"{self.sparsity_after:.1%}", remark
         yield _size_row("bytes in memory", self.bytes_before, self.bytes_after)
         if self.saved:
@@ -59,6 +61,10 @@ class PipelineReport(Report):
             setting = f"input {' x '.join(map(str, time.shape))}, {counted(time.threads, 'thread')}"
             yield _time_row("latency", time.before_ms, time.after_ms, setting)
             yield _time_row("fastest dense", time.fastest_dense_ms, time.after_ms, time.fastest_dense)
+
+
+def _pruned_names(step: PruneReport) -> tuple[str, ...]:
+    return tuple(layer.name for layer in step.layers if layer.action == "pruned")
 
 
 def _size_row(name: str, before: int, after: int) -> tuple[str, str, str, str]:

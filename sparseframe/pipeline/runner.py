@@ -1,9 +1,9 @@
 """Runs a pipeline: check, load, apply the steps, save, measure."""
 
+import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,19 @@ from sparseframe.checkpoint.exporting import export
 from sparseframe.checkpoint.folder import check_writable, folder_path
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, MANIFEST, WEIGHTS
 from sparseframe.checkpoint.saving import check_tokenizer, save
-from sparseframe.errors import ConfigError, located
-from sparseframe.pipeline.batches import Batch, make_batches
+from sparseframe.errors import ConfigError, QualityError, describe, located
 from sparseframe.pipeline.config import Config, MeasureTable, read_config, resolve
-from sparseframe.pipeline.datafiles import Tensors, Texts, read_data
-from sparseframe.pipeline.measurement import Inputs, Measurement
+from sparseframe.pipeline.gate import Gate
+from sparseframe.pipeline.inputs import Supply, read_files
+from sparseframe.pipeline.measurement import Measurement
 from sparseframe.pipeline.report import PipelineReport
 from sparseframe.pipeline.sources import Source, load_source
-from sparseframe.pipeline.steps import Step, read_step
+from sparseframe.pipeline.steps import Context, Prune, Recover, Step, read_step
+from sparseframe.records import build
+from sparseframe.recovery import journal
 from sparseframe.reports import Progress, memory_bytes, no_progress
+from sparseframe.team import Team, launched
 from sparseframe.verbs.pruning import model_sparsity
-
-_COMPARED_BATCHES = 8  # of calibration data, when there is no evaluation data
-_COMPARED_EXAMPLES = 32
 
 
 class Pipeline:
@@ -39,9 +39,10 @@ class Pipeline:
     ('SparseLinear', True)
     """
 
-    def __init__(self, steps: Iterable[Step]) -> None:
+    def __init__(self, steps: Iterable[Step], *, gate: Mapping[str, float] | None = None) -> None:
+        """`gate` has the keys of a pipeline file's `[gate]` table."""
         self.steps = list(steps) if isinstance(steps, Iterable) else [steps]
-        self._config, self._base = Config(), Path()
+        self._config, self._base = Config(gate=build(Gate, gate or {}, "gate")), Path()
         self._file: str | os.PathLike[str] | None = None
         for index, step in enumerate(self.steps):
             if not isinstance(step, Step):
@@ -73,10 +74,11 @@ class Pipeline:
 
         A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments. "labels" in the
         `evaluation` batches give accuracy or perplexity; otherwise outputs are compared with the model's earlier ones.
-        Measuring keeps a second copy of the model. If a step fails, the steps before it stay applied.
+        Measuring keeps a second copy of the model. If a step fails, the steps before it stay applied. A result past the
+        gate is saved, and then raises `QualityError`. Under torchrun, the ranks share the work and rank 0 writes.
         """
-        with self._in_file():
-            return self._run(model, data, evaluation, tokenizer, output, measure, progress or no_progress)
+        with self._in_file(), launched() as team:
+            return self._run(model, data, evaluation, tokenizer, output, measure, progress or no_progress, team)
 
     def _run(
         self,
@@ -87,33 +89,38 @@ class Pipeline:
         output: str | os.PathLike[str] | None,
         measure: bool,
         progress: Progress,
+        team: Team,
     ) -> PipelineReport:
-        for index, step in enumerate(self.steps):
-            step.check(f"steps[{index}]")
+        reading = self._check_steps(data is not None or self._config.data.calibration is not None)
         check_tokenizer(tokenizer)
-        save_to, export_to = self._destinations(output)
-        files = self._read_files()
+        save_to, export_to = team.first(lambda: self._destinations(output))
+        files = read_files(self._config.data, self._base)
         source = self._source(model, tokenizer, progress)
         model, tokenizer = source.model, source.tokenizer
         for index, step in enumerate(self.steps):
             with located(f"steps[{index}]"):
                 step.check_model(model)
-        table = self._config.measure if measure else MeasureTable(quality=False, latency=False)
-        inputs = self._inputs(source, files, data, evaluation) if table.quality or table.latency else None
-        measurement = Measurement(model, tokenizer, inputs, table)
+        supply = Supply(source=source, table=self._config.data, files=files, data=data, evaluation=evaluation)
+        batches = {k: supply.recovery if isinstance(self.steps[k], Recover) else supply.calibration for k in reading}
+        teacher = self._teacher(model)
+        table = self._config.measure if measure and not team.rank else MeasureTable(quality=False, latency=False)
+        inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None
+        measurement, gate = Measurement(model, tokenizer, inputs, table, teacher), self._config.gate
+        team.first(lambda: gate.check(measurement.metrics() if gate.limits else ()))
         sparsity, size = model_sparsity(model), memory_bytes(model)
 
-        reports = []
+        reports, beside = [], save_to or export_to
+        folders = {k: Path(f"{beside.absolute()}.progress", f"step-{k}") for k in reading} if beside else {}
         for index, step in enumerate(self.steps):
+            context = Context(data=batches.get(index), teacher=teacher, folder=folders.get(index), progress=progress)
             with located(f"steps[{index}]"):
-                reports.append(step.apply(model, progress))
-        saved = save(model, save_to, tokenizer=tokenizer, progress=progress) if save_to else None
-        exported = export(model, export_to, tokenizer=tokenizer) if export_to else None
-        quality, latency = measurement.quality(progress), measurement.latency(progress)
-        unsaved: list[str] = (
-            ["Nothing was saved: the file has no [output] path."] if self._file and not (saved or exported) else []
-        )
-        return PipelineReport(
+                reports.append(step.apply(model, context))
+        saved = team.first(lambda: save(model, save_to, tokenizer=tokenizer, progress=progress) if save_to else None)
+        exported = team.first(lambda: export(model, export_to, tokenizer=tokenizer) if export_to else None)
+        team.first(lambda: _discard_progress(folders.values()))
+        quality, latency = team.first(lambda: (measurement.quality(progress), measurement.latency(progress)))
+        unsaved = ["Nothing was saved: the file has no [output] path."] if self._file and not beside else []
+        report = PipelineReport(
             model=model,
             steps=tuple(reports),
             sparsity_before=sparsity,
@@ -124,8 +131,26 @@ class Pipeline:
             latency=latency,
             saved=saved,
             exported=exported,
-            notes=(*source.notes, *measurement.notes, *(saved.notes if saved else ()), *unsaved),
+            notes=(*source.notes, *supply.notes, *measurement.notes, *(saved.notes if saved else ()), *unsaved),
+            gate_failures=gate.failures(quality),
         )
+        if report.gate_failures:
+            kept = f". The result is saved in {beside} all the same." if beside else ""
+            error = QualityError(f"the result is past the gate: {'; '.join(report.gate_failures)}{kept}")
+            error.report = report
+            raise error
+        return report
+
+    def _check_steps(self, has_data: bool) -> list[int]:
+        """Returns the numbers of the steps that read data."""
+        reading = []
+        for index, step in enumerate(self.steps):
+            step.check(f"steps[{index}]")
+            with located(f"steps[{index}]"):
+                if isinstance(step, Recover) and not any(isinstance(other, Prune) for other in self.steps[:index]):
+                    raise ConfigError("recover must follow a prune step, since its teacher is the model before that")
+                reading += [index] if step.reads_data(has_data) and has_data else []
+        return reading
 
     def _in_file(self) -> AbstractContextManager[None]:
         return located(self._file) if self._file else nullcontext()
@@ -144,15 +169,6 @@ class Pipeline:
             raise ConfigError("model.name, output.path and output.export must be different folders")
         return save_to, export_to
 
-    def _read_files(self) -> dict[str, Texts | Tensors]:
-        table, files = self._config.data, {}
-        for key in "calibration", "evaluation":
-            if (name := getattr(table, key)) is not None:
-                with located(f"data.{key}: {name}"):
-                    path = resolve(self._base, name)
-                    files[key] = read_data(path, table.text_column, table.label_column, labelled=key == "evaluation")
-        return files
-
     def _source(self, model: nn.Module | None, tokenizer: Any, progress: Progress) -> Source:
         if model is not None:
             return Source(model, tokenizer)
@@ -163,37 +179,16 @@ class Pipeline:
         progress("load", 1, 1)
         return source if tokenizer is None else attrs.evolve(source, tokenizer=tokenizer)
 
-    def _inputs(
-        self,
-        source: Source,
-        files: dict[str, Texts | Tensors],
-        data: Iterable[Any] | None,
-        evaluation: Iterable[Any] | None,
-    ) -> Inputs | None:
-        """What to measure on: evaluation data if there is any, else the start of the calibration data."""
-        if evaluation is not None:
-            return _given(evaluation, "evaluation", None)
-        if "evaluation" in files:
-            return self._from_file(source, files, "evaluation", self._config.data.evaluation_limit)
-        if data is not None:
-            return _unlabelled(_given(data, "data", _COMPARED_BATCHES))
-        return _unlabelled(self._from_file(source, files, "calibration", _COMPARED_EXAMPLES)) if files else None
-
-    def _from_file(self, source: Source, files: dict[str, Texts | Tensors], key: str, limit: int | None) -> Inputs:
-        name = getattr(self._config.data, key)
-        with located(f"data.{key}: {name}"):
-            batches = make_batches(files[key], source.model, source.tokenizer, self._config.data, limit)
-        return Inputs(batches=batches, name=resolve(self._base, name).name, from_text=isinstance(files[key], Texts))
+    def _teacher(self, model: nn.Module) -> nn.Module | None:
+        if not any(isinstance(step, Recover) for step in self.steps):
+            return None
+        try:
+            return copy.deepcopy(model).eval()
+        except Exception as error:
+            raise ConfigError(f"recover needs a copy of the model as its teacher: {describe(error)}") from error
 
 
-def _given(batches: Iterable[Any], name: str, limit: int | None) -> Inputs:
-    with located(name):
-        if not isinstance(batches, Iterable) or hasattr(batches, "shape") or hasattr(batches, "keys"):
-            raise ConfigError(f"expected an iterable of batches, not one {type(batches).__name__}; put it in a list")
-        if not (found := [Batch.of(batch) for batch in islice(batches, limit)]):
-            raise ConfigError("there is no batch in it")
-    return Inputs(batches=found, name=name)
-
-
-def _unlabelled(inputs: Inputs) -> Inputs:
-    return attrs.evolve(inputs, batches=[attrs.evolve(batch, labels=None) for batch in inputs.batches])
+def _discard_progress(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        journal.discard(folder)
+        journal.discard(folder.parent)

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from sparseframe import huggingface, layers
-from sparseframe.pipeline.batches import Batch, context_length, make_batches, token_batch
+from sparseframe.batch import Batch
+from sparseframe.pipeline.batches import context_length, make_batches, token_batch
 from sparseframe.pipeline.config import DataTable, MeasureTable
 from sparseframe.pipeline.datafiles import Row, Texts
 from sparseframe.sparse.linear import SparseLinear
@@ -67,7 +68,7 @@ def timing_batch(batches: list[Batch], model: nn.Module, tokenizer: Any, table: 
 
 
 def _keys(batch: Batch) -> list[str]:
-    return [key for key in batch.kwargs if key != "decoder_input_ids"]
+    return [key for key in batch.kwargs if not key.startswith("decoder_")]
 
 
 def _like(key: str, ids: torch.Tensor) -> torch.Tensor:

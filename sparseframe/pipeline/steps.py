@@ -2,11 +2,13 @@
 
 import abc
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import attrs
 from torch import nn
 
+from sparseframe.batch import Batch
 from sparseframe.errors import ConfigError, located, suggest
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
@@ -14,9 +16,22 @@ from sparseframe.patterns import Patterns, each_pattern, parse_patterns
 from sparseframe.records import READ, build
 from sparseframe.reports import Progress, Report
 from sparseframe.sparse.checked import find_layout
-from sparseframe.verbs import compression, planning, pruning
+from sparseframe.verbs import compression, planning, pruning, recovery
 from sparseframe.verbs.algorithms import find_spec
+from sparseframe.verbs.pruners import BoundPruner
 from sparseframe.verbs.selection import read_globs
+
+_GIVE_DATA = "set data.calibration in the file, or pass data to run"
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Context:
+    """What a run gives a step. `teacher` is the model from before the steps, and `folder` is for saved progress."""
+
+    data: list[Batch] | None
+    teacher: nn.Module | None
+    folder: Path | None
+    progress: Progress
 
 
 class Step(abc.ABC):
@@ -28,12 +43,16 @@ class Step(abc.ABC):
     def check(self, path: str) -> None:
         """Raise the errors that can be known without a model. `path` is the step's place, such as "steps[0]"."""
 
+    def reads_data(self, has_data: bool) -> bool:
+        """Whether the step reads calibration data if there is any. Raises `ConfigError` if it cannot do without."""
+        return False
+
     @abc.abstractmethod
     def check_model(self, model: nn.Module) -> None:
         """Raise the errors that the model's layers give away."""
 
     @abc.abstractmethod
-    def apply(self, model: nn.Module, progress: Progress) -> Report:
+    def apply(self, model: nn.Module, context: Context) -> Report:
         """Call the verb."""
 
 
@@ -64,15 +83,48 @@ class Prune(Step):
         for algorithm in algorithms:
             algorithm.read_options(self.algorithm_options, f"{path}.algorithm_options")
         with located(path):
-            pruning.bind_pruners(
-                self.pattern, self.scope, self.method, self.algorithm, self.options, self.algorithm_options
-            )
+            self._pruner()
+
+    def reads_data(self, has_data: bool) -> bool:
+        if not has_data:
+            pruning.require_data(self._pruner(), self.scope, _GIVE_DATA)
+        return pruning.uses_data(self._pruner(), self.scope)
 
     def check_model(self, model: nn.Module) -> None:
         planning.plan_layers(model, self.pattern, self.include, self.exclude)
 
-    def apply(self, model: nn.Module, progress: Progress) -> Report:
-        return pruning.prune(model, **attrs.asdict(self, recurse=False), progress=progress)
+    def apply(self, model: nn.Module, context: Context) -> Report:
+        return pruning.prune(model, **attrs.asdict(self, recurse=False), data=context.data, progress=context.progress)
+
+    def _pruner(self) -> BoundPruner:
+        names = self.method, self.algorithm, self.options, self.algorithm_options
+        return next(iter(pruning.bind_pruners(self.pattern, self.scope, *names).values()))
+
+
+@attrs.frozen(kw_only=True)
+class Recover(Step):
+    """Calls `recover` with these arguments. The teacher is the model as it was before the first step."""
+
+    kind: ClassVar[str] = "recover"
+    steps: int | None = None
+    minutes: float | None = None
+    reconstruction: float | None = None
+    pace: float = 1.0
+    seed: int = 0
+
+    def check(self, path: str) -> None:
+        build(recovery.Settings, attrs.asdict(self), path)
+
+    def reads_data(self, has_data: bool) -> bool:
+        if not has_data:
+            raise ConfigError(f"recover needs data: {_GIVE_DATA}")
+        return True
+
+    def check_model(self, model: nn.Module) -> None:
+        """The masks that it needs come from earlier steps."""
+
+    def apply(self, model: nn.Module, context: Context) -> Report:
+        return recovery.recover(model, **attrs.asdict(self), **attrs.asdict(context, recurse=False))
 
 
 @attrs.frozen(kw_only=True)
@@ -95,11 +147,11 @@ class Compress(Step):
     def check_model(self, model: nn.Module) -> None:
         compression.plan_layers(model, self.include, self.exclude)
 
-    def apply(self, model: nn.Module, progress: Progress) -> Report:
-        return compression.compress(model, **attrs.asdict(self, recurse=False), progress=progress)
+    def apply(self, model: nn.Module, context: Context) -> Report:
+        return compression.compress(model, **attrs.asdict(self, recurse=False), progress=context.progress)
 
 
-_KINDS: dict[str, type[Step]] = {step.kind: step for step in (Prune, Compress)}
+_KINDS: dict[str, type[Step]] = {step.kind: step for step in (Prune, Recover, Compress)}
 
 
 def read_step(table: Mapping[str, Any], path: str) -> Step:

@@ -14,7 +14,7 @@ from sparseframe.patterns import NM, Pattern, Patterns, parse_patterns
 from sparseframe.reports import PruneReport, no_progress
 from sparseframe.verbs.planning import Rule, plan_layers
 from sparseframe.verbs.pruners import BoundPruner
-from sparseframe.verbs.pruning import Scope, bind_pruners, carry_out
+from sparseframe.verbs.pruning import Scope, bind_pruners, carry_out, require_data
 from sparseframe.verbs.selection import read_globs
 from sparseframe.verbs.upkeep import not_adoptable
 
@@ -51,7 +51,8 @@ class Gradual:
                 raise ConfigError(f"{name}: expected a whole number of steps, at least {least}, found {value!r:.80}")
         if self.end < self.start:
             raise ConfigError(f"the schedule would end at step {self.end}, before its start at {self.start}")
-        _pruners(self, self.end)
+        pruner = next(iter(_pruners(self, self.end).values()))
+        require_data(pruner, self.scope, "a schedule has none, so call prune between rounds of training")
 
     def pattern_at(self, step: int) -> Patterns:
         """The point of the curve after that many optimizer steps."""

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from sparseframe.axes import Axes
-from sparseframe.errors import PluginError
+from sparseframe.calibration.statistics import Statistics
+from sparseframe.errors import PluginError, TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Pruner
 from sparseframe.patterns import NM, Pattern
@@ -31,19 +33,28 @@ class BoundPruner:
         algorithm_options: Mapping[str, Any] | None,
     ) -> None:
         self.method, self._author = method, f'the pruner "{method}"'
-        self._prune = default_registry().get(Pruner, method).bind(options)
+        spec = default_registry().get(Pruner, method)
+        self.needs, self._prune = spec.needs, spec.bind(options)
         self._algorithm = BoundAlgorithm(algorithm, pattern, algorithm_options)
 
-    def prune(self, weight: Tensor, axes: Axes, pattern: Pattern) -> tuple[Tensor | None, Tensor]:
+    @property
+    def needs_data(self) -> bool:
+        return self.needs in ("squares", "hessian")
+
+    def prune(
+        self, weight: Tensor, axes: Axes, pattern: Pattern, statistics: Statistics | None
+    ) -> tuple[Tensor | None, Tensor]:
         """The new values, or None if they are the old ones, and the mask. Both have the weight's shape."""
         view = _MatrixView(weight.shape, axes, pattern)
 
         def select(scores: Tensor, pattern: Pattern) -> Tensor:
             if scores.shape != view.shape:  # a part of the matrix
-                return self._algorithm.mask(scores, pattern, Axes(), absolute=False)
+                groups = axes.groups if len(scores) == view.shape[0] else 1
+                return self._algorithm.mask(scores, pattern, Axes(groups=groups), absolute=False)
             return view.matrix(self._algorithm.mask(view.weight(scores), pattern, axes, absolute=False))
 
-        result = self._prune(view.matrix(weight, copy=True), None, pattern, select)
+        given = None if statistics is None or self.needs == "nothing" else view.statistics(statistics)
+        result = self._prune(view.matrix(weight, copy=True), given, pattern, select)
         if not isinstance(result, tuple) or len(result) != 2 or getattr(result[0], "shape", None) != view.shape:
             raise PluginError(f"{self._author} must return a weight of shape {list(view.shape)} and its mask")
         check_shape(result[1], view.shape, self._author)
@@ -54,6 +65,8 @@ class BoundPruner:
             return None, mask
         if values.isnan().any():
             raise PluginError(f"{self._author} returned a weight that holds NaN")
+        if (values.isinf() & mask & ~weight.isinf()).any():
+            raise TensorError(f"{self._author} needs weights that are too large for {weight.dtype}")
         return values, mask
 
     def scores(self, weight: Tensor, axes: Axes, pattern: Pattern) -> Tensor:
@@ -89,6 +102,17 @@ class _MatrixView:
         elif copy:
             ordered = ordered.clone(memory_format=torch.contiguous_format)
         return ordered.reshape(self.shape).contiguous()
+
+    def statistics(self, statistics: Statistics) -> Statistics:
+        """With an input that is always zero for each column that fills up a group."""
+
+        def filled(tensor: Tensor) -> Tensor:
+            return pad(torch.unflatten(tensor, -1, (-1, self._inputs)), (0, self._padding)).flatten(-2)
+
+        if not self._padding:
+            return statistics
+        hessian = None if statistics.hessian is None else filled(filled(statistics.hessian).mT)
+        return attrs.evolve(statistics, squares=filled(statistics.squares), hessian=hessian)
 
     def weight(self, matrix: Tensor) -> Tensor:
         by_position = matrix.reshape(len(matrix), -1, self._inputs + self._padding)

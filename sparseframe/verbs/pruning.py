@@ -1,26 +1,31 @@
 """The verb `prune`."""
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, get_args
 
 import attrs
 import torch
 from torch import Tensor, nn
 
 from sparseframe import layer_masks, sharding
-from sparseframe.errors import ConfigError, PatternError, TensorError, located, suggest
+from sparseframe.batch import evaluating
+from sparseframe.calibration.blocks import unwrapped
+from sparseframe.calibration.data import Data, prepare
+from sparseframe.errors import ConfigError, PatternError, TensorError, some, suggest
 from sparseframe.layer_masks import Slot
-from sparseframe.patterns import Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
+from sparseframe.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
 from sparseframe.reports import LayerReport, Progress, PruneReport, memory_bytes, no_progress
 from sparseframe.sparse.linear import SparseLinear
-from sparseframe.verbs.commit import commit
+from sparseframe.team import Team
+from sparseframe.verbs.commit import Undo, commit
 from sparseframe.verbs.planning import Plan, Rule, plan_layers
 from sparseframe.verbs.pruners import BoundPruner
 from sparseframe.verbs.selection import Candidate, Globs
-from sparseframe.verbs.threshold import count_lowest
+from sparseframe.verbs.sensitivity import sensitive_shares
+from sparseframe.verbs.solving import UNREACHED, Solution, solve
+from sparseframe.verbs.threshold import global_shares
 
-Scope = Literal["layer", "global"]
+Scope = Literal["layer", "global", "sensitivity"]
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -31,12 +36,10 @@ class _Change:
     mask: Tensor
     weight: Tensor
     kept: Tensor
-    values: Tensor | None
+    notes: tuple[str, ...]
 
     def apply(self) -> None:
         with torch.inference_mode():  # allows the write whichever mode the weight was made in
-            if self.values is not None:
-                self.weight.copy_(self.values)
             self.weight.masked_fill_(~self.kept, 0)  # a product would turn infinity into NaN
         for slot in self.slots:
             slot.set_mask(self.mask)
@@ -46,6 +49,7 @@ def prune(
     model: nn.Module,
     pattern: PatternLike | Mapping[str, PatternLike],
     method: str = "magnitude",
+    data: Iterable[Any] | None = None,
     *,
     algorithm: str | None = None,
     scope: Scope = "layer",
@@ -53,15 +57,19 @@ def prune(
     exclude: Globs = None,
     options: Mapping[str, Any] | None = None,
     algorithm_options: Mapping[str, Any] | None = None,
+    distributed: bool = True,
     progress: Progress | None = None,
 ) -> PruneReport:
     """Set weights of linear, convolutional, attention and recurrent layers to zero, in place, and leave each a mask.
 
-    `pattern` is one for all layers, or a mapping from globs to patterns. With `scope="global"`, a share of zeros is
-    reached by one threshold over all its layers. `method` names the pruner and `algorithm` the mask algorithm;
-    `options` and `algorithm_options` go to them. `include` and `exclude` are glob patterns on module names. Output
-    heads, and weights that are tied to a layer that is not pruned, are pruned only if `include` names them. On any
-    error the model is as it was.
+    `pattern` is one for all layers, or a mapping from globs to patterns. `method` names the pruner and `algorithm` the
+    mask algorithm; `options` and `algorithm_options` go to them. "wanda", "sparsegpt" and "admm" need `data`: batches
+    of inputs, each a tensor, a tuple or a mapping. A share of zeros is each layer's; or, with `scope="global"`, reached
+    by one threshold; or, with `scope="sensitivity"`, spent where it harms the output on `data` least.
+
+    `include` and `exclude` are glob patterns on module names. Output heads, and weights that are tied to a layer that
+    is not pruned, are pruned only if `include` names them. In a process group, all ranks share the work on `data`,
+    unless `distributed` is False. On any error the model is as it was.
 
     >>> model = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4))
     >>> prune(model, "2:4", exclude=["2"]).sparsity
@@ -71,11 +79,22 @@ def prune(
     """
     patterns = parse_patterns(pattern)
     pruners = bind_pruners(patterns, scope, method, algorithm, options, algorithm_options)
-    return carry_out(model, plan_layers(model, patterns, include, exclude), pruners, scope, progress or no_progress)
+    plan, pruner = plan_layers(model, patterns, include, exclude), next(iter(pruners.values()))
+    if data is None or not uses_data(pruner, scope):
+        require_data(pruner, scope, "pass data, an iterable of batches")
+        return carry_out(model, plan, pruners, scope, progress or no_progress)
+    with torch.inference_mode(False), evaluating(model):
+        batches = prepare(unwrapped(model), data, Team.current(distributed))
+        return carry_out(model, plan, pruners, scope, progress or no_progress, batches)
 
 
 def carry_out(
-    model: nn.Module, plan: Plan, pruners: dict[Pattern, BoundPruner], scope: Scope, progress: Progress
+    model: nn.Module,
+    plan: Plan,
+    pruners: dict[Pattern, BoundPruner],
+    scope: Scope,
+    progress: Progress,
+    data: Data | None = None,
 ) -> PruneReport:
     """Prune each layer of the plan by its rule."""
     sharers = layer_masks.sharers(model)
@@ -85,26 +104,32 @@ def carry_out(
         if count := sharding.count_nonzero(candidate.slot.weight.isnan()):
             raise TensorError(f"{candidate.name or 'the model'}: its weight holds {count} NaN, which cannot be ranked")
 
-    changes = []
-    with torch.inference_mode(False), torch.no_grad():
-        targets = _global_shares(chosen, pruners) if scope == "global" else {c: r.pattern for c, r in chosen.items()}
-        for done, (candidate, rule) in enumerate(chosen.items()):
-            progress("prune", done, len(chosen))
-            with located(candidate.name or "the model"):
-                changes.append(_change(candidate, pruners[rule.pattern], targets[candidate], sharers))
-    progress("prune", len(chosen), len(chosen))
-    loosened = {slot for change in changes for slot in change.slots if _keeps_more(change.mask, slot.mask)}
-    commit([change.apply for change in changes])
+    notes: list[str] = []
+    with torch.inference_mode(False), torch.no_grad(), Undo() as undo:
+        if scope == "sensitivity" and data is not None:
+            targets = sensitive_shares(unwrapped(model), chosen, pruners, data, progress, notes)
+        else:
+            targets = global_shares(chosen, pruners) if scope == "global" else {c: r.pattern for c, r in chosen.items()}
+        jobs = {candidate: (pruners[chosen[candidate].pattern], target) for candidate, target in targets.items()}
+        given = data if next(iter(pruners.values())).needs != "nothing" else None
+        solutions = solve(unwrapped(model), jobs, given, "prune", progress, notes, in_turn=True) if jobs else ()
+        changes = {id(c.slot.weight): _change(c, solution, sharers, undo) for c, solution in solutions}
+    if not changes:
+        raise ConfigError(f"there is no layer to prune: {some(c.name or 'the model' for c in chosen)}: {UNREACHED}")
+    loosened = {slot for change in changes.values() for slot in change.slots if _keeps_more(change.mask, slot.mask)}
+    commit([change.apply for change in changes.values()])
 
-    zeros = {id(c.slot.weight): c.slot.weight.numel() - sharding.count_nonzero(c.slot.weight) for c in chosen}
+    weights = [c.slot.weight for c in chosen if id(c.slot.weight) in changes]
+    zeros = {id(weight): weight.numel() - sharding.count_nonzero(weight) for weight in weights}
     return PruneReport(
         pattern=" and ".join(map(str, dict.fromkeys(rule.pattern for rule in chosen.values()))),
         method=next(iter(pruners.values())).method,
         scope=scope,
-        layers=tuple(_layer_report(c, verdict, zeros, sharers, c.slot in loosened) for c, verdict in plan.items()),
-        sparsity=sum(zeros.values()) / sum(candidate.slot.weight.numel() for candidate in chosen),
+        layers=tuple(_layer_report(c, v, zeros, sharers, changes, c.slot in loosened) for c, v in plan.items()),
+        sparsity=sum(zeros.values()) / sum(weight.numel() for weight in weights),
         model_sparsity=model_sparsity(model),
         model_bytes=memory_bytes(model),
+        notes=tuple(notes),
     )
 
 
@@ -117,12 +142,29 @@ def bind_pruners(
     algorithm_options: Mapping[str, Any] | None,
 ) -> dict[Pattern, BoundPruner]:
     """Resolve the names and options for each pattern. Raises every error that can be known without a model."""
-    if scope not in ("layer", "global"):
-        raise ConfigError(f"scope: {scope!r:.80} is not allowed. {suggest(str(scope), ['layer', 'global'])}")
-    for pattern in each_pattern(patterns) if scope == "global" else ():
-        if not isinstance(pattern, Unstructured):
+    if scope not in get_args(Scope):
+        raise ConfigError(f"scope: {scope!r:.80} is not allowed. {suggest(str(scope), get_args(Scope))}")
+    for pattern in each_pattern(patterns):
+        if scope == "global" and not isinstance(pattern, Unstructured):
             raise PatternError(f"a global threshold takes a share of zeros, such as 0.9, not {pattern}")
-    return {p: BoundPruner(p, method, algorithm, options, algorithm_options) for p in each_pattern(patterns)}
+        if scope == "sensitivity" and isinstance(pattern, NM):
+            raise PatternError(f"sensitivity shares out zeros or blocks, and {pattern} is the same in every layer")
+    pruners = {p: BoundPruner(p, method, algorithm, options, algorithm_options) for p in each_pattern(patterns)}
+    if scope == "global" and next(iter(pruners.values())).needs_data:
+        raise ConfigError(f'the scores of "{method}" cannot be compared between layers; use scope "sensitivity"')
+    return pruners
+
+
+def uses_data(pruner: BoundPruner, scope: str) -> bool:
+    """Whether data is read if there is any."""
+    return scope == "sensitivity" or (scope == "layer" and pruner.needs != "nothing")
+
+
+def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
+    """Raise `ConfigError` unless the work can be done without data."""
+    if pruner.needs_data or scope == "sensitivity":
+        who = f'the pruner "{pruner.method}"' if pruner.needs_data else 'scope "sensitivity"'
+        raise ConfigError(f"{who} needs calibration data: {advice}")
 
 
 def model_sparsity(model: nn.Module) -> float:
@@ -135,41 +177,16 @@ def model_sparsity(model: nn.Module) -> float:
     return 1 - sum(map(sharding.count_nonzero, known)) / total if total else 0.0
 
 
-def _global_shares(chosen: dict[Candidate, Rule], pruners: dict[Pattern, BoundPruner]) -> dict[Candidate, Pattern]:
-    """For each layer, the share of its weights that lie below the threshold of all layers with the same rule."""
-    shares: dict[Candidate, Pattern] = {}
-    for rule in dict.fromkeys(chosen.values()):
-        members = [candidate for candidate in chosen if chosen[candidate] == rule]
-        scores, dtypes = zip(*(_scores(member, pruners[rule.pattern], rule.pattern) for member in members), strict=True)
-        sizes = [member.slot.weight.numel() for member in members]
-        total = rule.pattern.zeros(sum(sizes)) if isinstance(rule.pattern, Unstructured) else 0
-        counts = count_lowest(scores, total, torch.float64 if torch.float64 in dtypes else torch.float32)
-        for member, count, size in zip(members, counts, sizes, strict=True):
-            shares[member] = Unstructured(min(count / size, math.nextafter(1, 0)))  # which still rounds to all
-    return shares
-
-
-def _scores(candidate: Candidate, pruner: BoundPruner, pattern: Pattern) -> tuple[Callable[[], Tensor], torch.dtype]:
-    """A way to get the layer's scores, and their dtype. Magnitudes take no memory in between."""
-    weight = sharding.whole(candidate.slot.weight)
-    with located(candidate.name or "the model"):
-        scores = pruner.scores(weight, candidate.axes, pattern)
-    if torch.equal(scores, weight.abs()):
-        return lambda: sharding.whole(candidate.slot.weight).abs(), weight.dtype
-    return scores.detach, scores.dtype
-
-
-def _change(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, sharers: dict[int, list[Slot]]) -> _Change:
+def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo) -> _Change:
+    """New values are written at once, and so are zeros that later blocks are calibrated behind."""
     weight = candidate.slot.weight
-    values, mask = pruner.prune(sharding.whole(weight), candidate.axes, pattern)
-    mask = sharding.agreed(mask.to(weight.device).contiguous(), weight)
-    return _Change(
-        slots=[slot for slot in sharers[id(weight)] if not slot.is_blocked],
-        mask=mask,
-        weight=sharding.local(weight),
-        kept=sharding.local_part(mask, weight),
-        values=None if values is None else sharding.local_part(values, weight),
-    )
+    mask = sharding.agreed(solution.mask.to(weight.device).contiguous(), weight)
+    own, kept = sharding.local(weight), sharding.local_part(mask, weight)
+    if solution.values is not None or solution.squares is not None:
+        values = own if solution.values is None else sharding.local_part(solution.values.to(weight.device), weight)
+        undo.write(own, values.where(kept, 0))
+    slots = [slot for slot in sharers[id(weight)] if not slot.is_blocked]
+    return _Change(slots=slots, mask=mask, weight=own, kept=kept, notes=solution.notes)
 
 
 def _keeps_more(mask: Tensor, earlier: Tensor | None) -> bool:
@@ -177,16 +194,23 @@ def _keeps_more(mask: Tensor, earlier: Tensor | None) -> bool:
 
 
 def _layer_report(
-    candidate: Candidate, verdict: Rule | str, zeros: dict[int, int], sharers: dict[int, list[Slot]], loosened: bool
+    candidate: Candidate,
+    verdict: Rule | str,
+    zeros: dict[int, int],
+    sharers: dict[int, list[Slot]],
+    changes: dict[int, _Change],
+    loosened: bool,
 ) -> LayerReport:
     weight = candidate.module._parameters.get(candidate.slot.name)
     if weight is None or id(weight) not in zeros:
-        return LayerReport(name=candidate.name, action="skipped", note=str(verdict))
+        reason = verdict if isinstance(verdict, str) else UNREACHED
+        return LayerReport(name=candidate.name, action="skipped", note=reason)
     others = [slot.label for slot in sharers[id(weight)] if slot != candidate.slot]
     notes = {
         f"its weight and mask are shared with {', '.join(others)}": others,
         "every one of its weights is zero": zeros[id(weight)] == weight.numel(),
         "its mask replaces one that kept fewer, so training can fill some zeros": loosened,
+        **dict.fromkeys(changes[id(weight)].notes, True),
     }
     return LayerReport(
         name=candidate.name,

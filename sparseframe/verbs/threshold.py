@@ -1,5 +1,6 @@
 """One threshold over the scores of many layers, found digit by digit without joining them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,8 +8,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparseframe import sharding
+from sparseframe.errors import located
+from sparseframe.patterns import Pattern, Unstructured
+from sparseframe.verbs.planning import Rule
+from sparseframe.verbs.pruners import BoundPruner
+from sparseframe.verbs.selection import Candidate
+
 _DIGIT = 16  # bits
 _PIECE = 2**20  # scores
+
+
+def global_shares(chosen: dict[Candidate, Rule], pruners: dict[Pattern, BoundPruner]) -> dict[Candidate, Pattern]:
+    """For each layer, the share of its weights that lie below the threshold of all layers with the same rule."""
+    shares: dict[Candidate, Pattern] = {}
+    for rule in dict.fromkeys(chosen.values()):
+        members = [candidate for candidate in chosen if chosen[candidate] == rule]
+        scores, dtypes = zip(*(_scores(member, pruners[rule.pattern], rule.pattern) for member in members), strict=True)
+        sizes = [member.slot.weight.numel() for member in members]
+        total = rule.pattern.zeros(sum(sizes)) if isinstance(rule.pattern, Unstructured) else 0
+        counts = count_lowest(scores, total, torch.float64 if torch.float64 in dtypes else torch.float32)
+        for member, count, size in zip(members, counts, sizes, strict=True):
+            shares[member] = Unstructured(min(count / size, math.nextafter(1, 0)))  # which still rounds to all
+    return shares
+
+
+def _scores(candidate: Candidate, pruner: BoundPruner, pattern: Pattern) -> tuple[Callable[[], Tensor], torch.dtype]:
+    """A way to get the layer's scores, and their dtype. Magnitudes take no memory in between."""
+    weight = sharding.whole(candidate.slot.weight)
+    with located(candidate.name or "the model"):
+        scores = pruner.scores(weight, candidate.axes, pattern)
+    if torch.equal(scores, weight.abs()):
+        return lambda: sharding.whole(candidate.slot.weight).abs(), weight.dtype
+    return scores.detach, scores.dtype
 
 
 def count_lowest(layers: Sequence[Callable[[], Tensor]], total: int, dtype: torch.dtype) -> list[int]:

@@ -1,0 +1,46 @@
+"""Pruning by ADMM: Boza, "Fast and Effective Weight Update for Pruned Large Language Models", 2024.
+
+One copy of the weight fits the layer's output, another is sparse, and a dual variable U draws them together. With the
+dense weight W, the damped Hessian H, the sparse copy Z and a penalty of one, the fit is W + (Z - U - W) (H + I)^-1.
+The fit plus U is then split by the mask into the next Z and U.
+"""
+
+import attrs
+import torch
+from torch import Tensor
+
+import sparseframe as sf
+from sparseframe_pruners.problem import Pattern, Problem, Select, product
+
+_CHOOSING = 0.75  # of the iterations; the rest fit the weights to the final mask
+_SAMPLE = 2**13  # scores from which a threshold on the way is estimated
+
+
+def prune(
+    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, damping: float, iterations: int
+) -> tuple[Tensor, Tensor]:
+    """The share of zeros rises along a parabola from the weight's own: fast at first, and slowly where it hurts."""
+    problem = Problem(weight, statistics, damping)
+    inverse = torch.cholesky_inverse(problem.factor(problem.hessian, shift=1)).contiguous()
+    dense, choosing = problem.weight, max(1, round(_CHOOSING * iterations))
+    both, start = dense.clone(), 1 - sf.calculate_density(weight)
+    for step in range(1, iterations + 1):
+        if step <= choosing:
+            mask = _mask(both.square().view(weight.shape), pattern, select, start, (1 - step / choosing) ** 2)
+            kept = mask.view(torch.uint8).to(dense.dtype).reshape(dense.shape)
+        sparse = both * kept
+        dual = both.sub_(sparse)
+        both = product(sparse.sub_(dual).sub_(dense), inverse).add_(dense).add_(dual)
+    return problem.unscaled(both), mask
+
+
+def _mask(scores: Tensor, pattern: Pattern, select: Select, start: float, left: float) -> Tensor:
+    """`left` is the part of the way that is still to go."""
+    if not isinstance(pattern, sf.NM):
+        share = pattern.sparsity - left * max(0, pattern.sparsity - start)
+        return select(scores, attrs.evolve(pattern, sparsity=share))
+    # What N:M would keep now is safe, and the rest competes across the layer.
+    safe = select(scores, pattern)
+    places = torch.randint(scores.numel(), (_SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu")
+    rest = scores.take(places := places.to(scores.device))[~safe.take(places)]
+    return safe | (scores > rest.kthvalue(1 + int((1 - left) * (len(rest) - 1))).values) if left and len(rest) else safe

@@ -1,0 +1,58 @@
+"""The least-squares problem that SparseGPT and ADMM both solve: keep a layer's output on the calibration data."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import sparseframe as sf
+
+Pattern = sf.NM | sf.Unstructured | sf.Blocks
+Select = Callable[[Tensor, Pattern], Tensor]
+
+_LEAST_RAISED_DAMPING = 1e-4
+_MOST_DAMPING = 1e4
+_SILENT_INPUT = 1e-8  # its norm, as a share of the largest
+
+
+class Problem:
+    """A layer whose inputs are scaled to the same norm, so that one damping suits them all.
+
+    `weight` is (groups, outputs of a group, inputs), and `hessian` (groups, inputs, inputs) with a unit diagonal.
+    """
+
+    def __init__(self, weight: Tensor, statistics: sf.Statistics, damping: float) -> None:
+        if statistics.hessian is None:
+            raise sf.ConfigError("this pruner needs statistics with a Hessian")
+        norms = statistics.squares.sqrt()[:, None]
+        self._norms = torch.where(norms > 0, norms, float(norms.max()) * _SILENT_INPUT or 1.0)
+        self._statistics, self._dtype, self.damping = statistics, weight.dtype, damping
+        self.weight = weight.view(len(norms), -1, weight.shape[1]) * self._norms
+        self.hessian = (statistics.hessian / self._norms).div_(self._norms.mT)
+        self.hessian.diagonal(dim1=1, dim2=2).fill_(1)
+        if statistics.samples < int(statistics.squares[0].count_nonzero()):
+            statistics.notes.append(f"a damping of {damping:g} makes up for the missing samples")
+
+    def factor(self, hessian: Tensor, shift: float = 0) -> Tensor:
+        """The lower Cholesky factor of `hessian` plus damping and `shift`. The damping is raised until there is one."""
+        asked = self.damping
+        while self.damping <= _MOST_DAMPING:
+            hessian.diagonal(dim1=1, dim2=2).fill_(1 + self.damping + shift)
+            factor, failed = torch.linalg.cholesky_ex(hessian)
+            if not failed.any() and factor.diagonal(dim1=1, dim2=2).min() ** 2 > _LEAST_RAISED_DAMPING / 2:
+                if self.damping != asked:
+                    self._statistics.notes.append(f"damping was raised to {self.damping:g} to invert its Hessian")
+                return factor  # type: ignore[no-any-return]
+            self.damping = max(10 * self.damping, _LEAST_RAISED_DAMPING)
+        raise sf.TensorError("the Hessian of its inputs cannot be inverted with any damping")
+
+    def unscaled(self, weight: Tensor) -> Tensor:
+        """The layer's matrix, from a solution."""
+        return (weight / self._norms).flatten(0, 1).to(self._dtype)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.mT` for stacks of matrices, on oneDNN where it applies: on AMD processors it is twice as fast as MKL."""
+    if len(a) == 1 and a.is_cpu and a.dtype == torch.float32 and a.numel() and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(a, b[0], None, "none", [], "")  # type: ignore[no-any-return]
+    return a @ b.mT

@@ -1,0 +1,1 @@
+"""Runs a model on data block by block, and gathers what its layers read."""

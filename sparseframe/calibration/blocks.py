@@ -1,0 +1,79 @@
+"""Finds a model's blocks, and stands in for their `forward`."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from sparseframe import layer_types
+from sparseframe.sparse.linear import SparseLinear
+
+Call = Callable[[], Any]
+"""Runs a block on the arguments that the model gave it."""
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model within torch.compile, DistributedDataParallel and DataParallel."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+
+
+def find_blocks(model: nn.Module) -> dict[nn.Module, str]:
+    """The members of the outermost lists of like modules, and each layer outside those; with their names."""
+    found: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, name: str, is_member: bool) -> None:
+        if is_member or is_layer(module):
+            found.setdefault(module, name)
+            return
+        members = _members(module)
+        for key, child in module.named_children():
+            visit(child, f"{name}.{key}" if name else key, child in members)
+
+    visit(model, "", is_member=False)
+    return found
+
+
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, SparseLinear) or bool(layer_types.weights_of(module))
+
+
+def main_tensor(output: object) -> Tensor | None:
+    """The first float tensor in a block's output."""
+    return next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()), None)
+
+
+@contextmanager
+def intercepted(blocks: Iterable[nn.Module], handle: Callable[[nn.Module, Any], Any]) -> Iterator[None]:
+    """Each block returns `handle(block, call)`, where `call` is a partial of its own forward. Its hooks still run."""
+
+    def stand_in(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(forward)(lambda *a, **k: handle(block, functools.partial(forward, *a, **k)))
+
+    own = {block: vars(block).get("forward") for block in blocks}
+    try:
+        for block in own:
+            vars(block)["forward"] = stand_in(block, block.forward)
+        yield
+    finally:
+        for block, forward in own.items():
+            vars(block).pop("forward", None)
+            if forward is not None:
+                vars(block)["forward"] = forward
+
+
+def _members(module: nn.Module) -> list[nn.Module]:
+    """The children of a list that are blocks. A Sequential qualifies only by repeating a class that is no layer."""
+    if not isinstance(module, nn.ModuleList | nn.Sequential):
+        return []
+    children = [child for child in module.children() if any(map(is_layer, child.modules()))]
+    callable_ones = [child for child in children if not isinstance(child, nn.ModuleList | nn.ModuleDict)]
+    if isinstance(module, nn.ModuleList):
+        return callable_ones
+    kinds = Counter(map(type, callable_ones))
+    return [child for child in callable_ones if kinds[type(child)] > 1]

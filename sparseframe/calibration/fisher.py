@@ -1,0 +1,38 @@
+"""Random gradients that show how much a model's output depends on each part of it.
+
+Their mean square in any direction is the curvature, in that direction, of the divergence from the model's own
+predictions: the Fisher information. For an output that is not logits, it is that of the squared error.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.batch import Batch, has_logits, scores_of
+from sparseframe.calibration.data import Data
+from sparseframe.calibration.padding import Padding
+
+
+def spread_sample(data: Data, count: int) -> list[Batch]:
+    """This rank's part of about `count` batches, from all over the data."""
+    own = min(len(data.batches), -(-count // data.team.size))
+    return [data.batches[k * len(data.batches) // own] for k in range(own)]
+
+
+def real_scores(model: nn.Module, batch: Batch, output: Any) -> tuple[Tensor, bool]:
+    """The output's main tensor without padding, and whether it holds logits."""
+    scores, ranks = scores_of(output, model)
+    return Padding(model, batch).dropped_from(scores, scores.dim() - 1, "decoder"), ranks and has_logits(output)
+
+
+def random_loss(model: nn.Module, batch: Batch, generator: torch.Generator) -> Tensor:
+    """Run the model with autograd, and project its output on a random direction."""
+    with torch.enable_grad():
+        scores, are_logits = real_scores(model, batch, batch.run(model, grad=True))
+        direction = torch.randn(scores.shape, generator=generator).to(scores.device)
+        if are_logits:  # give the direction the covariance diag(p) - p p'
+            chances = scores.detach().softmax(-1)
+            direction.mul_(chances.sqrt())
+            direction.sub_(chances.mul_(direction.sum(-1, keepdim=True)))
+        return torch.dot(scores.flatten(), direction.flatten())

@@ -1,0 +1,116 @@
+"""Adds up the statistics of one block's weights."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.axes import Axes
+from sparseframe.batch import Batch
+from sparseframe.calibration.padding import Padding
+from sparseframe.calibration.products import product
+from sparseframe.calibration.statistics import Statistics
+from sparseframe.calibration.stream import Stop
+from sparseframe.calibration.uses import Input, Inputs, Uses
+from sparseframe.errors import TensorError
+from sparseframe.layer_masks import Slot
+from sparseframe.team import Team
+
+MAX_INPUTS = 2**16  # of a weight with a Hessian, which then takes 16 GiB
+_VALUES_AT_ONCE = 2**22
+_BAND = 192  # rows of the Hessian; each band is computed from its diagonal on
+
+
+class Moments:
+    """The sums for some weights. Layers that read the same tensor share the work on it."""
+
+    def __init__(self, model: nn.Module, weights: Mapping[Slot, Axes], hessian: bool) -> None:
+        self._model = model
+        self._axes = {id(slot.weight): axes for slot, axes in weights.items()}
+        self._sums = {id(slot.weight): _Sums(slot, axes, hessian) for slot, axes in weights.items()}
+
+    def watching(self, batch: Batch, *, stop: bool = False) -> Uses:
+        """The context in which the weights' uses on this batch are added. With `stop`, it ends when each had one."""
+        waiting = set(self._sums)
+        padding, latest = Padding(self._model, batch), list[tuple[Tensor, object, int, list[Tensor]]]()
+
+        def see(weight: Tensor, inputs: Inputs) -> None:
+            sums = self._sums[id(weight)]
+            for found in inputs():
+                x, state = found.values, (found.values._version, "decoder" in sums.slot.key)
+                if not latest or latest[0][0] is not x or latest[0][1] != state:
+                    real = (
+                        x
+                        if found.is_real
+                        else padding.dropped_from(x, found.leading, sums.slot.key, found.sequence_first)
+                    )
+                    latest[:] = [(x, state, *sums.terms(real, found))]
+                sums.add(found, *latest[0][2:])
+            waiting.discard(id(weight))
+            if stop and not waiting:
+                raise Stop
+
+        return Uses(self._axes, see)
+
+    def statistics(self, team: Team) -> dict[Slot, Statistics | None]:
+        """The means over all ranks; None for a weight that no sample reached. This uses up the sums."""
+        return {sums.slot: sums.means(team) for sums in self._sums.values()}
+
+
+class _Sums:
+    def __init__(self, slot: Slot, axes: Axes, hessian: bool) -> None:
+        weight, groups = slot.weight, 3 if slot.name == "in_proj_weight" and _is_attention(slot) else axes.groups
+        self.slot, self._hessian, self._inputs = slot, hessian, weight.numel() // weight.shape[axes.outputs]
+        if hessian and self._inputs > MAX_INPUTS:
+            raise TensorError(
+                f"{slot.label}: its {self._inputs:,} inputs are above the limit of {MAX_INPUTS:,} for a Hessian; "
+                'exclude it, or use "wanda"'
+            )
+        shape = (groups, self._inputs, self._inputs) if hessian else (groups, self._inputs)
+        self._total = torch.zeros(shape, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
+        self._counts = torch.zeros(groups, dtype=torch.int64)
+
+    def terms(self, x: Tensor, found: Input) -> tuple[int, list[Tensor]]:
+        """The count of samples in `x`, and their sum, in bands if it is a Hessian."""
+        groups, total = found.groups if found.part is None else 1, list[Tensor]()
+        for piece in x.split(max(1, _VALUES_AT_ONCE // max(1, math.prod(x.shape[1:])))):
+            rows = piece.reshape(-1, groups, self._inputs).to(self._total.dtype)
+            with torch.autocast(x.device.type, enabled=False):
+                terms = _bands(rows.permute(1, 2, 0).contiguous()) if self._hessian else [rows.square().sum(0)]
+            total = [a.add_(b) for a, b in zip(total, terms, strict=True)] if total else terms
+        return x.numel() // (groups * self._inputs), total
+
+    def add(self, found: Input, count: int, terms: list[Tensor]) -> None:
+        groups = slice(None) if found.part is None else slice(found.part, found.part + 1)
+        self._counts[groups] += count
+        for k, term in enumerate(terms):
+            band = (slice(k * _BAND, (k + 1) * _BAND), slice(k * _BAND, None)) if self._hessian else ()
+            self._total[groups, *band] += term
+
+    def means(self, team: Team) -> Statistics | None:
+        counts, total = team.add_up(self._counts), team.add_up(self._total)
+        if (samples := int(counts.min())) == 0:
+            return None
+        total /= counts.to(total).view(-1, *[1] * (total.dim() - 1))
+        squares = total.diagonal(dim1=1, dim2=2).clone() if self._hessian else total
+        if not squares.isfinite().all():
+            raise TensorError(
+                f"{self.slot.label or 'the model'}: its input holds NaN or infinity on the data, or overflows"
+            )
+        if self._hessian:
+            for end in range(_BAND, self._inputs, _BAND):
+                total[:, end:, end - _BAND : end] = total[:, end - _BAND : end, end:].mT
+        return Statistics(samples=samples, squares=squares, hessian=total if self._hessian else None)
+
+
+def _is_attention(slot: Slot) -> bool:
+    return isinstance(slot.module, nn.MultiheadAttention)
+
+
+def _bands(columns: Tensor) -> list[Tensor]:
+    """For (groups, inputs, samples): the bands of `columns @ columns.mT`."""
+    starts = range(0, columns.shape[1], _BAND)
+    if len(columns) > 1:
+        return [columns[:, k : k + _BAND] @ columns[:, k:].mT for k in starts]
+    return [product(columns[0, k : k + _BAND], columns[0, k:])[None] for k in starts]

@@ -1,0 +1,115 @@
+"""Keeps padding out of statistics and losses.
+
+A transformers model gets its texts without padding, regrouped by length. That is exact for every layer, however it
+reshapes or routes its tokens, and no time goes into padding. For other models, the rows that a padding mask marks are
+dropped wherever a tensor has the mask's shape.
+"""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe import huggingface
+from sparseframe.batch import Batch
+
+TOKENS = 512  # in a regrouped batch, unless one text has more
+_IGNORED = -100  # the label of padding
+
+
+class Padding:
+    """The padding that a batch's masks mark."""
+
+    def __init__(self, model: nn.Module, batch: Batch) -> None:
+        named = _by_name(model, batch)
+        self._has_decoder = any(map(_is_decoders, named))
+        self._real = {
+            _is_decoders(name): (mask != 0) == name.endswith("attention_mask")
+            for name, mask in named.items()
+            if name.endswith(("attention_mask", "padding_mask")) and not name.startswith(("memory", "global"))
+            if isinstance(mask, Tensor) and mask.dim() == 2
+        }
+        self._sequence_first = bool(self._real) and any(
+            isinstance(module, nn.MultiheadAttention | nn.RNNBase) and not module.batch_first
+            for module in model.modules()
+        )
+
+    def dropped_from(self, x: Tensor, leading: int, name: str, sequence_first: bool | None = None) -> Tensor:
+        """`x` without padding. Its first `leading` axes count rows, and `name` is that of the layer where it is."""
+        real = self._real.get(self._has_decoder and "decoder" in name)
+        if real is None or real.all():
+            return x
+        sequence_first = self._sequence_first if sequence_first is None else sequence_first
+        for mask in (real.T, real) if sequence_first else (real, real.T):
+            if leading >= 2 and x.shape[:2] == mask.shape:
+                return x[mask]
+            if leading == 1 and len(x) == mask.numel():
+                return x[mask.flatten()]
+        return x
+
+
+def regrouped(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Batches of texts are cut up and joined anew, at one length and about `TOKENS` tokens each. Others stay."""
+    has_transformer, waiting = any(map(huggingface.is_model, model.modules())), dict[str, list[dict[str, Any]]]()
+    for batch in batches:
+        if not has_transformer or (rows := _texts(model, batch)) is None:
+            yield batch
+            continue
+        for row in rows:
+            kind = repr(sorted((k, (v.shape, v.dtype) if isinstance(v, Tensor) else v) for k, v in row.items()))
+            waiting.setdefault(kind, []).append(row)
+            if (len(waiting[kind]) + 1) * max(len(v) for v in row.values() if isinstance(v, Tensor)) > TOKENS:
+                yield _joined(waiting.pop(kind))
+    yield from map(_joined, waiting.values())
+
+
+def _texts(model: Any, batch: Batch) -> list[dict[str, Any]] | None:
+    """Each text's arguments without padding, or None unless every tensor has a value for each token."""
+    named = _by_name(model, batch)
+    if len(named) < len(batch.args) + len(batch.kwargs):
+        return None
+    if isinstance(batch.labels, Tensor) and huggingface.decodes(model):
+        if "decoder_input_ids" not in named:
+            if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+                return None
+            named["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=batch.labels)
+        named.setdefault("decoder_attention_mask", (batch.labels != _IGNORED).long())
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    plain = all(isinstance(value, Tensor | str | int | float | None) for value in named.values())
+    if not plain or not tensors.keys() & {"input_ids", "inputs_embeds"}:
+        return None
+    real = {}
+    for side, prefix in (False, ""), (True, "decoder_"):
+        shapes = {tensor.shape[:2] for name, tensor in tensors.items() if _is_decoders(name) == side}
+        if shapes:
+            real[side] = tensors.get(f"{prefix}attention_mask", torch.ones(min(shapes))).cpu() != 0
+            if len(shapes) > 1 or real[side].dim() != 2 or len(real[side]) != len(real[False]):
+                return None
+    if "input_ids" in tensors and tensors["input_ids"].dim() != 2:
+        return None
+    return [
+        named | {name: tensor[k][real[_is_decoders(name)][k]] for name, tensor in tensors.items()}
+        for k in range(len(real[False]))
+        if all(mask[k].any() for mask in real.values())
+    ]
+
+
+def _joined(rows: list[dict[str, Any]]) -> Batch:
+    return Batch(
+        (), {k: torch.stack([row[k] for row in rows]) if isinstance(v, Tensor) else v for k, v in rows[0].items()}
+    )
+
+
+def _by_name(model: nn.Module, batch: Batch) -> dict[str, Any]:
+    names = []
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(model.forward).parameters.values() if batch.args else ()
+        names = [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+    return dict(zip(names, batch.args, strict=False)) | dict(batch.kwargs)
+
+
+def _is_decoders(name: str) -> bool:
+    return name.startswith(("decoder_", "tgt"))

@@ -1,0 +1,100 @@
+"""Keeps tensors for later: the first in memory, and the rest in a temporary file that vanishes with the process."""
+
+import tempfile
+import weakref
+from collections.abc import Hashable
+from typing import IO, Any
+
+import attrs
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from sparseframe.errors import SparseframeError, describe
+
+MEMORY_BYTES = 2**26
+
+
+@attrs.frozen(eq=False)
+class _Place:
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    number: int
+
+
+class Shelf:
+    """Holds copies of the tensors in nested tuples, lists and mappings. Other objects are held as they are."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._trees: dict[Hashable, tuple[list[Any], Any]] = {}
+        self._contents: list[Tensor | int] = []  # a tensor, or its offset in the file
+        self._file: IO[bytes] | None = None
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._trees
+
+    def put(self, key: Hashable, tree: object) -> None:
+        leaves, structure = tree_flatten(tree)
+        self._trees[key] = [self._stored(leaf) if _is_plain(leaf) else leaf for leaf in leaves], structure
+
+    def get(self, key: Hashable) -> Any:
+        """A copy, which the caller may write to."""
+        leaves, structure = self._trees[key]
+        return tree_unflatten([self._read(leaf) if isinstance(leaf, _Place) else leaf for leaf in leaves], structure)
+
+    def blank(self, key: Hashable, zeros: dict[object, Tensor]) -> Any:
+        """The same with zeros for every tensor, also after `empty`. `zeros` holds those that have been made."""
+
+        def made(place: _Place) -> Tensor:
+            if (kind := (place.shape, place.dtype, place.device)) not in zeros:
+                zeros[kind] = torch.zeros(place.shape, dtype=place.dtype, device=place.device)
+            return zeros[kind]
+
+        leaves, structure = self._trees[key]
+        return tree_unflatten([made(leaf) if isinstance(leaf, _Place) else leaf for leaf in leaves], structure)
+
+    def empty(self) -> None:
+        """Free the tensors, and remember only their shapes."""
+        self._contents.clear()
+        if self._file is not None:
+            self._file.close()
+
+    def _stored(self, tensor: Tensor) -> _Place:
+        self.bytes += tensor.nbytes
+        if self.bytes <= MEMORY_BYTES:
+            self._contents.append(tensor.detach().clone())
+        else:
+            self._contents.append(self._write(tensor.detach().cpu().contiguous()))
+        return _Place(tensor.shape, tensor.dtype, tensor.device, len(self._contents) - 1)
+
+    def _write(self, tensor: Tensor) -> int:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            offset = self._file.seek(0, 2)
+            self._file.write(_bytes(tensor))
+            self._file.flush()
+        except OSError as error:
+            raise SparseframeError(
+                f"cannot keep tensors in {tempfile.gettempdir()}: {describe(error)}. Set TMPDIR to a folder with room."
+            ) from error
+        return offset
+
+    def _read(self, place: _Place) -> Tensor:
+        if isinstance(content := self._contents[place.number], Tensor):
+            return content.clone()
+        file: Any = self._file
+        file.seek(content)
+        file.readinto(_bytes(tensor := torch.empty(place.shape, dtype=place.dtype, device="cpu")))
+        return tensor.to(place.device)
+
+
+def _is_plain(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data

@@ -1,0 +1,19 @@
+"""What a pruner learns about a layer from calibration data."""
+
+import attrs
+from torch import Tensor
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Statistics:
+    """Means over the `samples` input vectors x that a weight was applied to, in float32 or float64.
+
+    `squares` is that of x², as (groups, inputs), and `hessian` that of x x', as (groups, inputs, inputs), or None for a
+    pruner that needs only squares. The weight's rows fall into `groups` equal runs that each read an input of their
+    own, as in a grouped convolution. Sentences that the pruner appends to `notes` go into the layer's report.
+    """
+
+    samples: int
+    squares: Tensor
+    hessian: Tensor | None = None
+    notes: list[str] = attrs.Factory(list)

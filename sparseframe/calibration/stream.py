@@ -1,0 +1,124 @@
+"""Takes all batches through a model one block at a time, driven by the model's own forward."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import attrs
+from torch import Tensor, nn
+
+from sparseframe.batch import Batch
+from sparseframe.calibration.blocks import Call, intercepted
+from sparseframe.calibration.data import explained
+from sparseframe.calibration.products import FastProducts
+from sparseframe.calibration.shelf import Shelf
+
+Watch = Callable[[Batch], AbstractContextManager[Any]]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Route:
+    """The blocks that a forward pass calls once each, in order, and those that it was not seen to call.
+
+    `last_reader` has the position of the last block that depends on each one's output. It is None if stored outputs
+    cannot stand in for the blocks. `owners` has, for the id of each weight that was used, the position of the block
+    that used it, or None if no single one did. `used_once` has those that were in just one product.
+    """
+
+    blocks: list[nn.Module]
+    unseen: list[nn.Module]
+    last_reader: list[int] | None
+    owners: dict[int, int | None]
+    used_once: set[int]
+
+
+class Stop(BaseException):
+    """Ends a forward pass. It is no Exception, which the model might catch."""
+
+
+class Stream:
+    """At `position`, earlier blocks return their stored outputs, or zeros if nothing depends on those any more.
+
+    A batch that takes another way than the route gets real forward passes, which stop after the block.
+    """
+
+    def __init__(self, model: nn.Module, batches: Sequence[Batch], route: Route) -> None:
+        self.model, self.batches, self.route = model, batches, route
+        self.shelves: list[Shelf] = []
+        self.off_route = set(range(len(batches)) if route.last_reader is None else ())
+
+    @property
+    def position(self) -> int:
+        return len(self.shelves)
+
+    def visit(self, index: int, action: Callable[[Call], object]) -> None:
+        """Run one batch up to the present block, and hand its call to `action`, unless the batch does not reach it."""
+        with FastProducts(), explained(self.batches[index]):
+            if index in self.off_route or not self._replay(index, action):
+                self.off_route.add(index)
+                self._run(index, action)
+
+    def look(self, watch: Watch) -> None:
+        """Run the present block on every batch, each within `watch(batch)`, which may end it by raising `Stop`."""
+        for index, batch in enumerate(self.batches):
+            self.visit(index, functools.partial(_watched, watch, batch))
+
+    def advance(self, watch: Watch = nullcontext) -> None:
+        """Run the present block on every batch, each within `watch(batch)`, and store its outputs."""
+        shelf = Shelf()
+
+        def keep(index: int, call: Call) -> None:
+            shelf.put(index, _watched(watch, self.batches[index], call))
+
+        for index in range(len(self.batches)):
+            self.visit(index, functools.partial(keep, index))
+        for earlier, stale in enumerate(self.shelves):
+            if not self._is_read(earlier, self.position + 1):
+                stale.empty()
+        self.shelves.append(shelf)
+
+    def _is_read(self, position: int, start: int) -> bool:
+        return self.route.last_reader is not None and self.route.last_reader[position] >= start
+
+    def _replay(self, index: int, action: Callable[[Call], object]) -> bool:
+        passed, arrived, zeros = 0, False, dict[object, Tensor]()
+
+        def handle(block: nn.Module, call: Call) -> Any:
+            nonlocal passed, arrived
+            if arrived:
+                return call()
+            if block is not self.route.blocks[passed]:
+                raise Stop
+            if passed == self.position:
+                arrived = True
+                action(call)
+                raise Stop
+            shelf, passed = self.shelves[passed], passed + 1
+            return shelf.get(index) if self._is_read(passed - 1, self.position) else shelf.blank(index, zeros)
+
+        try:
+            with intercepted([*self.route.blocks, *self.route.unseen], handle):
+                self.batches[index].run(self.model)
+        except Stop:
+            pass
+        except Exception:
+            if arrived:
+                raise
+        return arrived
+
+    def _run(self, index: int, action: Callable[[Call], object]) -> None:
+        def handle(block: nn.Module, call: Call) -> None:
+            action(call)
+            raise Stop
+
+        try:
+            with intercepted([self.route.blocks[self.position]], handle):
+                self.batches[index].run(self.model)
+        except Stop:
+            pass
+
+
+def _watched(watch: Watch, batch: Batch, call: Call) -> Any:
+    with watch(batch):
+        return call()

@@ -1,0 +1,75 @@
+"""Gathers the statistics of a model's weights, one block at a time."""
+
+import functools
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from sparseframe.axes import Axes
+from sparseframe.calibration.blocks import find_blocks
+from sparseframe.calibration.data import Data, explained
+from sparseframe.calibration.moments import Moments
+from sparseframe.calibration.products import FastProducts
+from sparseframe.calibration.statistics import Statistics
+from sparseframe.calibration.stream import Stream
+from sparseframe.calibration.tracing import trace
+from sparseframe.layer_masks import Slot
+
+SLOW_NOTE = "Stored outputs cannot stand in for this model's blocks, so earlier blocks ran anew for each later one."
+
+
+class Sweep:
+    """Iterating gives the statistics of each block's weights, or None for a weight that no sample reached.
+
+    The model must be in eval mode. With `in_turn`, the caller may change those weights before it asks for more: the
+    block then runs again, for the next one's inputs.
+    """
+
+    def __init__(
+        self, model: nn.Module, data: Data, weights: Mapping[Slot, Axes], *, hessian: bool, in_turn: bool
+    ) -> None:
+        self.notes: list[str] = []
+        self._model, self._data, self._hessian, self._in_turn = model, data, hessian, in_turn
+        axes = {id(slot.weight): axes for slot, axes in weights.items()}
+        self._route = trace(model, data.probe, axes, lambda block: any(id(p) in axes for p in block.parameters()))
+        self._on_route: list[dict[Slot, Axes]] = [{} for _ in self._route.blocks]
+        # A weight that several blocks use, or one block several times, is watched through whole forward passes.
+        self._elsewhere: dict[nn.Module | None, dict[Slot, Axes]] = {}
+        homes = {module: block for block in find_blocks(model) for module in block.modules()}
+        positions = {block: position for position, block in enumerate(self._route.blocks)}
+        for slot in weights:
+            position = self._route.owners.get(id(slot.weight), positions.get(homes.get(slot.module)))  # type: ignore[arg-type]
+            if position is not None:
+                self._on_route[position][slot] = weights[slot]
+            else:
+                home = homes.get(slot.module) if id(slot.weight) in self._route.owners else None
+                self._elsewhere.setdefault(home, {})[slot] = weights[slot]
+
+    def __iter__(self) -> Iterator[dict[Slot, Statistics | None]]:
+        yield from self._along_route()
+        team = self._data.team
+        for weights in self._elsewhere.values():
+            moments = Moments(self._model, weights, self._hessian)
+            team.gather(functools.partial(self._whole_passes, moments))
+            yield moments.statistics(team)
+
+    def _along_route(self) -> Iterator[dict[Slot, Statistics | None]]:
+        batches, team = self._data.batches, self._data.team
+        stream = Stream(self._model, batches, self._route)
+        for position, weights in enumerate(self._on_route, 1):
+            moments = Moments(self._model, weights, self._hessian)
+            if not self._in_turn:
+                team.gather(functools.partial(stream.advance, moments.watching))
+            elif weights:
+                all_once = all(id(slot.weight) in self._route.used_once for slot in weights)
+                team.gather(functools.partial(stream.look, functools.partial(moments.watching, stop=all_once)))
+            yield moments.statistics(team)
+            if self._in_turn and position < len(self._on_route):
+                team.gather(stream.advance)
+        if any(team.gather(lambda: bool(stream.off_route))) and len(self._on_route) > 1:
+            self.notes = [SLOW_NOTE]
+
+    def _whole_passes(self, moments: Moments) -> None:
+        for batch in self._data.batches:
+            with FastProducts(), moments.watching(batch), explained(batch):
+                batch.run(self._model)

@@ -1,0 +1,121 @@
+"""The data of one run, from files or from the caller: for calibration, for recovery and for measuring."""
+
+import functools
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from sparseframe import huggingface
+from sparseframe.batch import Batch, each_batch
+from sparseframe.calibration.data import collected
+from sparseframe.errors import ConfigError, located
+from sparseframe.pipeline.batches import make_batches
+from sparseframe.pipeline.config import DataTable, resolve
+from sparseframe.pipeline.datafiles import Tensors, Texts, read_data
+from sparseframe.pipeline.measurement import Inputs
+from sparseframe.pipeline.sources import Source
+
+_COMPARED_BATCHES = 8  # of calibration data, when there is no evaluation data
+_COMPARED_EXAMPLES = 32
+_CALIBRATION_WINDOWS, _CALIBRATION_ROWS = 128, 1024
+
+Files = dict[str, Texts | Tensors]
+
+
+def read_files(table: DataTable, base: Path) -> Files:
+    files = {}
+    for key in "calibration", "evaluation":
+        if (name := getattr(table, key)) is not None:
+            with located(f"data.{key}: {name}"):
+                path = resolve(base, name)
+                files[key] = read_data(path, table.text_column, table.label_column, labelled=key == "evaluation")
+    return files
+
+
+@attrs.define(kw_only=True, eq=False)
+class Supply:
+    """The caller's `data` and `evaluation` take the place of the files. `notes` says what is left unread."""
+
+    source: Source
+    table: DataTable
+    files: Files
+    data: Iterable[Any] | None
+    evaluation: Iterable[Any] | None
+    notes: list[str] = attrs.Factory(list)
+
+    @functools.cached_property
+    def calibration(self) -> list[Batch] | None:
+        if self.data is not None or "calibration" not in self.files:
+            return self._given
+        if self.table.calibration_limit is not None:
+            return self._from_file("calibration", self.table.calibration_limit)
+        batches = self._whole_file
+        in_windows = isinstance(self.files["calibration"], Texts) and huggingface.is_causal_language_model(
+            self.source.model
+        )
+        wanted, total = _CALIBRATION_WINDOWS if in_windows else _CALIBRATION_ROWS, _examples(batches)
+        count = min(len(batches), -(-wanted * len(batches) // total))
+        spread = [batches[k * len(batches) // count] for k in range(count)]
+        if count < len(batches):
+            self.notes.append(
+                f"Pruning read {_examples(spread):,} of the {total:,} {'windows' if in_windows else 'examples'}, "
+                "from all over the file; data.calibration_limit sets another count."
+            )
+        return spread
+
+    @functools.cached_property
+    def recovery(self) -> list[Batch] | None:
+        if self.data is not None or "calibration" not in self.files:
+            return self._given
+        limit = self.table.recovery_limit
+        return self._whole_file if limit is None else self._from_file("calibration", limit)
+
+    def for_measuring(self, is_read_by_steps: bool) -> Inputs | None:
+        """Evaluation data if there is any, else the start of the calibration data."""
+        if self.evaluation is not None:
+            return Inputs(batches=_first(self.evaluation, "evaluation", None), name="evaluation")
+        if "evaluation" in self.files:
+            return self._named("evaluation", self._from_file("evaluation", self.table.evaluation_limit))
+        if self.data is not None:
+            batches = _first(self._given if is_read_by_steps else self.data, "data", _COMPARED_BATCHES)
+            return Inputs(batches=_unlabelled(batches), name="data")
+        if self.files:
+            return self._named("calibration", _unlabelled(self._from_file("calibration", _COMPARED_EXAMPLES)))
+        return None
+
+    @functools.cached_property
+    def _given(self) -> list[Batch] | None:
+        """Read once, since it may be an iterator."""
+        with located("data"):
+            batches = None if self.data is None else list(collected(self.data))
+        return None if batches is None else _first(batches, "data", None)
+
+    @functools.cached_property
+    def _whole_file(self) -> list[Batch]:
+        return self._from_file("calibration", None)
+
+    def _from_file(self, key: str, limit: int | None) -> list[Batch]:
+        with located(f"data.{key}: {getattr(self.table, key)}"):
+            return make_batches(self.files[key], self.source.model, self.source.tokenizer, self.table, limit)
+
+    def _named(self, key: str, batches: list[Batch]) -> Inputs:
+        name = resolve(Path(), getattr(self.table, key)).name
+        return Inputs(batches=batches, name=name, from_text=isinstance(self.files[key], Texts))
+
+
+def _first(batches: object, name: str, limit: int | None) -> list[Batch]:
+    with located(name):
+        if not (found := list(islice(each_batch(batches), limit))):
+            raise ConfigError("there is no batch in it")
+    return found
+
+
+def _examples(batches: list[Batch]) -> int:
+    return sum(batch.shape[0] for batch in batches)
+
+
+def _unlabelled(batches: list[Batch]) -> list[Batch]:
+    return [attrs.evolve(batch, labels=None) for batch in batches]

@@ -1,0 +1,138 @@
+"""Trains the whole student towards the teacher's predictions and the outputs of its blocks."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.batch import Batch
+from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
+from sparseframe.calibration.data import explained
+from sparseframe.calibration.fisher import real_scores
+from sparseframe.calibration.padding import Padding
+from sparseframe.calibration.products import FastProducts
+from sparseframe.calibration.shelf import Shelf
+from sparseframe.errors import ConfigError
+from sparseframe.recovery import losses
+from sparseframe.recovery.budget import batch_at, schedule
+from sparseframe.recovery.journal import Entry
+from sparseframe.recovery.optimizer import Optimizer
+from sparseframe.recovery.run import Run
+
+ENTRY = "distillation"
+SAVE_SECONDS = 120.0
+
+_RATE = 0.002
+_HIDDEN_WEIGHT = 1.0
+_KEPT_FOR_A_BATCH, _KEPT_IN_ALL = 2**26, 2**32  # bytes of the teacher's outputs, kept for later passes
+
+Targets = tuple[Tensor, dict[str, list[Tensor]]]
+"""The teacher's scores, and the outputs of each of its blocks, by name, for each call."""
+
+
+def distil(run: Run, saved: Entry | None, deadline: float) -> int:
+    """Returns the count of steps. The journal gets the state now and then, and the result."""
+    student, team, clock = run.student, run.data.team, run.clock
+    optimizer, steps, fraction = Optimizer(student.trained, student.masks, _RATE * run.pace), 0, 0.0
+    if saved is not None:
+        for key, tensor in optimizer.state.items():
+            tensor.copy_(saved[0].pop(key))
+        steps, fraction = saved[1]["steps"], saved[1]["fraction"]
+    batches, kept, last_saved = run.data.batches or [run.data.probe], Shelf(), clock.now()
+    total = run.plan.steps if deadline == math.inf else 100
+
+    def targets(index: int) -> Targets:
+        if index in kept:
+            return kept.get(index)  # type: ignore[no-any-return]
+        scores, hidden = found = teach(run.teacher, batches[index])
+        size = scores.nbytes + sum(output.nbytes for outputs in hidden.values() for output in outputs)
+        if run.plan.expected_steps > len(batches) and size <= min(_KEPT_FOR_A_BATCH, _KEPT_IN_ALL - kept.bytes):
+            kept.put(index, found)
+        return found
+
+    with optimizer.training():
+        loss_of: nn.Module = _Loss(student.model)
+        if team.size > 1:
+            loss_of = nn.parallel.DistributedDataParallel(
+                loss_of, forward_sync_buffers=False, init_sync=False, find_unused_parameters=True
+            )
+        for step, over in schedule(run.plan.steps, clock, deadline, team, steps, fraction):
+            if run.journal.is_kept and team.first(lambda since=last_saved: clock.now() - since >= SAVE_SECONDS):  # type: ignore[misc]
+                _save(run, optimizer.state, step, over)
+                last_saved = clock.now()
+            run.progress("distil", min(total - 1, round(over * total)), total)
+            batch = batches[index := batch_at(step, len(batches), run.seed)]
+            with FastProducts(), explained(batch), torch.enable_grad():
+                loss_of(lambda b=batch, t=targets(index): (b, t)).backward()  # noqa: B008
+            optimizer.step(step, over)
+            steps = step + 1
+    _save(run, {}, steps, 1)
+    run.progress("distil", total, total)
+    return steps
+
+
+def teach(teacher: nn.Module, batch: Batch) -> Targets:
+    hidden: dict[str, list[Tensor]] = {}
+    with (
+        FastProducts(),
+        explained(batch, "the teacher"),
+        _block_outputs(teacher, lambda name, output: hidden.setdefault(name, []).append(output.clone())),
+    ):
+        return real_scores(teacher, batch, batch.run(teacher))[0], hidden
+
+
+def distance(model: nn.Module, teacher: nn.Module, batch: Batch) -> tuple[float, bool]:
+    """The divergence of the model's predictions from the teacher's and True, or else its relative error and False."""
+    target = teach(teacher, batch)[0]
+    with FastProducts(), explained(batch):
+        scores, are_logits = real_scores(model, batch, batch.run(model))
+    if scores.shape != target.shape:
+        raise ConfigError(f"the model's output is {list(scores.shape)}, and the teacher's {list(target.shape)}")
+    return losses.divergence(scores, target) if are_logits else float(losses.relative_error(scores, target)), are_logits
+
+
+class _Loss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, lesson: Callable[[], tuple[Batch, Targets]]) -> Tensor:
+        """The lesson comes in a function, which DistributedDataParallel does not look into."""
+        batch, (target, hidden) = lesson()
+        padding, errors = Padding(self.model, batch), []
+
+        def compare(name: str, output: Tensor) -> None:
+            if hidden.get(name) and (expected := hidden[name].pop(0)).shape == output.shape and output.numel():
+                errors.append(losses.relative_error(output, expected, padding, name))
+
+        with _block_outputs(self.model, compare):
+            scores, are_logits = real_scores(self.model, batch, batch.run(self.model, grad=True))
+        loss = (losses.with_divergence_gradient if are_logits else losses.relative_error)(scores, target)
+        loss = loss + _HIDDEN_WEIGHT * sum(errors) / max(1, len(errors))
+        if not loss.requires_grad:
+            raise ConfigError("no gradient reaches the pruned weights from the model's output")
+        return loss
+
+
+@contextmanager
+def _block_outputs(model: nn.Module, see: Callable[[str, Tensor], object]) -> Iterator[None]:
+    """Shows the output of each block that is more than one layer."""
+    names = {block: name for block, name in find_blocks(model).items() if not is_layer(block)}
+
+    def hook(block: nn.Module, inputs: object, output: object) -> None:
+        if (tensor := main_tensor(output)) is not None:
+            see(names[block], tensor)
+
+    handles = [block.register_forward_hook(hook) for block in names]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _save(run: Run, state: dict[str, Tensor], steps: int, fraction: float) -> None:
+    losses.check_finite([*run.student.trained.values()], "distillation", run.data.team)
+    run.journal.write(ENTRY, run.student.trained | state, steps=steps, fraction=fraction, seconds=run.clock.now())

@@ -1,0 +1,74 @@
+"""Saves the progress of a recovery, so that a killed run can go on."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sparseframe.checkpoint.folder import file_errors
+from sparseframe.errors import located
+from sparseframe.team import Team
+
+Entry = tuple[dict[str, Tensor], dict[str, Any]]
+_PREFIX = "recovery-"
+
+
+class Journal:
+    """Named entries of tensors and plain facts, each a file that appears whole. Only rank 0 touches the files.
+
+    `key` stands for the run's models, data and settings, so that no other run is ever continued.
+    """
+
+    def __init__(self, folder: Path | None, key: str, team: Team) -> None:
+        self._folder, self._stem, self._team = folder, f"{_PREFIX}{key[:16]}-", team
+        self.has_others = folder is not None and team.first(lambda: self._open(folder))
+
+    @property
+    def is_kept(self) -> bool:
+        return self._folder is not None
+
+    def read(self, name: str) -> Entry | None:
+        return None if self._folder is None else self._team.first(lambda: _read(self._path(name)))
+
+    def write(self, name: str, tensors: Mapping[str, Tensor], **facts: Any) -> None:
+        if self._folder is not None:
+            self._team.first(lambda: _write(self._path(name), tensors, facts))
+
+    def _path(self, name: str) -> Path:
+        return Path(self._folder or "", f"{self._stem}{name}.safetensors")
+
+    def _open(self, folder: Path) -> bool:
+        with located(folder), file_errors("cannot keep progress"):
+            folder.mkdir(parents=True, exist_ok=True)
+            (trial := self._path("trial")).touch()
+            trial.unlink()
+            return any(not path.name.startswith(self._stem) for path in folder.glob(f"{_PREFIX}*"))
+
+
+def discard(folder: Path) -> None:
+    """Remove the progress in a folder, and the folder if nothing else is in it."""
+    for path in folder.glob(f"{_PREFIX}*"):
+        path.unlink()
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _read(path: Path) -> Entry | None:
+    if not path.exists():
+        return None
+    with located(path), file_errors("cannot resume from it, so delete it"), safe_open(path, "pt") as file:
+        return file.get_tensors(), json.loads(file.metadata()["facts"])
+
+
+def _write(path: Path, tensors: Mapping[str, Tensor], facts: dict[str, Any]) -> None:
+    partial = path.with_suffix(".partial")
+    with located(path), file_errors("cannot keep progress"):
+        save_file({key: t.detach().contiguous() for key, t in tensors.items()}, partial, {"facts": json.dumps(facts)})
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)

@@ -1,0 +1,100 @@
+"""Trains one block at a time, on what the recovered blocks before it give, towards the teacher's output of it."""
+
+import functools
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.batch import Batch
+from sparseframe.calibration.blocks import Call, find_blocks, main_tensor
+from sparseframe.calibration.fisher import spread_sample
+from sparseframe.calibration.padding import Padding
+from sparseframe.calibration.stream import Stream
+from sparseframe.calibration.tracing import trace
+from sparseframe.recovery.budget import batch_at, schedule
+from sparseframe.recovery.losses import check_finite, relative_error
+from sparseframe.recovery.optimizer import Optimizer
+from sparseframe.recovery.run import Run
+from sparseframe.recovery.student import Student
+from sparseframe.team import Team
+
+_RATE = 0.006
+
+
+class Reconstruction:
+    """`keys` has the parameters to train in each block along the route. It is empty if there are none."""
+
+    def __init__(self, student: Student, teacher: nn.Module, probe: Batch) -> None:
+        self._student, self._teacher = student, teacher
+        names, teachers = find_blocks(student.model), find_blocks(teacher)
+        within = {block: student.within(block) for block in names}
+        homes = Counter(key for keys in within.values() for key in keys)  # a shared weight is left to distillation
+        own = {names[block]: [key for key in keys if homes[key] == 1] for block, keys in within.items()}
+        self._routes = [
+            trace(model, probe, {}, lambda block, found=found: bool(own.get(found[block])))  # type: ignore[misc]
+            for model, found in ((student.model, names), (teacher, teachers))
+        ]
+        self._names = [names[block] for block in self._routes[0].blocks]
+        is_alike = self._names == [teachers[block] for block in self._routes[1].blocks]
+        self.keys = [own[name] for name in self._names] if is_alike else []
+
+    def run(self, run: Run) -> list[int]:
+        """Train the blocks, or take those that the journal has. Returns the steps that each block with weights got."""
+        team, clock, counts = run.data.team, run.clock, []
+        batches = spread_sample(run.data, run.plan.block_batches * team.size)
+        students, teachers = map(Stream, (self._student.model, self._teacher), (batches, batches), self._routes)
+        sizes = [sum(self._student.trained[key].numel() for key in keys) for keys in self.keys]
+        end = clock.limit * run.plan.block_share
+        for position, keys in enumerate(self.keys):
+            run.progress("rebuild", position, len(self.keys))
+            start = clock.now()
+            team.gather(teachers.advance)
+            if keys and (entry := run.journal.read(f"block-{position}")) is not None:
+                self._student.load(entry[0])
+                clock.set(entry[1]["seconds"])
+                counts.append(entry[1]["steps"])
+            elif keys:
+                # The student's own pass after training takes about as long as the teacher's just did.
+                deadline = start + (end - start) * sizes[position] / sum(sizes[position:]) - (clock.now() - start)
+                counts.append(self._train(run, students, teachers, deadline if end < math.inf else end))
+                trained = {key: self._student.trained[key] for key in keys}
+                check_finite([*trained.values()], f"rebuilding {self._names[position] or 'the model'}", team)
+                run.journal.write(f"block-{position}", trained, steps=counts[-1], seconds=clock.now())
+            if clock.limit < math.inf and any(team.gather(lambda: clock.now() > clock.limit)):
+                run.notes.append(f"The time ran out after {position + 1} of {len(self.keys)} blocks.")
+                break
+            if position + 1 < len(self.keys):
+                team.gather(students.advance)
+        run.progress("rebuild", len(self.keys), len(self.keys))
+        return counts
+
+    def _train(self, run: Run, students: Stream, teachers: Stream, deadline: float) -> int:
+        position, team, steps = students.position, run.data.team, 0
+        parameters = {key: self._student.trained[key] for key in self.keys[position]}
+        optimizer, targets = Optimizer(parameters, self._student.masks, _RATE * run.pace), teachers.shelves[-1]
+
+        def learn(index: int, call: Call) -> None:
+            with torch.enable_grad():
+                found, target = main_tensor(call()), main_tensor(targets.get(index))
+                if found is None or target is None or found.shape != target.shape or not found.numel():
+                    return  # an expert that the two models sent different tokens
+                padding = Padding(students.model, students.batches[index])
+                if (loss := relative_error(found, target, padding, self._names[position])).requires_grad:
+                    loss.backward()
+
+        with optimizer.training():
+            for step, fraction in schedule(run.plan.block_steps, run.clock, deadline, team):
+                index = batch_at(step, len(students.batches), run.seed + 1000 * position) if students.batches else None
+                if index is not None and index in targets:
+                    students.visit(index, functools.partial(learn, index))
+                _share_gradients([*parameters.values()], team)
+                optimizer.step(step, fraction)
+                steps = step + 1
+        return steps
+
+
+def _share_gradients(parameters: list[Tensor], team: Team) -> None:
+    for parameter in parameters if team.size > 1 else ():
+        parameter.grad = team.add_up(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)

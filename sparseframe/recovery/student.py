@@ -1,0 +1,109 @@
+"""A float32 stand-in for the pruned model, which is trained in its place."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from sparseframe import layer_masks, layers
+from sparseframe.calibration.blocks import find_blocks
+from sparseframe.errors import ConfigError
+from sparseframe.sparse.checked import scatter, uses_kernels
+from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.operators import places
+
+_DENSEST_FOR_KERNELS = 0.25  # from here on, training a SparseLinear is faster than training the dense layer
+_SMALLEST_FOR_KERNELS = 2**17  # weights
+
+
+def widened(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
+    """A frozen twin in eval mode, in float32 at least, and its parameters by the id of the model's."""
+    twin, copies = layers.detached_twin(model)
+    for parameter in copies.values():
+        parameter.data = wide(parameter.data)
+    for module in twin.modules():
+        module._buffers.update({name: wide(b) for name, b in module._buffers.items() if b is not None})
+    return twin.eval(), copies
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+class Student:
+    """`trained` has the pruned weights, and the biases and norms that go with them, by their keys in the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        masks = layer_masks.fitting_masks(model)
+        if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
+            raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")
+        self.model, copies = widened(model)
+        wanted = {id(slot.weight) for slot in masks} | set(map(id, _companions(model, {s.module for s in masks})))
+        self._originals = {key: p for key, p in model.named_parameters() if id(p) in wanted}
+        self.trained = {key: copies[id(p)] for key, p in self._originals.items()}
+        by_weight = {id(slot.weight): mask for slot, mask in masks.items()}
+        self.masks = {key: by_weight[id(p)] for key, p in self._originals.items() if id(p) in by_weight}
+        self._sparse: dict[str, SparseLinear] = {}
+        sharers = layer_masks.sharers(model)
+        for slot, mask in masks.items():
+            if len(sharers[id(slot.weight)]) == 1 and slot.name == "weight" and slot.path:
+                self._use_kernels(slot, mask)
+        for key, parameter in self.trained.items():
+            values = parameter.data
+            parameter.data = (values.where(self.masks[key], 0) if key in self.masks else values.clone()).contiguous()
+
+    def within(self, block: nn.Module) -> list[str]:
+        """The keys of the trained parameters in a block of `self.model`."""
+        inside = set(map(id, block.parameters()))
+        return [key for key, parameter in self.trained.items() if id(parameter) in inside]
+
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        for key in self.trained.keys() & tensors.keys():
+            self.trained[key].data.copy_(tensors[key])
+
+    def result(self, key: str) -> Tensor:
+        """What the model's own parameter is to hold."""
+        values = self.trained[key].detach()
+        if (layer := self._sparse.get(key)) is not None:
+            values = scatter(values, places(values, *layer._structure()), layer.out_features, layer.in_features)
+            values = values.T if layer.transposed else values
+        return values.to(self._originals[key].dtype)
+
+    def changes(self) -> list[Callable[[], None]]:
+        """The writes that hand the results to the model."""
+
+        def write(key: str) -> None:
+            with torch.inference_mode():
+                self._originals[key].copy_(self.result(key))
+
+        return [lambda key=key: write(key) for key in self.trained]  # type: ignore[misc]
+
+    def _use_kernels(self, slot: layer_masks.Slot, mask: Tensor) -> None:
+        dense, parent = map(self.model.get_submodule, (slot.path, slot.path.rpartition(".")[0]))
+        weight = self.trained[slot.key].detach()
+        if (
+            layers.is_plain_linear(dense)
+            and not layers.has_hooks(dense)
+            and not isinstance(parent, nn.MultiheadAttention)
+            and (weight.is_cpu and weight.dtype == torch.float32 and uses_kernels())
+            and mask.numel() >= _SMALLEST_FOR_KERNELS
+            and 0 < mask.count_nonzero() <= _DENSEST_FOR_KERNELS * mask.numel()
+        ):
+            weight, mask = layers.oriented(dense, weight), layers.oriented(dense, mask)
+            kept = torch.sparse_coo_tensor(mask.nonzero().T, weight[mask], mask.shape, check_invariants=False)
+            layer = SparseLinear.from_sparse(kept, None, "layouts:csr").requires_grad_(False).eval()
+            layer.bias, layer.transposed = dense._parameters["bias"], layers.is_transposed(dense)
+            layers.replace(self.model, {dense: layer})
+            self._sparse[slot.key], self.trained[slot.key] = layer, layer.values
+            del self.masks[slot.key]
+
+
+def _companions(model: nn.Module, masked: set[nn.Module]) -> Iterable[nn.Parameter]:
+    """The values of compressed layers, the biases of pruned ones, and the norms outside blocks that are all dense."""
+    pruned = masked | {module for module in model.modules() if isinstance(module, SparseLinear)}
+    dense = {module for block in find_blocks(model) if pruned.isdisjoint(block.modules()) for module in block.modules()}
+    for module in model.modules():
+        own = [p for p in module.parameters(recurse=False) if not is_lazy(p) and p.is_floating_point()]
+        if module in pruned or (module not in dense and all(p.dim() <= 1 for p in own)):
+            yield from (p for p in own if p.dim() <= 1)

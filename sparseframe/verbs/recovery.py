@@ -1,0 +1,174 @@
+"""The verb `recover`."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import torch
+from attrs.validators import ge, gt, le, optional
+from torch import nn
+
+from sparseframe import layer_masks
+from sparseframe.calibration.blocks import unwrapped
+from sparseframe.calibration.data import Data, digest, prepare
+from sparseframe.calibration.fisher import spread_sample
+from sparseframe.checkpoint.folder import folder_path
+from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.records import build
+from sparseframe.recovery import distillation
+from sparseframe.recovery.budget import Clock, Plan
+from sparseframe.recovery.journal import Journal
+from sparseframe.recovery.reconstruction import Reconstruction
+from sparseframe.recovery.run import Run
+from sparseframe.recovery.student import Student, wide, widened
+from sparseframe.reports import Progress, RecoverReport, no_progress
+from sparseframe.team import Team
+from sparseframe.verbs.commit import commit
+from sparseframe.verbs.selection import check_model
+
+_COMPARED_BATCHES = 3
+_JOURNAL_VERSION = 1
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """The arguments of `recover` that a pipeline file can hold."""
+
+    steps: int | None = attrs.field(default=None, validator=optional([ge(1), le(10**9)]))
+    minutes: float | None = attrs.field(default=None, validator=optional([gt(0), le(10**6)]))
+    reconstruction: float | None = attrs.field(default=None, validator=optional([ge(0), le(1)]))
+    pace: float = attrs.field(default=1.0, validator=[gt(0), le(1000)])
+    seed: int = 0
+
+
+def recover(
+    model: nn.Module,
+    teacher: nn.Module,
+    data: Iterable[Any],
+    *,
+    steps: int | None = None,
+    minutes: float | None = None,
+    reconstruction: float | None = None,
+    pace: float = 1.0,
+    seed: int = 0,
+    folder: str | os.PathLike[str] | None = None,
+    distributed: bool = True,
+    progress: Progress | None = None,
+) -> RecoverReport:
+    """Train the kept weights of a pruned model, in place, to do what the dense `teacher` does on `data`.
+
+    No labels are read, and every zero stays. Each block is rebuilt in turn, and then the whole model is distilled.
+    The budget is `steps`, each one batch through every block, or `minutes`, or whichever ends first; `reconstruction`
+    is the blocks' share of it. `pace` multiplies the learning rates. With a `folder`, progress is saved there, and the
+    same call goes on from it. In a process group, all ranks share the work, unless `distributed` is False. On any error
+    the model is as it was.
+
+    >>> import copy, sparseframe as sf
+    >>> dense = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
+    >>> _ = sf.prune(model := copy.deepcopy(dense), "2:4")
+    >>> report = recover(model, dense, torch.randn(512, 16).split(64), steps=100)
+    >>> report.after < report.before, sf.calculate_density(model[0].weight)
+    (True, 0.5)
+    """
+    given = {"steps": steps, "minutes": minutes, "reconstruction": reconstruction, "pace": pace, "seed": seed}
+    settings = build(Settings, given)
+    clock, team = Clock(math.inf if minutes is None else 60 * minutes), Team.current(distributed)
+    path = None if folder is None else folder_path(folder)
+    _check_models(model, teacher)
+    if data is None:
+        raise ConfigError("recover needs data: pass an iterable of batches")
+    model, teacher = unwrapped(model), unwrapped(teacher)
+    with torch.inference_mode(False), torch.no_grad():
+        batches = prepare(model, data, team).mapped(wide)
+        key = _key(model, teacher, batches, settings) if path else ""
+        student, journal = Student(model), Journal(path, key, team)
+        report = _recover(student, widened(teacher)[0], batches, settings, clock, journal, progress or no_progress)
+        commit(student.changes())
+    return report
+
+
+def _recover(
+    student: Student,
+    teacher: nn.Module,
+    data: Data,
+    settings: Settings,
+    clock: Clock,
+    journal: Journal,
+    progress: Progress,
+) -> RecoverReport:
+    begun, saved, team, notes = journal.read("plan"), journal.read(distillation.ENTRY), data.team, []
+    if begun is None and journal.has_others:
+        notes.append("The folder holds progress for other weights, data or settings, so this run started afresh.")
+    before, are_logits, forward_seconds = _distance(student, teacher, data, clock)
+    if not math.isfinite(before):
+        raise TensorError("the model or the teacher gives NaN or infinity on the data")
+    blocks = Reconstruction(student, teacher, data.probe) if settings.reconstruction != 0 and saved is None else None
+    share = settings.reconstruction
+    if blocks is not None and not any(blocks.keys):
+        notes.append("No block runs once in both the model and the teacher, so the whole budget went to distillation.")
+        share = 0
+    seconds = None if settings.minutes is None else clock.limit
+    plan = Plan.of(settings.steps, seconds, share, data.most, forward_seconds)
+    plan = team.first(lambda: plan) if begun is None else Plan(**begun[1])
+    if begun is None:
+        journal.write("plan", {}, **attrs.asdict(plan))
+    clock.limit -= 2 * _COMPARED_BATCHES * forward_seconds  # for the comparison at the end
+    shared = {"plan": plan, "clock": clock, "journal": journal, "progress": progress, "notes": notes}
+    run = Run(student=student, teacher=teacher, data=data, pace=settings.pace, seed=settings.seed, **shared)  # type: ignore[arg-type]
+
+    if saved is None:
+        counts = blocks.run(run) if blocks is not None and plan.block_steps else []
+        journal.write("blocks", {}, steps=counts)
+    else:
+        student.load(saved[0])
+        clock.set(saved[1]["seconds"])
+        counts = entry[1]["steps"] if (entry := journal.read("blocks")) else []
+    steps = saved[1]["steps"] if saved else 0
+    if plan.steps and (saved is None or saved[1]["fraction"] < 1):
+        steps = distillation.distil(run, saved, clock.limit)
+
+    after = _distance(student, teacher, data, clock)[0]
+    if not steps and not any(counts):
+        notes.append("The budget was too small for a single step.")
+    elif not after <= before:
+        notes.append("The model is further from the teacher than before; try a lower pace, or more steps.")
+    return RecoverReport(
+        blocks=len(counts),
+        block_steps=round(sum(counts) / max(1, len(counts))),
+        steps=steps,
+        seconds=clock.now(),
+        measure="KL divergence" if are_logits else "relative error",
+        before=before,
+        after=after,
+        resumed=begun is not None,
+        notes=tuple(notes),
+    )
+
+
+def _distance(student: Student, teacher: nn.Module, data: Data, clock: Clock) -> tuple[float, bool, float]:
+    """The mean distance on a few batches, whether it is a divergence, and the seconds of one forward pass."""
+
+    def own() -> list[tuple[float, bool, float]]:
+        found = []
+        for batch in spread_sample(data, _COMPARED_BATCHES):
+            start = clock.now()
+            found.append((*distillation.distance(student.model, teacher, batch), (clock.now() - start) / 2))
+        return found
+
+    distances, are_logits, seconds = zip(*(each for share in data.team.gather(own) for each in share), strict=True)
+    return sum(distances) / len(distances), are_logits[0], max(1e-6, sorted(seconds)[len(seconds) // 2])
+
+
+def _check_models(model: nn.Module, teacher: nn.Module) -> None:
+    check_model(model)
+    with located("teacher"):
+        check_model(teacher)
+    if model is teacher or {id(slot.weight) for slot in layer_masks.masks(model)} & set(map(id, teacher.parameters())):
+        raise ConfigError("the teacher has the model's own weights: make it with copy.deepcopy before pruning")
+
+
+def _key(model: nn.Module, teacher: nn.Module, data: Data, settings: Settings) -> str:
+    tensors = [tensor for each in (model, teacher) for tensor in (*each.parameters(), *each.buffers())]
+    return digest([_JOURNAL_VERSION, repr(settings), data.digest, data.team.size, *tensors])
