@@ -23,7 +23,7 @@ def test_the_python_page(tmp_path, monkeypatch):
     assert [names["loaded"][0].layout, names["report"].model[0].layout] == ["nm", "csr"]
 
 
-@pytest.mark.parametrize("page", ["masks.md", "paddle.md", "autograd.md"])
+@pytest.mark.parametrize("page", ["masks.md", "paddle.md", "autograd.md", "quality.md"])
 def test_pages_that_assert_for_themselves(page):
     source = "\n".join(blocks(page, "python"))
     assert "assert " in source
@@ -47,4 +47,4 @@ def test_the_plugin_page(registry):
 
 def test_the_pipeline_page(tmp_path):
     (tmp_path / "p.toml").write_text(blocks("pipelines.md", "toml")[0])
-    assert sf.Pipeline.from_toml(tmp_path / "p.toml").steps == [sf.Prune("2:4", include="*.mlp.*"), sf.Compress()]
+    assert sf.Pipeline.from_toml(tmp_path / "p.toml").steps == [sf.Prune("2:4", "admm", include="*.mlp.*"), sf.Recover(minutes=10), sf.Compress()]
