@@ -1,10 +1,11 @@
 """Quality after calibrated pruning and recovery: python benchmarks/quality.py FOLDER [CASE ...]
 
 FOLDER holds wikitext2-valid.txt, wikitext2-test.txt, sst2-train.tsv and sst2-dev.tsv; docs/benchmarks.md says what they
-are. Each case is a pipeline file, run in a process of its own. All of them take about four hours on two cores.
+are. All cases together take about three and a half hours on two cores.
 """
 
-import json
+import copy
+import functools
 import resource
 import subprocess
 import sys
@@ -13,112 +14,117 @@ import time
 from pathlib import Path
 
 import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import sparseframe as sf
-from harness import print_machine
+from harness import against, print_machine
+from sparseframe.pipeline.timing import median_seconds, with_onednn
 
-SMOL = """
-model.name = "HuggingFaceTB/SmolLM2-135M"
-[data]
-calibration = '{folder}/wikitext2-valid.txt'
-calibration_limit = 32
-evaluation = '{folder}/wikitext2-test.txt'
-evaluation_limit = 16
-"""
-DISTILBERT = """
-model.name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-[data]
-calibration = '{folder}/sst2-train.tsv'
-evaluation = '{folder}/sst2-dev.tsv'
-text_column = "sentence"
-"""
-SAME_WINDOWS = SMOL + "recovery_limit = 32\n"
+SMOL, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SPARE = 0.1  # minutes, for what recover does after its budget
 
 
-def prune(pattern, method="admm", scope="layer"):
-    return f'[[steps]]\nkind = "prune"\npattern = "{pattern}"\nmethod = "{method}"\nscope = "{scope}"\n'
+def windows(path):
+    tokens = AutoTokenizer.from_pretrained(SMOL).encode(path.read_text(), add_special_tokens=False, verbose=False)
+    return list(torch.tensor(tokens[: len(tokens) // 512 * 512]).view(-1, 1, 512))
 
 
-def recover(minutes):
-    return f'[[steps]]\nkind = "recover"\nminutes = {minutes}\n'
+def sentences(path):
+    rows = [line.split("\t") for line in path.read_text().splitlines()[1:]]
+    tokenize = functools.partial(AutoTokenizer.from_pretrained(DISTILBERT), padding=True, return_tensors="pt")
+    batches = [tokenize([text for text, _ in rows[k : k + 16]]) for k in range(0, len(rows), 16)]
+    return batches, torch.tensor([int(label) for _, label in rows])
 
 
-# For each case: the file, the floor, and the minutes that its steps may take.
+@torch.no_grad()
+def perplexity(model, test):
+    return float((sum(model(window, labels=window).loss for window in test) / len(test)).exp())
+
+
+@torch.no_grad()
+def predictions(model, batches):
+    return torch.cat([model(**batch).logits.argmax(-1) for batch in batches])
+
+
+def minutes_since(start):
+    return (time.monotonic() - start) / 60
+
+
+def language(folder, pattern, method, floor, recovered_floor=None, *, minutes=10, whole=False, scope="layer"):
+    valid, test = windows(folder / "wikitext2-valid.txt"), windows(folder / "wikitext2-test.txt")[:16]
+    model = copy.deepcopy(dense := AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"))
+    start = time.monotonic()
+    sf.prune(model, pattern, method, valid[:32], scope=scope)
+    spent = minutes_since(start)
+    print(f"  perplexity {against(perplexity(model, test), floor, at_most=True)} after {spent:.1f} minutes", flush=True)
+    if recovered_floor:
+        start = time.monotonic()
+        print(" ", sf.recover(model, dense, valid if whole else valid[:32], minutes=minutes - spent - SPARE))
+        spent += minutes_since(start)
+        found = against(perplexity(model, test), recovered_floor, at_most=True)
+        print(f"  perplexity {found} after {against(spent, minutes, at_most=True)} minutes in all")
+    assert sf.check_masks(model)
+
+
+def classifier(folder, floor, *steps):
+    """Accuracy, size and speed are all those of the model that is loaded from the saved folder."""
+    (train, _), (dev, labels) = sentences(folder / "sst2-train.tsv"), sentences(folder / "sst2-dev.tsv")
+    model = copy.deepcopy(dense := AutoModelForSequenceClassification.from_pretrained(DISTILBERT))
+    start = time.monotonic()
+    for pattern, scope, minutes in steps:
+        sf.prune(model, pattern, "admm", train[:32], scope=scope)
+        print(" ", sf.recover(model, dense, train, minutes=minutes), flush=True)
+    spent = minutes_since(start)
+    sf.compress(model)
+    with tempfile.TemporaryDirectory() as scratch:
+        saved, model = sf.save(model, scratch), sf.load(scratch)
+    before, after = predictions(dense, dev), predictions(model, dev)
+    accuracy, agreement = (100 * float((after == other).float().mean()) for other in (labels, before))
+    print(f"  accuracy {against(accuracy, floor)} after {against(spent, 30, at_most=True)} minutes")
+    print(f"  dense accuracy {100 * float((before == labels).float().mean()):.2f}, agreement {agreement:.1f}%")
+
+    batch = [{"input_ids": torch.randint(1000, 20000, (4, 128))}]
+    models = {"ours": model, "torch": dense, "oneDNN": with_onednn(dense, lambda m: predictions(m, batch))}
+    seconds = median_seconds({name: functools.partial(predictions, m, batch) for name, m in models.items()}, 8)
+    speed = min(seconds["torch"], seconds["oneDNN"]) / seconds["ours"]
+    print(f"  {saved.weight_bytes / 1e6:.0f} of {saved.dense_bytes / 1e6:.0f} MB, {speed:.2f} times the fastest dense")
+
+
+def cost(folder):
+    """sparsegpt at 2:4 on one thread. llm-compressor takes 203 CPU seconds where a dense evaluation takes 37."""
+    torch.set_num_threads(1)
+    valid, test = windows(folder / "wikitext2-valid.txt")[:32], windows(folder / "wikitext2-test.txt")[:16]
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    start = time.process_time()
+    sf.prune(model, "2:4", "sparsegpt", valid)
+    middle, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"  perplexity {against(perplexity(model, test), 106, at_most=True)}")  # zeros leave its time as it was
+    ours, evaluation = middle - start, time.process_time() - middle
+    ratio = against(ours / evaluation, round(203 / 37 / 2, 2), at_most=True)
+    print(f"  {ours:.0f} CPU seconds, {ratio} evaluations, {against(peak, 1.45, at_most=True)} GB at the peak")
+
+
 CASES = {
-    "wanda-2:4": (SMOL + prune("2:4", "wanda"), 175, None),
-    "sparsegpt-2:4": (SMOL + prune("2:4", "sparsegpt"), 106, None),
-    "sparsegpt-50": (SMOL + prune("50%", "sparsegpt"), 50, None),
-    "admm-2:4": (SMOL + prune("2:4"), 82, None),
-    "admm-50": (SMOL + prune("50%"), 45, None),
-    "sensitivity-50": (SMOL + prune("50%", scope="sensitivity"), 45, None),
-    "short-2:4": (SAME_WINDOWS + prune("2:4") + recover(7), 57, 10),
-    "short-50": (SAME_WINDOWS + prune("50%") + recover(7), 38, 10),
-    "long-2:4": (SMOL + prune("2:4") + recover(56), 40, 60),
-    "long-50": (SMOL + prune("50%") + recover(56), 32, 60),
-    "sst2-2:4": (DISTILBERT + prune("2:4") + recover(5), 90.0, 30),
-    "sst2-80": (DISTILBERT + prune("80%", scope="sensitivity") + recover(5), 89.5, 30),
-    "sst2-90": (DISTILBERT + prune("90%", scope="sensitivity") + recover(15), 88.5, 30),
+    "wanda-2:4": lambda folder: language(folder, "2:4", "wanda", 175),
+    "sparsegpt-2:4": cost,
+    "sparsegpt-50": lambda folder: language(folder, 0.5, "sparsegpt", 50),
+    "sensitivity-50": lambda folder: language(folder, 0.5, "admm", 45, scope="sensitivity"),
+    "short-2:4": lambda folder: language(folder, "2:4", "admm", 82, 57),
+    "short-50": lambda folder: language(folder, 0.5, "admm", 45, 38),
+    "long-2:4": lambda folder: language(folder, "2:4", "admm", 82, 40, minutes=60, whole=True),
+    "long-50": lambda folder: language(folder, 0.5, "admm", 45, 32, minutes=60, whole=True),
+    "sst2-2:4": lambda folder: classifier(folder, 90.0, ("2:4", "layer", 2)),
+    "sst2-80": lambda folder: classifier(folder, 89.5, (0.8, "sensitivity", 4)),
+    "sst2-90": lambda folder: classifier(folder, 88.5, (0.9, "sensitivity", 15)),
 }
 
-
-def run_case(folder, name):
-    text, floor, allowed = CASES[name]
-    marks = []
-
-    def progress(stage, done, total):
-        if stage == "load" or (stage == "evaluate" and done == 0):
-            marks.append(time.monotonic())
-
-    with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "case.toml")).write_text("measure.latency = false\n" + text.format(folder=folder))
-        report = sf.Pipeline.from_toml(path).run(progress=progress)
-    assert sf.check_masks(report.model)
-    quality, minutes = report.quality[0], (marks[-1] - marks[-2]) / 60
-    before, after = (value * (100 if quality.metric == "accuracy" else 1) for value in (quality.before, quality.after))
-    misses = after < floor if quality.metric == "accuracy" else after > floor
-    print(
-        f"| {name} | {quality.metric} | {before:.2f} | {after:.2f} ({'MISSES ' * misses}{floor}) | {minutes:.1f}"
-        + (f" ({'MISSES ' * (minutes > allowed)}{allowed})" if allowed else "")
-        + f" | {report.quality[1].after:.1%} |"
-    )
-    print(*report.steps, sep="\n", file=sys.stderr)
-
-
-def cost_of_sparsegpt(folder):
-    """On one thread, in a process that holds nothing else: CPU seconds beside a dense evaluation's, and the peak."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    torch.set_num_threads(1)
-    name = "HuggingFaceTB/SmolLM2-135M"
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
-    valid, test = (
-        torch.tensor(tokenizer.encode(text, add_special_tokens=False, verbose=False)[: 512 * count]).view(-1, 1, 512)
-        for text, count in (
-            (Path(folder, f"wikitext2-{s}.txt").read_text(), n) for s, n in (("valid", 32), ("test", 16))
-        )
-    )
-    start = time.process_time()
-    sf.prune(model, "2:4", "sparsegpt", list(valid))
-    middle, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    with torch.no_grad():  # the layers are still dense, so zeros make no difference to the time
-        loss = sum(model(window, labels=window).loss for window in test) / len(test)
-    ours, evaluation = middle - start, time.process_time() - middle
-    found = {"CPU seconds": ours, "of an evaluation": evaluation, "ratio (2.74)": ours / evaluation}
-    found |= {"peak GB (1.45)": peak / 1e9, "perplexity (106)": float(loss.exp())}
-    print("\nsparsegpt:", json.dumps({key: round(value, 2) for key, value in found.items()}))
-
-
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= {*CASES, "cost"}:
-        sys.exit(f"{__doc__}\nThe cases are {', '.join(CASES)} and cost.")
-    folder, names = Path(sys.argv[1]).resolve(), sys.argv[2:] or [*CASES, "cost"]
-    if len(names) == 1:
-        cost_of_sparsegpt(folder) if names == ["cost"] else run_case(folder, names[0])
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(CASES):
+        sys.exit(f"{__doc__}\nThe cases are {', '.join(CASES)}.")
+    if len(names := sys.argv[2:] or list(CASES)) == 1:
+        print(names[0], flush=True)
+        CASES[names[0]](Path(sys.argv[1]))
     else:
         print_machine()
-        print(
-            "| case | measure | dense | pruned (floor) | minutes (limit) | agreement |\n" + "| --- " * 6 + "|",
-            flush=True,
-        )
-        for name in names:
-            subprocess.run([sys.executable, __file__, folder, name], check=True)
+        for name in names:  # each in a process of its own, for the peak of memory
+            subprocess.run([sys.executable, __file__, sys.argv[1], name], check=True)

@@ -49,7 +49,8 @@ class Batch:
 
 def each_batch(batches: object) -> Iterator[Batch]:
     if not isinstance(batches, Iterable) or hasattr(batches, "shape") or hasattr(batches, "keys"):
-        raise ConfigError(f"expected an iterable of batches, not one {type(batches).__name__}; put it in a list")
+        advice = "put it in a list, or a data set in a DataLoader"
+        raise ConfigError(f"expected an iterable of batches, not one {type(batches).__name__}; {advice}")
     return map(Batch.of, batches)
 
 

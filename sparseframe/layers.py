@@ -1,7 +1,9 @@
 """Linear layers as matrices of (outputs, inputs), and swapping them for others."""
 
 import copy
+import functools
 import sys
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,15 +64,32 @@ def twin(model: nn.Module) -> nn.Module:
         vars(clone).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
     for clone in copies.values():
         clone._modules.update({name: copies[child] for name, child in clone._modules.items() if child is not None})
+        vars(clone).pop("_compiled_call_impl", None)
+        vars(clone).update({key: _rebound(value, copies) for key, value in vars(clone).items() if callable(value)})
     return copies[model]
+
+
+def _rebound(value: Any, copies: Mapping[nn.Module, nn.Module]) -> Any:
+    """A method or partial of the copy, for one that a module keeps of itself, as accelerate's hooks do."""
+    if isinstance(value, types.MethodType):
+        return types.MethodType(value.__func__, _rebound(value.__self__, copies))
+    if type(value) is functools.partial:
+        return functools.partial(*(_rebound(part, copies) for part in (value.func, *value.args)), **value.keywords)
+    return copies.get(value, value) if isinstance(value, nn.Module) else value
 
 
 def detached_twin(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
     """A `twin` with frozen parameters of its own on the same memory, and those by the id of the model's."""
-    clone, copies = twin(model), {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+    clone = twin(model)
+    copies = {id(p): nn.Parameter(_differentiable(p.detach()), requires_grad=False) for p in model.parameters()}
     for module in clone.modules():
         module._parameters.update({name: copies[id(p)] for name, p in module._parameters.items() if p is not None})
+        module._buffers.update({name: _differentiable(b) for name, b in module._buffers.items() if b is not None})
     return clone, copies
+
+
+def _differentiable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:

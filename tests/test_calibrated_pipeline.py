@@ -135,3 +135,9 @@ def test_each_limit(gate, metric, before, at_the_limit, past_it):
         Quality(metric=metric, before=before, after=a, count=1, data="") for a in (at_the_limit, past_it, torch.nan)
     ]
     assert [len(gate.failures([measure])) for measure in measures] == [0, 1, 1]
+
+
+def test_labels_that_make_a_decoders_input_serve_measuring_too():
+    batch = {"input_ids": torch.randint(2, 16, (3, 6)), "labels": torch.randint(2, 16, (3, 4))}
+    report = sf.Pipeline([sf.Prune(0.5, "wanda")]).run(tiny_models.t5(), [batch])
+    assert (report.quality[0].metric, report.quality[0].count) == ("agreement", 12)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import types
 
 import pytest
 import torch
@@ -137,7 +138,7 @@ def test_each_block_runs_twice_for_each_batch_however_deep_it_lies():
     calls = []
     model[0][0].register_forward_pre_hook(lambda *_: calls.append(1))
     sf.prune(model, "2:4", "wanda", list(torch.randn(5, 4, 8)))
-    assert len(calls) == 2 * 5 + 2  # and twice for the first batch, to learn the route and to check it
+    assert len(calls) == 2 * 5 + 3  # one batch shows the route, and two check it
 
 
 def test_a_block_that_is_called_repeatedly_counts_every_call(gathered):
@@ -372,3 +373,60 @@ def test_a_failure_in_a_late_block_takes_back_the_earlier_ones(monkeypatch, meth
     with pytest.raises(KeyboardInterrupt):
         sf.prune(model, "2:4", method, data, progress=interrupt)
     assert snapshot(model) == before
+
+
+class Boxed(Outside):
+    """Its blocks take and return one mutable object."""
+
+    class Block(Outside.Block):
+        def forward(self, box):
+            box.x = box.x + self.inner(box.x)
+            return box
+
+    def forward(self, x):
+        box = types.SimpleNamespace(x=x)
+        for block in self.blocks:
+            box = block(box)
+        return box.x
+
+
+class Keeping(Outside):
+    """Its blocks keep a tensor, which the parent reads."""
+
+    class Block(Outside.Block):
+        def forward(self, x):
+            self.kept = self.inner(x)
+            return self.kept.tanh()
+
+    def forward(self, x):
+        for block in self.blocks[:-1]:
+            x = block(x)
+        return self.blocks[-1](x + self.blocks[0].kept)
+
+
+@pytest.mark.parametrize("kind", [Boxed, Keeping])
+def test_state_outside_the_outputs_is_never_stale(gathered, kind):
+    model, data = kind(3), list(torch.randn(3, 20, 8))
+    dense = copy.deepcopy(model)
+    assert_in_turn(dense, model, gathered(model, data)[1], data, up_to_a_number)
+
+
+def test_padding_of_a_lone_decoder_of_labels_and_of_sound(gathered):
+    padding = torch.arange(5) >= torch.tensor([[5], [2]])
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 16, batch_first=True), 2)
+    batch = {"tgt": torch.randn(2, 5, 8), "memory": torch.randn(2, 5, 8), "tgt_key_padding_mask": padding}
+    assert {s.samples for s in gathered(decoder, [batch])[1].values()} == {7}
+
+    sizes = {f"{side}_{key}": 1 for side in ("encoder", "decoder") for key in ("layers", "attention_heads")}
+    config = tiny_models.hf.M2M100Config(vocab_size=16, d_model=8, encoder_ffn_dim=8, decoder_ffn_dim=8, **sizes)
+    ids = torch.randint(3, 16, (2, 5))
+    batch = {"input_ids": ids[:, :4], "labels": ids.masked_fill(padding, -100)}
+    found = gathered(tiny_models.hf.M2M100ForConditionalGeneration(config), [batch])[1]
+    assert [found[f"model.{side}.layers.0.fc1"].samples for side in ("encoder", "decoder")] == [8, 7]
+
+    layers = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [4], "num_conv_pos_embedding_groups": 2}
+    model = tiny_models.hf.Wav2Vec2Model(
+        tiny_models.hf.Wav2Vec2Config(**tiny_models.SIZE, intermediate_size=8, **layers)
+    )
+    batch = {"input_values": torch.randn(2, 20), "attention_mask": (~padding).repeat_interleave(4, 1).long()}
+    assert {s.samples for s in gathered(model, [batch])[1].values()} == {7}

@@ -47,4 +47,8 @@ def test_the_plugin_page(registry):
 
 def test_the_pipeline_page(tmp_path):
     (tmp_path / "p.toml").write_text(blocks("pipelines.md", "toml")[0])
-    assert sf.Pipeline.from_toml(tmp_path / "p.toml").steps == [sf.Prune("2:4", "admm", include="*.mlp.*"), sf.Recover(minutes=10), sf.Compress()]
+    assert sf.Pipeline.from_toml(tmp_path / "p.toml").steps == [
+        sf.Prune("2:4", "admm", include="*.mlp.*"),
+        sf.Recover(minutes=10),
+        sf.Compress(),
+    ]

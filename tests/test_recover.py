@@ -1,4 +1,5 @@
 import copy
+import functools
 import itertools
 import signal
 import time
@@ -9,6 +10,7 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
+from sparseframe.calibration.data import digest
 from sparseframe.calibration.products import FastProducts
 from sparseframe.recovery import budget, distillation, losses, student
 from support import Mixed, mlp, run, snapshot
@@ -244,3 +246,49 @@ def test_fast_products_equal_torchs(transposed):
     with FastProducts():
         found = both_passes()
     torch.testing.assert_close(found, both_passes(), atol=1e-3, rtol=1e-4)
+
+
+def wrap_forward(model):
+    model.forward = functools.partial(lambda forward, x: forward(x), model.forward)
+
+
+@pytest.mark.parametrize("change", [wrap_forward, lambda model: model.compile(backend="eager"), "inference", "empty"])
+def test_the_state_of_the_model_and_empty_batches_make_no_difference(change):
+    def recovered(change):
+        torch.manual_seed(0)
+        with torch.inference_mode(change == "inference"):
+            model = copy.deepcopy(dense := mlp().insert(1, nn.BatchNorm1d(40)))
+            data = [torch.ones(0, 24)] * (change == "empty") + inputs()
+            if callable(change):
+                change(model)
+            sf.prune(model, 0.5, "admm", data, scope="sensitivity", exclude="5")
+            sf.recover(model, dense, data, steps=10)
+        assert all(parameter.grad is None for parameter in model.parameters())
+        return model.state_dict()
+
+    torch.testing.assert_close(recovered(change), recovered(None))
+
+
+def test_autocast_never_serves_stale_weights():
+    (model, dense), data = pair(), inputs()
+    other = copy.deepcopy(model)
+    for which, caches in (model, True), (other, False):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=caches):
+            which(data[0])
+            sf.prune(which, 0.7, "sparsegpt", data)
+            sf.recover(which, dense, data, steps=10)
+            which.output = which(data[0])
+    assert torch.equal(model.output, other.output)
+
+
+def test_a_weight_that_no_gradient_reaches_is_named():
+    model, dense = pair()
+    forward = model[2].forward
+    model[2].forward = lambda x: forward(x)
+    assert "No gradient reached 2.weight." in str(sf.recover(model, dense, inputs(), steps=10))
+    assert model[2].weight.grad is None
+
+
+def test_arrays_in_the_data_tell_runs_apart():
+    first, second = (digest([torch.full((3,), k).numpy()]) for k in (1, 2))
+    assert digest([torch.full((3,), 1).numpy()]) == first != second

@@ -1,15 +1,18 @@
 """Finds a model's blocks, and stands in for their `forward`."""
 
 import functools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sparseframe import layer_types
+from sparseframe.batch import evaluating
 from sparseframe.sparse.linear import SparseLinear
 
 Call = Callable[[], Any]
@@ -21,6 +24,20 @@ def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
     return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+
+
+@contextmanager
+def plainly(model: nn.Module) -> Iterator[None]:
+    """In eval mode, uncompiled and without gradients. Autocast may not keep cast weights, since they change."""
+    uncompiled = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with uncompiled, torch.inference_mode(False), torch.no_grad(), evaluating(model):
+        was_caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
+        try:
+            yield
+        finally:
+            torch.set_autocast_cache_enabled(was_caching)
 
 
 def find_blocks(model: nn.Module) -> dict[nn.Module, str]:

@@ -1,6 +1,8 @@
 """Turns the user's `data` into the batches that this process runs."""
 
 import hashlib
+import os
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -46,7 +48,9 @@ def prepare(model: nn.Module, data: object, team: Team) -> Data:
         with located("data"):
             batches.extend(regrouped(model, collected(data)))
             if not batches:
-                raise ConfigError("there is no batch in it" + "; an iterator can be read only once" * _is_spent(data))
+                raise ConfigError(
+                    "there is no batch in it, or only padding" + "; an iterator can be read only once" * _is_spent(data)
+                )
         return digest(_contents(batches)), len(batches)
 
     samples = (p.detach().flatten()[:_COMPARED] for p in model.parameters() if not nn.parameter.is_lazy(p))
@@ -60,14 +64,14 @@ def prepare(model: nn.Module, data: object, team: Team) -> Data:
 
 
 def digest(values: Iterable[object]) -> str:
-    """The SHA-256 of tensors and plain values. Of any other object, only the type counts."""
+    """The SHA-256 of tensors and plain values. Other objects are pickled, or else count by their identity."""
     found = hashlib.sha256()
     for value in values:
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
             found.update(f"{value.dtype}{value.shape}".encode())
             found.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         else:
-            found.update(repr(value if isinstance(value, str | int | float) else type(value)).encode())
+            found.update(_pickled(value))
     return found.hexdigest()
 
 
@@ -97,8 +101,17 @@ def collected(data: object) -> Iterator[Batch]:
             raise ConfigError(f"it is larger than the limit of {MAX_BATCHES:,} batches or {MAX_BYTES // 2**30} GiB")
         if any(isinstance(value, str) for value in batch.args[:1]) and not tensors:
             raise ConfigError("a batch holds text; pass what the tokenizer makes of it")
+        if 0 in batch.shape[:1]:
+            continue
         # A generator may fill the same tensor again.
         yield _mapped(batch, Tensor.detach if isinstance(data, Sequence) else lambda t: t.detach().clone())
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return f"{os.getpid()} {id(value)}".encode()
 
 
 def _mapped(batch: Batch, function: Callable[[Tensor], Tensor]) -> Batch:
@@ -106,7 +119,7 @@ def _mapped(batch: Batch, function: Callable[[Tensor], Tensor]) -> Batch:
 
 
 def _contents(batches: Iterable[Batch]) -> Iterator[Any]:
-    return (leaf for batch in batches for leaf in tree_leaves((batch.args, list(batch.kwargs.items()))))
+    return (leaf for batch in batches for leaf in tree_leaves((batch.args, list(batch.kwargs.items()), batch.labels)))
 
 
 def _is_spent(data: object) -> bool:

@@ -30,7 +30,7 @@ def random_loss(model: nn.Module, batch: Batch, generator: torch.Generator) -> T
     """Run the model with autograd, and project its output on a random direction."""
     with torch.enable_grad():
         scores, are_logits = real_scores(model, batch, batch.run(model, grad=True))
-        direction = torch.randn(scores.shape, generator=generator).to(scores.device)
+        direction = torch.randn(scores.shape, generator=generator, device="cpu").to(scores)
         if are_logits:  # give the direction the covariance diag(p) - p p'
             chances = scores.detach().softmax(-1)
             direction.mul_(chances.sqrt())

@@ -25,7 +25,10 @@ class Padding:
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         named = _by_name(model, batch)
+        if isinstance(batch.labels, Tensor) and huggingface.decodes(model):
+            named.setdefault("decoder_attention_mask", batch.labels != _IGNORED)
         self._has_decoder = any(map(_is_decoders, named))
+        self._is_decoder = self._has_decoder and not any("decoder" in name for name, _ in model.named_modules())
         self._real = {
             _is_decoders(name): (mask != 0) == name.endswith("attention_mask")
             for name, mask in named.items()
@@ -39,7 +42,7 @@ class Padding:
 
     def dropped_from(self, x: Tensor, leading: int, name: str, sequence_first: bool | None = None) -> Tensor:
         """`x` without padding. Its first `leading` axes count rows, and `name` is that of the layer where it is."""
-        real = self._real.get(self._has_decoder and "decoder" in name)
+        real = self._real.get(self._is_decoder or (self._has_decoder and "decoder" in name))
         if real is None or real.all():
             return x
         sequence_first = self._sequence_first if sequence_first is None else sequence_first
@@ -79,7 +82,7 @@ def _texts(model: Any, batch: Batch) -> list[dict[str, Any]] | None:
         named.setdefault("decoder_attention_mask", (batch.labels != _IGNORED).long())
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
     plain = all(isinstance(value, Tensor | str | int | float | None) for value in named.values())
-    if not plain or not tensors.keys() & {"input_ids", "inputs_embeds"}:
+    if not plain or not tensors.keys() & {"input_ids", "inputs_embeds", "input_values"}:
         return None
     real = {}
     for side, prefix in (False, ""), (True, "decoder_"):

@@ -31,7 +31,7 @@ class Sweep:
         self.notes: list[str] = []
         self._model, self._data, self._hessian, self._in_turn = model, data, hessian, in_turn
         axes = {id(slot.weight): axes for slot, axes in weights.items()}
-        self._route = trace(model, data.probe, axes, lambda block: any(id(p) in axes for p in block.parameters()))
+        self._route = trace(model, data, axes, lambda block: any(id(p) in axes for p in block.parameters()))
         self._on_route: list[dict[Slot, Axes]] = [{} for _ in self._route.blocks]
         # A weight that several blocks use, or one block several times, is watched through whole forward passes.
         self._elsewhere: dict[nn.Module | None, dict[Slot, Axes]] = {}

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparseframe.axes import Axes
 from sparseframe.batch import Batch
 from sparseframe.calibration.blocks import find_blocks, intercepted, main_tensor
-from sparseframe.calibration.data import explained
+from sparseframe.calibration.data import Data, explained
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.stream import Route, Stream
 from sparseframe.calibration.uses import Uses
@@ -25,9 +25,9 @@ _TOLERANCE = 1e-3
 _TO_PYTHON = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__array__"}
 
 
-def trace(model: nn.Module, batch: Batch, weights: Mapping[int, Axes], wanted: Callable[[nn.Module], bool]) -> Route:
+def trace(model: nn.Module, data: Data, weights: Mapping[int, Axes], wanted: Callable[[nn.Module], bool]) -> Route:
     """The route up to the last `wanted` block, for the `weights` with these ids. Replaying it has been checked."""
-    blocks, tracer = find_blocks(model), _Tracer()
+    blocks, tracer, batch = find_blocks(model), _Tracer(), data.probe
     uses = Uses(weights, lambda weight, inputs: tracer.users[id(weight)].append(tracer.running))
     with FastProducts(), tracer, uses, intercepted(blocks, tracer.handle), explained(batch):
         batch.run(model)
@@ -46,7 +46,8 @@ def trace(model: nn.Module, batch: Batch, weights: Mapping[int, Axes], wanted: C
         used_once={key for key, users in tracer.users.items() if len(users) == 1},
     )
     stored = max((sum(last >= p for last in last_reader[:p]) for p in range(len(once))), default=0)
-    if stored <= _MOST_STORED and _replays(model, batch, route, [tracer.samples[k] for k in once]):
+    can_store = stored <= _MOST_STORED and tracer.opaque.isdisjoint(once[:-1])
+    if can_store and _replays(model, [batch, *data.batches[-1:]], route, [tracer.samples[k] for k in once]):
         return route
     return attrs.evolve(route, last_reader=None)
 
@@ -61,6 +62,7 @@ class _Tracer(TorchFunctionMode):
         self.sources: list[set[int]] = []
         self.samples: list[Tensor] = []
         self.users: defaultdict[int, list[int]] = defaultdict(list)
+        self.opaque: set[int] = set()  # calls that returned objects which cannot be stored
         self.running = -1
         self._made_from = WeakIdKeyDictionary()
         self._decided_by: set[int] = set()  # outputs that Python code has looked at
@@ -75,6 +77,8 @@ class _Tracer(TorchFunctionMode):
         self.sources.append(self._sources((call.args, call.keywords)) | self._decided_by)
         output = call()
         self.samples.append(_sample(output))
+        if not all(isinstance(leaf, Tensor | str | int | float | None) for leaf in tree_leaves(output)):
+            self.opaque.add(self.running)
         self._mark(_tensors(output), {self.running})
         self.running = -1
         return output
@@ -97,14 +101,15 @@ class _Tracer(TorchFunctionMode):
             self._made_from[tensor] = sources
 
 
-def _replays(model: nn.Module, batch: Batch, route: Route, samples: Sequence[Tensor]) -> bool:
-    stream = Stream(model, [batch], route)
+def _replays(model: nn.Module, batches: Sequence[Batch], route: Route, samples: Sequence[Tensor]) -> bool:
+    """Whether the first batch gives those outputs again. The second overwrites any state that blocks keep."""
+    stream = Stream(model, batches, route)
     for expected in samples:
         try:
             stream.advance()
         except Exception:
             return False
-        if stream.off_route:
+        if 0 in stream.off_route:
             return False
         found = _sample(stream.shelves[-1].get(0))
         if found.shape != expected.shape or (found - expected).norm() > _TOLERANCE * expected.norm():

@@ -111,7 +111,7 @@ def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> _Found:
     def rows(x: Tensor, like_keys: bool, **fields: Any) -> Inputs:
         if like_keys and padded is not None:
             return _rows(x[(padded == 0).t()], is_real=True, **fields)
-        return _rows(x, sequence_first=True, **fields)
+        return _rows(x, sequence_first=True, is_real=like_keys and query is not given["key"], **fields)
 
     def mixed() -> Iterable[Input]:
         identity = torch.eye(query.shape[-1], dtype=query.dtype, device=query.device)

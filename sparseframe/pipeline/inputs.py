@@ -81,9 +81,9 @@ class Supply:
             return self._named("evaluation", self._from_file("evaluation", self.table.evaluation_limit))
         if self.data is not None:
             batches = _first(self._given if is_read_by_steps else self.data, "data", _COMPARED_BATCHES)
-            return Inputs(batches=_unlabelled(batches), name="data")
+            return Inputs(batches=self._unlabelled(batches), name="data")
         if self.files:
-            return self._named("calibration", _unlabelled(self._from_file("calibration", _COMPARED_EXAMPLES)))
+            return self._named("calibration", self._unlabelled(self._from_file("calibration", _COMPARED_EXAMPLES)))
         return None
 
     @functools.cached_property
@@ -101,6 +101,11 @@ class Supply:
         with located(f"data.{key}: {getattr(self.table, key)}"):
             return make_batches(self.files[key], self.source.model, self.source.tokenizer, self.table, limit)
 
+    def _unlabelled(self, batches: list[Batch]) -> list[Batch]:
+        """Labels that make a decoder's input stay, as an argument."""
+        keeps = huggingface.decodes(self.source.model)
+        return [Batch(b.args, {**b.kwargs, "labels": b.labels} if keeps else b.kwargs) for b in batches]
+
     def _named(self, key: str, batches: list[Batch]) -> Inputs:
         name = resolve(Path(), getattr(self.table, key)).name
         return Inputs(batches=batches, name=name, from_text=isinstance(self.files[key], Texts))
@@ -115,7 +120,3 @@ def _first(batches: object, name: str, limit: int | None) -> list[Batch]:
 
 def _examples(batches: list[Batch]) -> int:
     return sum(batch.shape[0] for batch in batches)
-
-
-def _unlabelled(batches: list[Batch]) -> list[Batch]:
-    return [attrs.evolve(batch, labels=None) for batch in batches]

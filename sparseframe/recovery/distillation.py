@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -65,7 +66,7 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
             run.progress("distil", min(total - 1, round(over * total)), total)
             batch = batches[index := batch_at(step, len(batches), run.seed)]
             with FastProducts(), explained(batch), torch.enable_grad():
-                loss_of(lambda b=batch, t=targets(index): (b, t)).backward()  # noqa: B008
+                loss_of(_Lesson(batch, targets(index))).backward(inputs=[*student.trained.values()])
             optimizer.step(step, over)
             steps = step + 1
     _save(run, {}, steps, 1)
@@ -93,14 +94,19 @@ def distance(model: nn.Module, teacher: nn.Module, batch: Batch) -> tuple[float,
     return losses.divergence(scores, target) if are_logits else float(losses.relative_error(scores, target)), are_logits
 
 
+@attrs.frozen(eq=False)
+class _Lesson:
+    batch: Batch
+    targets: Targets
+
+
 class _Loss(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, lesson: Callable[[], tuple[Batch, Targets]]) -> Tensor:
-        """The lesson comes in a function, which DistributedDataParallel does not look into."""
-        batch, (target, hidden) = lesson()
+    def forward(self, lesson: _Lesson) -> Tensor:
+        batch, (target, hidden) = lesson.batch, lesson.targets
         padding, errors = Padding(self.model, batch), []
 
         def compare(name: str, output: Tensor) -> None:

@@ -26,7 +26,7 @@ def divergence(logits: Tensor, target: Tensor) -> float:
     """The mean Kullback-Leibler divergence from the target's predictions."""
     chances = target.softmax(-1)
     terms = (target.log_softmax(-1) - logits.log_softmax(-1)).mul_(chances).masked_fill_(chances == 0, 0)
-    return float(terms.sum(-1).mean())
+    return float(terms.sum(-1).mean().clamp(min=0))
 
 
 def with_divergence_gradient(logits: Tensor, target: Tensor) -> Tensor:

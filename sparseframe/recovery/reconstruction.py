@@ -7,8 +7,8 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
-from sparseframe.batch import Batch
 from sparseframe.calibration.blocks import Call, find_blocks, main_tensor
+from sparseframe.calibration.data import Data
 from sparseframe.calibration.fisher import spread_sample
 from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.stream import Stream
@@ -26,14 +26,14 @@ _RATE = 0.006
 class Reconstruction:
     """`keys` has the parameters to train in each block along the route. It is empty if there are none."""
 
-    def __init__(self, student: Student, teacher: nn.Module, probe: Batch) -> None:
+    def __init__(self, student: Student, teacher: nn.Module, data: Data) -> None:
         self._student, self._teacher = student, teacher
         names, teachers = find_blocks(student.model), find_blocks(teacher)
         within = {block: student.within(block) for block in names}
         homes = Counter(key for keys in within.values() for key in keys)  # a shared weight is left to distillation
         own = {names[block]: [key for key in keys if homes[key] == 1] for block, keys in within.items()}
         self._routes = [
-            trace(model, probe, {}, lambda block, found=found: bool(own.get(found[block])))  # type: ignore[misc]
+            trace(model, data, {}, lambda block, found=found: bool(own.get(found[block])))  # type: ignore[misc]
             for model, found in ((student.model, names), (teacher, teachers))
         ]
         self._names = [names[block] for block in self._routes[0].blocks]
@@ -82,7 +82,7 @@ class Reconstruction:
                     return  # an expert that the two models sent different tokens
                 padding = Padding(students.model, students.batches[index])
                 if (loss := relative_error(found, target, padding, self._names[position])).requires_grad:
-                    loss.backward()
+                    loss.backward(inputs=[*parameters.values()])
 
         with optimizer.training():
             for step, fraction in schedule(run.plan.block_steps, run.clock, deadline, team):

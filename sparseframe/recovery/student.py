@@ -70,6 +70,10 @@ class Student:
             values = values.T if layer.transposed else values
         return values.to(self._originals[key].dtype)
 
+    def unchanged(self) -> list[str]:
+        """The keys of the pruned weights that training has left as they were."""
+        return [key for key in (*self.masks, *self._sparse) if torch.equal(self.result(key), self._originals[key])]
+
     def changes(self) -> list[Callable[[], None]]:
         """The writes that hand the results to the model."""
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe import layer_masks, sharding
-from sparseframe.batch import evaluating
-from sparseframe.calibration.blocks import unwrapped
+from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, prepare
 from sparseframe.errors import ConfigError, PatternError, TensorError, some, suggest
 from sparseframe.layer_masks import Slot
@@ -83,7 +82,7 @@ def prune(
     if data is None or not uses_data(pruner, scope):
         require_data(pruner, scope, "pass data, an iterable of batches")
         return carry_out(model, plan, pruners, scope, progress or no_progress)
-    with torch.inference_mode(False), evaluating(model):
+    with plainly(model):
         batches = prepare(unwrapped(model), data, Team.current(distributed))
         return carry_out(model, plan, pruners, scope, progress or no_progress, batches)
 

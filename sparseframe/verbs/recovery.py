@@ -6,16 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import attrs
-import torch
 from attrs.validators import ge, gt, le, optional
 from torch import nn
 
 from sparseframe import layer_masks
-from sparseframe.calibration.blocks import unwrapped
+from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, digest, prepare
 from sparseframe.calibration.fisher import spread_sample
 from sparseframe.checkpoint.folder import folder_path
-from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.errors import ConfigError, TensorError, located, some
 from sparseframe.records import build
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan
@@ -29,6 +28,7 @@ from sparseframe.verbs.commit import commit
 from sparseframe.verbs.selection import check_model
 
 _COMPARED_BATCHES = 3
+_ROUNDING = 1e-6
 _JOURNAL_VERSION = 1
 
 
@@ -59,7 +59,7 @@ def recover(
 ) -> RecoverReport:
     """Train the kept weights of a pruned model, in place, to do what the dense `teacher` does on `data`.
 
-    No labels are read, and every zero stays. Each block is rebuilt in turn, and then the whole model is distilled.
+    No labels are read, and the masks hold. Each block is rebuilt in turn, and then the whole model is distilled.
     The budget is `steps`, each one batch through every block, or `minutes`, or whichever ends first; `reconstruction`
     is the blocks' share of it. `pace` multiplies the learning rates. With a `folder`, progress is saved there, and the
     same call goes on from it. In a process group, all ranks share the work, unless `distributed` is False. On any error
@@ -80,7 +80,7 @@ def recover(
     if data is None:
         raise ConfigError("recover needs data: pass an iterable of batches")
     model, teacher = unwrapped(model), unwrapped(teacher)
-    with torch.inference_mode(False), torch.no_grad():
+    with plainly(model):
         batches = prepare(model, data, team).mapped(wide)
         key = _key(model, teacher, batches, settings) if path else ""
         student, journal = Student(model), Journal(path, key, team)
@@ -104,7 +104,7 @@ def _recover(
     before, are_logits, forward_seconds = _distance(student, teacher, data, clock)
     if not math.isfinite(before):
         raise TensorError("the model or the teacher gives NaN or infinity on the data")
-    blocks = Reconstruction(student, teacher, data.probe) if settings.reconstruction != 0 and saved is None else None
+    blocks = Reconstruction(student, teacher, data) if settings.reconstruction != 0 and saved is None else None
     share = settings.reconstruction
     if blocks is not None and not any(blocks.keys):
         notes.append("No block runs once in both the model and the teacher, so the whole budget went to distillation.")
@@ -132,7 +132,9 @@ def _recover(
     after = _distance(student, teacher, data, clock)[0]
     if not steps and not any(counts):
         notes.append("The budget was too small for a single step.")
-    elif not after <= before:
+    elif before > _ROUNDING and (idle := student.unchanged()):
+        notes.append(f"No gradient reached {some(idle)}.")
+    if not after <= before + _ROUNDING:
         notes.append("The model is further from the teacher than before; try a lower pace, or more steps.")
     return RecoverReport(
         blocks=len(counts),

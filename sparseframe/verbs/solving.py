@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 
 import attrs
+import torch
 from torch import Tensor, nn
 
 from sparseframe import sharding
@@ -65,7 +66,7 @@ def solve(
 
 
 def _solution(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, statistics: Statistics | None) -> Solution:
-    with located(candidate.name or "the model"):
+    with located(candidate.name or "the model"), torch.autocast(candidate.slot.weight.device.type, enabled=False):
         values, mask = pruner.prune(sharding.whole(candidate.slot.weight), candidate.axes, pattern, statistics)
     if statistics is None:
         return Solution(values=values, mask=mask)
