@@ -66,15 +66,21 @@ def language(folder, pattern, method, floor, recovered_floor=None, *, minutes=10
     assert sf.check_masks(model)
 
 
-def classifier(folder, floor, *steps):
+def classifier(folder, *stages):
+    """Each stage is a pattern, the minutes of its recovery, and a floor. Times include the earlier stages."""
+    train = sentences(folder / "sst2-train.tsv")[0]
+    model, spent = copy.deepcopy(dense := AutoModelForSequenceClassification.from_pretrained(DISTILBERT)), 0
+    for pattern, minutes, floor in stages:
+        start = time.monotonic()
+        sf.prune(model, pattern, "admm", train[:32])
+        print(f"  {pattern}:", sf.recover(model, dense, train, minutes=minutes))
+        spent += minutes_since(start)
+        saved_classifier(folder, copy.deepcopy(model), dense, floor, spent)
+
+
+def saved_classifier(folder, model, dense, floor, spent):
     """Accuracy, size and speed are all those of the model that is loaded from the saved folder."""
-    (train, _), (dev, labels) = sentences(folder / "sst2-train.tsv"), sentences(folder / "sst2-dev.tsv")
-    model = copy.deepcopy(dense := AutoModelForSequenceClassification.from_pretrained(DISTILBERT))
-    start = time.monotonic()
-    for pattern, scope, minutes in steps:
-        sf.prune(model, pattern, "admm", train[:32], scope=scope)
-        print(" ", sf.recover(model, dense, train, minutes=minutes), flush=True)
-    spent = minutes_since(start)
+    dev, labels = sentences(folder / "sst2-dev.tsv")
     sf.compress(model)
     with tempfile.TemporaryDirectory() as scratch:
         saved, model = sf.save(model, scratch), sf.load(scratch)
@@ -87,7 +93,10 @@ def classifier(folder, floor, *steps):
     models = {"ours": model, "torch": dense, "oneDNN": with_onednn(dense, lambda m: predictions(m, batch))}
     seconds = median_seconds({name: functools.partial(predictions, m, batch) for name, m in models.items()}, 8)
     speed = min(seconds["torch"], seconds["oneDNN"]) / seconds["ours"]
-    print(f"  {saved.weight_bytes / 1e6:.0f} of {saved.dense_bytes / 1e6:.0f} MB, {speed:.2f} times the fastest dense")
+    print(
+        f"  {saved.weight_bytes / 1e6:.0f} of {saved.dense_bytes / 1e6:.0f} MB, {speed:.2f} times the fastest dense",
+        flush=True,
+    )
 
 
 def cost(folder):
@@ -113,9 +122,8 @@ CASES = {
     "short-50": lambda folder: language(folder, 0.5, "admm", 45, 38),
     "long-2:4": lambda folder: language(folder, "2:4", "admm", 82, 40, minutes=60, whole=True),
     "long-50": lambda folder: language(folder, 0.5, "admm", 45, 32, minutes=60, whole=True),
-    "sst2-2:4": lambda folder: classifier(folder, 90.0, ("2:4", "layer", 2)),
-    "sst2-80": lambda folder: classifier(folder, 89.5, (0.8, "sensitivity", 4)),
-    "sst2-90": lambda folder: classifier(folder, 88.5, (0.9, "sensitivity", 15)),
+    "sst2-2:4": lambda folder: classifier(folder, ("2:4", 2, 90.0)),
+    "sst2-stages": lambda folder: classifier(folder, (0.8, 4, 89.5), (0.9, 10, 88.5)),
 }
 
 if __name__ == "__main__":

@@ -82,4 +82,5 @@ def test_plugins_lists_offers_broken_plugins_and_clashes(tmp_path):
     "path", sorted((Path(__file__).parent.parent / "examples").glob("*.toml")), ids=lambda p: p.name
 )
 def test_the_example_pipelines_are_valid(path):
-    assert [step.kind for step in sf.Pipeline.from_toml(path).steps] == ["prune", "compress"]
+    steps = sf.Pipeline.from_toml(path).steps
+    assert (steps[0].method, steps[-1]) == ("admm", sf.Compress())

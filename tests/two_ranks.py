@@ -121,7 +121,7 @@ def compressed_layers_under_ddp():
         model = DistributedDataParallel(copy.deepcopy(alone))
         with mock.patch.object(strips, "Strips", wraps=strips.Strips) as orders:
             train(model, optim.SGD(model.parameters(), 0.1), 3)
-        assert orders.call_count == 4  # two for each layer, although DDP writes the indices before every step
+        assert orders.call_count == 2  # one for each layer, although DDP writes the indices before every step
         train(alone, optim.SGD(alone.parameters(), 0.1), 3, slice(None))
         torch.testing.assert_close(tensors(model), tensors(alone))
 

@@ -26,7 +26,6 @@ ENTRY = "distillation"
 SAVE_SECONDS = 120.0
 
 _RATE = 0.002
-_HIDDEN_WEIGHT = 1.0
 _KEPT_FOR_A_BATCH, _KEPT_IN_ALL = 2**26, 2**32  # bytes of the teacher's outputs, kept for later passes
 
 Targets = tuple[Tensor, dict[str, list[Tensor]]]
@@ -107,16 +106,18 @@ class _Loss(nn.Module):
 
     def forward(self, lesson: _Lesson) -> Tensor:
         batch, (target, hidden) = lesson.batch, lesson.targets
-        padding, errors = Padding(self.model, batch), []
+        padding, errors, tokens = Padding(self.model, batch), [], []
 
         def compare(name: str, output: Tensor) -> None:
             if hidden.get(name) and (expected := hidden[name].pop(0)).shape == output.shape and output.numel():
                 errors.append(losses.relative_error(output, expected, padding, name))
+                tokens.append(math.prod(output.shape[:-1]) if output.dim() == 3 else len(output))
 
         with _block_outputs(self.model, compare):
             scores, are_logits = real_scores(self.model, batch, batch.run(self.model, grad=True))
         loss = (losses.with_divergence_gradient if are_logits else losses.relative_error)(scores, target)
-        loss = loss + _HIDDEN_WEIGHT * sum(errors) / max(1, len(errors))
+        if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
+            loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)
         if not loss.requires_grad:
             raise ConfigError("no gradient reaches the pruned weights from the model's output")
         return loss

@@ -39,6 +39,7 @@ class Student:
         if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
             raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")
         self.model, copies = widened(model)
+        self.density = _density(model, masks.values())
         wanted = {id(slot.weight) for slot in masks} | set(map(id, _companions(model, {s.module for s in masks})))
         self._originals = {key: p for key, p in model.named_parameters() if id(p) in wanted}
         self.trained = {key: copies[id(p)] for key, p in self._originals.items()}
@@ -101,6 +102,12 @@ class Student:
             layers.replace(self.model, {dense: layer})
             self._sparse[slot.key], self.trained[slot.key] = layer, layer.values
             del self.masks[slot.key]
+
+
+def _density(model: nn.Module, masks: Iterable[Tensor]) -> float:
+    counts = [(int(mask.count_nonzero()), mask.numel()) for mask in masks]
+    counts += [(len(m.values), m.in_features * m.out_features) for m in model.modules() if isinstance(m, SparseLinear)]
+    return sum(kept for kept, _ in counts) / sum(size for _, size in counts)
 
 
 def _companions(model: nn.Module, masked: set[nn.Module]) -> Iterable[nn.Parameter]:

@@ -29,6 +29,7 @@ from sparseframe.verbs.selection import check_model
 
 _COMPARED_BATCHES = 3
 _ROUNDING = 1e-6
+_LEAST_DENSITY = 0.05
 _JOURNAL_VERSION = 1
 
 
@@ -65,7 +66,7 @@ def recover(
     same call goes on from it. In a process group, all ranks share the work, unless `distributed` is False. On any error
     the model is as it was.
 
-    >>> import copy, sparseframe as sf
+    >>> import copy, torch, sparseframe as sf
     >>> dense = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
     >>> _ = sf.prune(model := copy.deepcopy(dense), "2:4")
     >>> report = recover(model, dense, torch.randn(512, 16).split(64), steps=100)
@@ -115,8 +116,18 @@ def _recover(
     if begun is None:
         journal.write("plan", {}, **attrs.asdict(plan))
     clock.limit -= 2 * _COMPARED_BATCHES * forward_seconds  # for the comparison at the end
-    shared = {"plan": plan, "clock": clock, "journal": journal, "progress": progress, "notes": notes}
-    run = Run(student=student, teacher=teacher, data=data, pace=settings.pace, seed=settings.seed, **shared)  # type: ignore[arg-type]
+    run = Run(
+        student=student,
+        teacher=teacher,
+        data=data,
+        plan=plan,
+        clock=clock,
+        journal=journal,
+        pace=settings.pace * math.sqrt(0.5 / max(student.density, _LEAST_DENSITY)),  # fewer weights must move further
+        seed=settings.seed,
+        progress=progress,
+        notes=notes,
+    )
 
     if saved is None:
         counts = blocks.run(run) if blocks is not None and plan.block_steps else []
