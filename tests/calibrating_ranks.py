@@ -64,7 +64,8 @@ def errors_reach_both_ranks(rank):
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     torch.manual_seed(0)
-    shared = distributed.get_rank(), llama := tiny_models.llama(), tiny_models.batches(llama, 5, 32, 16)
+    llama = tiny_models.llama()
+    shared = distributed.get_rank(), llama, tiny_models.batches(llama, 5, 32, 16)
     statistics_are_those_of_one_process(*shared)
     quality_is_that_of_one_process(*shared)
     errors_reach_both_ranks(distributed.get_rank())
