@@ -74,7 +74,8 @@ def _rebound(value: Any, copies: Mapping[nn.Module, nn.Module]) -> Any:
     if isinstance(value, types.MethodType):
         return types.MethodType(value.__func__, _rebound(value.__self__, copies))
     if type(value) is functools.partial:
-        return functools.partial(*(_rebound(part, copies) for part in (value.func, *value.args)), **value.keywords)
+        function, *arguments = (_rebound(part, copies) for part in (value.func, *value.args))
+        return functools.partial(function, *arguments, **value.keywords)
     return copies.get(value, value) if isinstance(value, nn.Module) else value
 
 
