@@ -121,7 +121,8 @@ def compressed_layers_under_ddp():
         model = DistributedDataParallel(copy.deepcopy(alone))
         with mock.patch.object(strips, "Strips", wraps=strips.Strips) as orders:
             train(model, optim.SGD(model.parameters(), 0.1), 3)
-        assert orders.call_count == 2  # one for each layer, although DDP writes the indices before every step
+        # Each layer sorts once, and in torch's layouts twice, although DDP writes the indices before every step.
+        assert orders.call_count == (2 if layout in ("csr", "nm") else 4)
         train(alone, optim.SGD(alone.parameters(), 0.1), 3, slice(None))
         torch.testing.assert_close(tensors(model), tensors(alone))
 
