@@ -52,15 +52,28 @@ def test_sparsegpt_makes_the_optimal_update_after_each_removal(pattern):
 
 def test_admm_converges_to_the_least_squares_weights_of_its_mask():
     dense, x = nn.Linear(32, 8, bias=False).double(), correlated(500, 32).double()
-    layer = pruned(dense, x, "2:4", "admm", options={"damping": 0, "iterations": 2000})
+    layer = pruned(dense, x, "2:4", "admm", options={"damping": 0, "iterations": 2000, "max_gain": 1})
     for found, kept, target in zip(layer.weight, layer.weight_mask, dense(x).T, strict=True):
         torch.testing.assert_close(found[kept], torch.linalg.lstsq(x[:, kept], target).solution, atol=1e-4, rtol=1e-3)
+
+
+def test_admm_undoes_the_shrinking_of_each_output_up_to_its_limit():
+    dense, x = nn.Linear(64, 12, bias=False).double(), torch.randn(600, 64).double()
+
+    def slopes(gain):
+        y = pruned(dense, x, 0.7, "admm", options={"damping": 0, "max_gain": gain})(x)
+        return torch.linalg.vecdot(y, dense(x), dim=0) / dense(x).square().sum(0)
+
+    assert slopes(1).max() < 0.85
+    torch.testing.assert_close(slopes(1.1), 1.1 * slopes(1))
+    torch.testing.assert_close(slopes(100), torch.ones(12).double())
 
 
 @pytest.mark.parametrize("pattern", ["2:4", 0.5, 0.8, "50% 1x4"])
 def test_each_method_beats_the_one_before_on_unseen_inputs(pattern):
     dense, (x, unseen) = nn.Linear(160, 48), correlated(4000, 160).chunk(2)
-    errors = [error(pruned(dense, x, pattern, method), dense, unseen) for method in ["magnitude", *METHODS]]
+    options = dict.fromkeys(["magnitude", *METHODS]) | {"admm": {"max_gain": 1}}
+    errors = [error(pruned(dense, x, pattern, method, options=options[method]), dense, unseen) for method in options]
     assert errors == sorted(errors, reverse=True)
 
 

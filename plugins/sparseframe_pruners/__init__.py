@@ -17,10 +17,14 @@ class SparseGptOptions:
 
 @attrs.frozen(kw_only=True)
 class AdmmOptions:
-    """`damping` is added to the Hessian's diagonal, as a share of it. Each of the `iterations` is one product."""
+    """`damping` is added to the Hessian's diagonal, as a share of it. Each of the `iterations` is one product.
+
+    An output that the fit has shrunk is scaled up again, by at most `max_gain`.
+    """
 
     damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
     iterations: int = attrs.field(default=20, validator=[ge(1), le(10_000)])
+    max_gain: float = attrs.field(default=1.2, validator=[ge(1), le(1000)])
 
 
 @sf.hookimpl

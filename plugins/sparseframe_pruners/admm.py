@@ -17,7 +17,14 @@ _SAMPLE = 2**13  # scores from which a threshold on the way is estimated
 
 
 def prune(
-    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, damping: float, iterations: int
+    weight: Tensor,
+    statistics: sf.Statistics,
+    pattern: Pattern,
+    select: Select,
+    *,
+    damping: float,
+    iterations: int,
+    max_gain: float,
 ) -> tuple[Tensor, Tensor]:
     """The share of zeros rises along a parabola from the weight's own: fast at first, and slowly where it hurts."""
     problem = Problem(weight, statistics, damping)
@@ -31,7 +38,19 @@ def prune(
         sparse = both * kept
         dual = both.sub_(sparse)
         both = product(sparse.sub_(dual).sub_(dense), inverse).add_(dense).add_(dual)
-    return problem.unscaled(both), mask
+    return problem.unscaled(both.mul_(_gains(problem, both * kept, max_gain))), mask
+
+
+def _gains(problem: Problem, sparse: Tensor, most: float) -> Tensor:
+    """For each output, the factor that makes its regression on the dense output have a slope of one.
+
+    A least-squares fit shrinks an output by the share of it that it cannot explain. Noise averages out from layer to
+    layer, but that shrinking multiplies.
+    """
+    problem.hessian.diagonal(dim1=1, dim2=2).fill_(1 + problem.damping)
+    moments = product(problem.weight, problem.hessian)
+    whole, explained = (torch.linalg.vecdot(moments, other)[..., None] for other in (problem.weight, sparse))
+    return torch.where(explained > 0, whole / explained, 1).clamp_(1, most)
 
 
 def _mask(scores: Tensor, pattern: Pattern, select: Select, start: float, left: float) -> Tensor:
