@@ -80,7 +80,7 @@ class PruneReport(Report):
 class RecoverReport(Report):
     """`blocks` were rebuilt in `block_steps` each, on average, and then `steps` of distillation followed.
 
-    `before` and `after` are the distance from the teacher by `measure`, on a few batches of the training data.
+    `before` and `after` are the distance from the teacher by `measure`, on a sample of the training data.
     """
 
     kind: ClassVar[str] = "recover"

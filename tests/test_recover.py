@@ -292,3 +292,15 @@ def test_a_weight_that_no_gradient_reaches_is_named():
 def test_arrays_in_the_data_tell_runs_apart():
     first, second = (digest([torch.full((3,), k).numpy()]) for k in (1, 2))
     assert digest([torch.full((3,), 1).numpy()]) == first != second
+
+
+def test_the_reported_divergence_is_the_mean_over_predictions_whatever_their_batches():
+    model, dense = pair(tiny_models.classifier)
+    data = [tiny_models.batches(model, 1, rows, 3 + k)[0] for k, rows in enumerate([30, 1, 1, 2, 20, 1, 9, 1])]
+
+    def divergence():
+        ours, theirs = (torch.cat([m(**batch).logits for batch in data]).log_softmax(-1) for m in (model, dense))
+        return nn.functional.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
+
+    before, report = divergence(), sf.recover(model, dense, data, steps=8)
+    assert (report.before, report.after) == pytest.approx((before, divergence()), rel=1e-3)

@@ -83,16 +83,6 @@ def teach(teacher: nn.Module, batch: Batch) -> Targets:
         return real_scores(teacher, batch, batch.run(teacher))[0], hidden
 
 
-def distance(model: nn.Module, teacher: nn.Module, batch: Batch) -> tuple[float, bool]:
-    """The divergence of the model's predictions from the teacher's and True, or else its relative error and False."""
-    target = teach(teacher, batch)[0]
-    with FastProducts(), explained(batch):
-        scores, are_logits = real_scores(model, batch, batch.run(model))
-    if scores.shape != target.shape:
-        raise ConfigError(f"the model's output is {list(scores.shape)}, and the teacher's {list(target.shape)}")
-    return losses.divergence(scores, target) if are_logits else float(losses.relative_error(scores, target)), are_logits
-
-
 @attrs.frozen(eq=False)
 class _Lesson:
     batch: Batch

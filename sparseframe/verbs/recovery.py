@@ -12,12 +12,12 @@ from torch import nn
 from sparseframe import layer_masks
 from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, digest, prepare
-from sparseframe.calibration.fisher import spread_sample
 from sparseframe.checkpoint.folder import folder_path
 from sparseframe.errors import ConfigError, TensorError, located, some
 from sparseframe.records import build
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan
+from sparseframe.recovery.comparison import Comparison
 from sparseframe.recovery.journal import Journal
 from sparseframe.recovery.reconstruction import Reconstruction
 from sparseframe.recovery.run import Run
@@ -27,7 +27,6 @@ from sparseframe.team import Team
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.selection import check_model
 
-_COMPARED_BATCHES = 3
 _ROUNDING = 1e-6
 _LEAST_DENSITY = 0.05
 _JOURNAL_VERSION = 1
@@ -102,7 +101,8 @@ def _recover(
     begun, saved, team, notes = journal.read("plan"), journal.read(distillation.ENTRY), data.team, []
     if begun is None and journal.has_others:
         notes.append("The folder holds progress for other weights, data or settings, so this run started afresh.")
-    before, are_logits, forward_seconds = _distance(student, teacher, data, clock)
+    comparison = Comparison(teacher, data, clock)
+    before, measure = comparison.distance(student.model)
     if not math.isfinite(before):
         raise TensorError("the model or the teacher gives NaN or infinity on the data")
     blocks = Reconstruction(student, teacher, data) if settings.reconstruction != 0 and saved is None else None
@@ -111,11 +111,11 @@ def _recover(
         notes.append("No block runs once in both the model and the teacher, so the whole budget went to distillation.")
         share = 0
     seconds = None if settings.minutes is None else clock.limit
-    plan = Plan.of(settings.steps, seconds, share, data.most, forward_seconds)
+    plan = Plan.of(settings.steps, seconds, share, data.most, comparison.forward_seconds)
     plan = team.first(lambda: plan) if begun is None else Plan(**begun[1])
     if begun is None:
         journal.write("plan", {}, **attrs.asdict(plan))
-    clock.limit -= 2 * _COMPARED_BATCHES * forward_seconds  # for the comparison at the end
+    clock.limit -= comparison.count * comparison.forward_seconds  # for the comparison at the end
     run = Run(
         student=student,
         teacher=teacher,
@@ -140,7 +140,7 @@ def _recover(
     if plan.steps and (saved is None or saved[1]["fraction"] < 1):
         steps = distillation.distil(run, saved, clock.limit)
 
-    after = _distance(student, teacher, data, clock)[0]
+    after = comparison.distance(student.model)[0]
     if not steps and not any(counts):
         notes.append("The budget was too small for a single step.")
     elif before > _ROUNDING and (idle := student.unchanged()):
@@ -152,26 +152,12 @@ def _recover(
         block_steps=round(sum(counts) / max(1, len(counts))),
         steps=steps,
         seconds=clock.now(),
-        measure="KL divergence" if are_logits else "relative error",
+        measure=measure,
         before=before,
         after=after,
         resumed=begun is not None,
         notes=tuple(notes),
     )
-
-
-def _distance(student: Student, teacher: nn.Module, data: Data, clock: Clock) -> tuple[float, bool, float]:
-    """The mean distance on a few batches, whether it is a divergence, and the seconds of one forward pass."""
-
-    def own() -> list[tuple[float, bool, float]]:
-        found = []
-        for batch in spread_sample(data, _COMPARED_BATCHES):
-            start = clock.now()
-            found.append((*distillation.distance(student.model, teacher, batch), (clock.now() - start) / 2))
-        return found
-
-    distances, are_logits, seconds = zip(*(each for share in data.team.gather(own) for each in share), strict=True)
-    return sum(distances) / len(distances), are_logits[0], max(1e-6, sorted(seconds)[len(seconds) // 2])
 
 
 def _check_models(model: nn.Module, teacher: nn.Module) -> None:
