@@ -1,7 +1,7 @@
 """Quality after calibrated pruning and recovery: python benchmarks/quality.py FOLDER [CASE ...]
 
 FOLDER holds wikitext2-valid.txt, wikitext2-test.txt, sst2-train.tsv and sst2-dev.tsv; docs/benchmarks.md says what they
-are. All cases together take about three and a half hours on two cores.
+are. All cases together take about four and a half hours on two cores.
 """
 
 import copy
@@ -24,9 +24,11 @@ SMOL, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-unc
 SPARE = 0.1  # minutes, for what recover does after its budget
 
 
-def windows(path):
-    tokens = AutoTokenizer.from_pretrained(SMOL).encode(path.read_text(), add_special_tokens=False, verbose=False)
-    return list(torch.tensor(tokens[: len(tokens) // 512 * 512]).view(-1, 1, 512))
+def windows(path, count=None):
+    """Only the text that they need is tokenized: all of it would add 200 MB to the peak of memory."""
+    text = path.read_text()[: count and 8 * 512 * count]
+    tokens = AutoTokenizer.from_pretrained(SMOL).encode(text, add_special_tokens=False, verbose=False)
+    return list(torch.tensor(tokens[: len(tokens) // 512 * 512]).view(-1, 1, 512))[:count]
 
 
 def sentences(path):
@@ -51,7 +53,7 @@ def minutes_since(start):
 
 
 def language(folder, pattern, method, floor, recovered_floor=None, *, minutes=10, whole=False, scope="layer"):
-    valid, test = windows(folder / "wikitext2-valid.txt"), windows(folder / "wikitext2-test.txt")[:16]
+    valid, test = windows(folder / "wikitext2-valid.txt"), windows(folder / "wikitext2-test.txt", 16)
     model = copy.deepcopy(dense := AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"))
     start = time.monotonic()
     sf.prune(model, pattern, method, valid[:32], scope=scope)
@@ -102,7 +104,7 @@ def saved_classifier(folder, model, dense, floor, spent):
 def cost(folder):
     """sparsegpt at 2:4 on one thread. llm-compressor takes 203 CPU seconds where a dense evaluation takes 37."""
     torch.set_num_threads(1)
-    valid, test = windows(folder / "wikitext2-valid.txt")[:32], windows(folder / "wikitext2-test.txt")[:16]
+    valid, test = windows(folder / "wikitext2-valid.txt", 32), windows(folder / "wikitext2-test.txt", 16)
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
     start = time.process_time()
     sf.prune(model, "2:4", "sparsegpt", valid)
@@ -120,6 +122,8 @@ CASES = {
     "sensitivity-50": lambda folder: language(folder, 0.5, "admm", 45, scope="sensitivity"),
     "short-2:4": lambda folder: language(folder, "2:4", "admm", 82, 57),
     "short-50": lambda folder: language(folder, 0.5, "admm", 45, 38),
+    "medium-2:4": lambda folder: language(folder, "2:4", "admm", 82, 40, minutes=30, whole=True),
+    "medium-50": lambda folder: language(folder, 0.5, "admm", 45, 32, minutes=30, whole=True),
     "long-2:4": lambda folder: language(folder, "2:4", "admm", 82, 40, minutes=60, whole=True),
     "long-50": lambda folder: language(folder, 0.5, "admm", 45, 32, minutes=60, whole=True),
     "sst2-2:4": lambda folder: classifier(folder, ("2:4", 2, 90.0)),

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _LEAST_WORK = 2**22  # multiplications
+HAS_FAST_MKL = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd."""
-    if x.dtype == torch.float32 and _suits(x, weight, bias):
+    is_copied = HAS_FAST_MKL and not weight.is_contiguous()  # by oneDNN, which made a backward pass a fifth slower
+    if x.dtype == torch.float32 and not is_copied and _suits(x, weight, bias):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
     return nn.functional.linear(x, weight, bias)
 

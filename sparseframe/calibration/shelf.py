@@ -26,8 +26,9 @@ class _Place:
 class Shelf:
     """Holds copies of the tensors in nested tuples, lists and mappings. Other objects are held as they are."""
 
-    def __init__(self) -> None:
-        self.bytes = 0
+    def __init__(self, memory_share: float = 1) -> None:
+        """`memory_share` is the part of the usual memory that it may take."""
+        self.bytes, self._memory_share = 0, memory_share
         self._trees: dict[Hashable, tuple[list[Any], Any]] = {}
         self._contents: list[Tensor | int] = []  # a tensor, or its offset in the file
         self._file: IO[bytes] | None = None
@@ -63,7 +64,7 @@ class Shelf:
 
     def _stored(self, tensor: Tensor) -> _Place:
         self.bytes += tensor.nbytes
-        if self.bytes <= MEMORY_BYTES:
+        if self.bytes <= self._memory_share * MEMORY_BYTES:
             self._contents.append(tensor.detach().clone())
         else:
             self._contents.append(self._write(tensor.detach().cpu().contiguous()))

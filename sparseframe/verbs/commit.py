@@ -13,7 +13,7 @@ class Undo:
     """A context for writes to weights, which are taken back if it ends in an error. The old values wait on a shelf."""
 
     def __init__(self) -> None:
-        self._shelf, self._written = Shelf(), list[Tensor]()
+        self._shelf, self._written = Shelf(memory_share=1 / 16), list[Tensor]()
 
     def write(self, weight: Tensor, values: Tensor) -> None:
         """Each weight may be written once."""
