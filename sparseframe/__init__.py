@@ -30,18 +30,21 @@ from sparseframe.patterns import NM, Blocks, Unstructured
 
 if TYPE_CHECKING:
     from sparseframe import asp as asp
+    from sparseframe.activations.rule import InputRule
+    from sparseframe.activations.sparsifier import ActivationSparsifier
     from sparseframe.calibration.statistics import Statistics
     from sparseframe.checkpoint.exporting import export
     from sparseframe.checkpoint.loading import load
     from sparseframe.checkpoint.saving import save
     from sparseframe.layer_types import register_layer_type
     from sparseframe.pipeline.runner import Pipeline
-    from sparseframe.pipeline.steps import Compress, Prune, Recover
+    from sparseframe.pipeline.steps import Compress, Prune, Recover, SparsifyActivations
     from sparseframe.sparse.functional import linear, to_dense
     from sparseframe.sparse.layout import Gradients, Layout, PackedWeight, TorchLayout
     from sparseframe.sparse.linear import SparseLinear
     from sparseframe.training.keeper import keep_masks
     from sparseframe.training.schedule import Gradual
+    from sparseframe.verbs.activations import sparsify_activations
     from sparseframe.verbs.compression import compress
     from sparseframe.verbs.masks import calculate_density, check_sparsity, create_mask
     from sparseframe.verbs.pruning import prune
@@ -49,15 +52,18 @@ if TYPE_CHECKING:
     from sparseframe.verbs.upkeep import adopt_masks, apply_masks, check_masks, remove_masks
 
 _LAZY = {
+    "ActivationSparsifier": "activations.sparsifier",
     "Compress": "pipeline.steps",
     "Gradual": "training.schedule",
     "Gradients": "sparse.layout",
+    "InputRule": "activations.rule",
     "Layout": "sparse.layout",
     "PackedWeight": "sparse.layout",
     "Pipeline": "pipeline.runner",
     "Prune": "pipeline.steps",
     "Recover": "pipeline.steps",
     "SparseLinear": "sparse.linear",
+    "SparsifyActivations": "pipeline.steps",
     "Statistics": "calibration.statistics",
     "TorchLayout": "sparse.layout",
     "adopt_masks": "verbs.upkeep",
@@ -76,11 +82,13 @@ _LAZY = {
     "register_layer_type": "layer_types",
     "remove_masks": "verbs.upkeep",
     "save": "checkpoint.saving",
+    "sparsify_activations": "verbs.activations",
     "to_dense": "sparse.functional",
 }
 
 __all__ = [
     "NM",
+    "ActivationSparsifier",
     "ActivationStrategy",
     "Blocks",
     "Checker",
@@ -89,6 +97,7 @@ __all__ = [
     "ConfigError",
     "Gradients",
     "Gradual",
+    "InputRule",
     "Layout",
     "LayoutHandler",
     "MaskAlgorithm",
@@ -105,6 +114,7 @@ __all__ = [
     "Registry",
     "SparseLinear",
     "SparseframeError",
+    "SparsifyActivations",
     "Statistics",
     "TensorError",
     "TorchLayout",
@@ -127,6 +137,7 @@ __all__ = [
     "register_layer_type",
     "remove_masks",
     "save",
+    "sparsify_activations",
     "to_dense",
 ]
 

@@ -104,6 +104,37 @@ class RecoverReport(Report):
 
 
 @attrs.frozen(kw_only=True)
+class ActivationReport(Report):
+    """What was measured on `data`, with every token sparsified; without any data, those fields are None.
+
+    `sparsity` is the share of zeros in the layers' inputs, where a layer counts by its weights. `distance` is the
+    change in the model's output, by `measure`.
+    """
+
+    kind: ClassVar[str] = "sparsify_activations"
+    pattern: str
+    strategy: str
+    scope: str
+    layers: tuple[LayerReport, ...]
+    sparsity: float | None
+    data: str | None
+    measure: str | None
+    distance: float | None
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        count = sum(layer.action == "sparsified" for layer in self.layers)
+        how = self.strategy + ", shared by sensitivity" * (self.scope == "sensitivity")
+        found = f": {self.sparsity:.1%} zeros on {self.data}" if self.sparsity is not None else ""
+        change = f" The {self.measure} from the model as it was is {self.distance:.3g}." if self.data else ""
+        return "\n".join([
+            f"Sparsified the inputs of {counted(count, 'layer')} to {self.pattern} by {how}{found}.{change}",
+            *note_lines(self.layers),
+            *(f"  {note}" for note in self.notes),
+        ])  # fmt: skip
+
+
+@attrs.frozen(kw_only=True)
 class MaskReport(Report):
     """The masks that were "adopted", "applied" or "removed". A layer's `sparsity` is that of its mask."""
 

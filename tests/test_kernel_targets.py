@@ -15,6 +15,7 @@ import sys, torch
 from sparseframe.kernels import processor
 import sparseframe as sf
 from support import assert_linear, pruned_linear
+from test_column_linear import pair
 
 cases = [("csr", 0.8, [1, 4, 16, 150]), ("nm", "2:4", [1, 5, 16, 45, 150]), ("nm", "8:16", [2])]
 for layout, pattern, row_counts in cases:
@@ -30,6 +31,10 @@ for layout, pattern in ("csr", 0.8), ("bsr", "50% 4x2"):
     layer.values.data = found[1]
     masked = expected[1] * dense.weight.bool()
     torch.testing.assert_close((found[0], layer.weight + 0), (expected[0], masked), atol=1e-3, rtol=1e-4)
+hooked, model = pair(131, 403)
+for x in torch.randn(14, 131).split([1, 13]):
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), hooked(x))
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
     in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from sparseframe import layer_types
 from sparseframe.batch import evaluating
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.compressed import CompressedLinear
 
 Call = Callable[[], Any]
 """Runs a block on the arguments that the model gave it."""
@@ -57,7 +57,7 @@ def find_blocks(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, SparseLinear) or bool(layer_types.weights_of(module))
+    return isinstance(module, CompressedLinear) or bool(layer_types.weights_of(module))
 
 
 def main_tensor(output: object) -> Tensor | None:

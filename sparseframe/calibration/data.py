@@ -38,14 +38,14 @@ class Data:
         return attrs.evolve(self, probe=probe, batches=batches)
 
 
-def prepare(model: nn.Module, data: object, team: Team) -> Data:
-    """Ranks that were given the same data split it. Otherwise each keeps its own."""
+def prepare(model: nn.Module, data: object, team: Team, name: str = "data") -> Data:
+    """Ranks that were given the same data split it. Otherwise each keeps its own. `name` is for errors."""
     if any(map(sharding.is_sharded, model.parameters())):
         raise ConfigError("a sharded model cannot be run block by block; prune and recover before fully_shard")
     device, batches = next(model.parameters()).device, list[Batch]()
 
     def read() -> tuple[str, int]:
-        with located("data"):
+        with located(name):
             batches.extend(regrouped(model, collected(data)))
             if not batches:
                 raise ConfigError(

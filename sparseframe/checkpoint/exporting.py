@@ -8,14 +8,15 @@ import attrs
 from safetensors.torch import save_file
 from torch import nn
 
-from sparseframe import huggingface
+from sparseframe import huggingface, input_filters, layer_masks, layers
 from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
 from sparseframe.checkpoint.saving import check_tokenizer, keeps_tokenizer
 from sparseframe.checkpoint.state import dense_bytes, saveable_state, separate
+from sparseframe.errors import some
 from sparseframe.reports import SaveReport
-from sparseframe.sparse.linear import densified
+from sparseframe.sparse.compressed import densified
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> SaveReport:
@@ -28,6 +29,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     check_tokenizer(tokenizer)
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
     dense = densified(model)
+    notes = _fold_filters(dense)
 
     def write(staging: Path) -> dict[str, Any]:
         if huggingface.is_model(dense):
@@ -40,4 +42,19 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
 
     files = publish(path, EXPORT_RECORD, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
     written = sum((path / name).stat().st_size for name in files if name.endswith(".safetensors"))
-    return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size)
+    return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size, notes=notes)
+
+
+def _fold_filters(twin: nn.Module) -> tuple[str, ...]:
+    """Fixed masks of a linear layer's channels become zeros in its weight. Returns a note about any other filters."""
+    sharers, lost = layer_masks.sharers(twin), []
+    for name, layer in twin.named_modules():
+        is_own = layers.is_plain_linear(layer) and len(sharers.get(id(layer.weight), ())) == 1
+        for each in input_filters.filters(layer):
+            if is_own and (kept := each.channels((matrix := layers.matrix(layer).detach()).shape[1])) is not None:
+                layer.weight = nn.Parameter(layers.oriented(layer, matrix.where(kept.to(matrix.device), 0)))
+            else:
+                lost.append(name or "the model")
+    return (f"Plain weights cannot hold the activation sparsity of {some(lost)}: the export runs without it.",) * bool(
+        lost
+    )

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface, layers
+from sparseframe import huggingface, input_filters, layer_types, layers
+from sparseframe.activations.linear import ColumnLinear
+from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import file_errors, folder_path
 from sparseframe.checkpoint.manifest import Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
@@ -19,6 +21,7 @@ from sparseframe.errors import CheckpointError, ConfigError, PluginError, Sparse
 from sparseframe.layer_masks import Slot
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.checked import find_layout
+from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import SparseLinear, stand_in
 
 
@@ -61,13 +64,14 @@ def _empty_model(path: Path, manifest: Manifest, files: Collection[str]) -> nn.M
 
 def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     devices = {key: _device(item) for key, item in dense_state(model).items()}
-    model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, SparseLinear)})
+    model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLinear)})
     state = model.state_dict(keep_vars=True)
     _compare(state, reader)
     modules = dict(model.named_modules(remove_duplicate=False))
     owners = {key_of(name): module for name, module in modules.items()}
+    _set_filters(modules, reader)
 
-    loaded: dict[str, Tensor | SparseLinear] = {}
+    loaded: dict[str, Tensor | CompressedLinear] = {}
     masks: dict[str, Tensor] = {}
     for done, key in enumerate(reader.stored):
         progress("load", done, len(reader.stored))
@@ -76,7 +80,10 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
                 loaded[key] = _sparse_layer(reader, key, owners.get(key), devices[key])
                 continue
             tensor, mask = reader.dense(key)
-            loaded[key] = _in_place_of(state[key], tensor.to(devices[key]))
+            loaded[key] = tensor = _in_place_of(state[key], tensor.to(devices[key]))
+            if key in reader.manifest.columns:
+                linear = _replaceable(owners.get(key), None)
+                loaded[key] = ColumnLinear(linear, tensor, input_filters.filters(linear))
             masks |= {} if mask is None else {key: mask.to(devices[key])}
     progress("load", len(reader.stored), len(reader.stored))
 
@@ -85,7 +92,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     replacements: dict[nn.Module, nn.Module] = {}
     for key in state:
         source = reader.manifest.tied.get(key, key)
-        if isinstance(item := loaded[source], SparseLinear):
+        if isinstance(item := loaded[source], CompressedLinear):
             if owners.get(key) is not owners[source]:
                 raise CheckpointError(f"{key} and {source} are one layer in the checkpoint, and two in the model")
             replacements[owners[key]] = item
@@ -117,13 +124,32 @@ def _compare(state: dict[str, Tensor], reader: Reader) -> None:
             )
 
 
+def _set_filters(modules: dict[str, nn.Module], reader: Reader) -> None:
+    for module in modules.values():
+        input_filters.remove(module)
+    for name, records in reader.manifest.filters.items():
+        if (layer := modules.get(name)) is None:
+            raise CheckpointError(f"the checkpoint sparsifies the input of {name}, which the model lacks")
+        channels = layer.in_channels if isinstance(layer, layer_types.CONVOLUTIONS) else None
+        channels = layers.matrix(layer).shape[1] if layers.is_linear(layer) else channels
+        with located(name):
+            for each in filters.decode(name, records, reader.tensor, channels):
+                each.attach(layer)
+
+
+def _replaceable(linear: Any, transposed: bool | None) -> Any:
+    """The model's layer, if a compressed one can take its place. `transposed` is None if either kind will do."""
+    if linear is None or not layers.is_plain_linear(linear) or transposed not in (None, layers.is_transposed(linear)):
+        kind = "Conv1D" if transposed else "nn.Linear"
+        raise CheckpointError(f"it is a compressed {kind}, and the model has {type(linear).__name__} there")
+    if input_filters.has_other_hooks(linear):
+        raise CheckpointError("the model's layer has hooks, which a compressed one would lose; add them after loading")
+    return linear
+
+
 def _sparse_layer(reader: Reader, key: str, linear: Any, device: torch.device) -> SparseLinear:
     weight = reader.manifest.sparse[key]
-    if linear is None or not layers.is_plain_linear(linear) or layers.is_transposed(linear) != weight.transposed:
-        kind = "Conv1D" if weight.transposed else "nn.Linear"
-        raise CheckpointError(f"it is a compressed {kind}, and the model has {type(linear).__name__} there")
-    if layers.has_hooks(linear):
-        raise CheckpointError("the model's layer has hooks, which a compressed one would lose; add them after loading")
+    _replaceable(linear, weight.transposed)
     indices, values = reader.entries(key)
     matrix = torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True, check_invariants=False)
     return stand_in(linear, find_layout(str(weight.layout)).pack(matrix.to(device)), str(weight.layout))
@@ -144,12 +170,12 @@ def _set_mask(modules: dict[str, nn.Module], key: str, mask: Tensor | None) -> N
         raise CheckpointError(f"the model has no place for the mask of {key}")
 
 
-def _device(item: Tensor | SparseLinear) -> torch.device:
-    device = (item.values if isinstance(item, SparseLinear) else item).device
+def _device(item: Tensor | CompressedLinear) -> torch.device:
+    device = (item.values if isinstance(item, CompressedLinear) else item).device
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def _dense_shell(layer: SparseLinear) -> nn.Module:
+def _dense_shell(layer: CompressedLinear) -> nn.Module:
     shell: nn.Module = layers.empty_linear(layer.in_features, layer.out_features, transposed=layer.transposed)
     shell.requires_grad_(layer.values.requires_grad).train(layer.training).register_parameter("bias", layer.bias)
     return shell
@@ -161,7 +187,14 @@ def _restored_on_error(model: nn.Module) -> Iterator[None]:
     tables: list[Any] = [
         table
         for m in model.modules()
-        for table in (m._modules, m._parameters, m._buffers, m._non_persistent_buffers_set)
+        for table in (
+            m._modules,
+            m._parameters,
+            m._buffers,
+            m._non_persistent_buffers_set,
+            m._forward_pre_hooks,
+            m._forward_pre_hooks_with_kwargs,
+        )
     ]
     copies = [table.copy() for table in tables]
     try:

@@ -7,7 +7,7 @@ import attrs
 
 from sparseframe.errors import CheckpointError
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"
@@ -56,6 +56,26 @@ class Role:
 
 
 @attrs.frozen(kw_only=True)
+class Filter:
+    """A filter on a layer's input. The `tensors` are the state of its `strategy`, a "plugin:name", or else masks.
+
+    `axis` is that of the strategy's channels, or of the masks' `features`.
+    """
+
+    tensors: tuple[str, ...]
+    axis: int
+    features: tuple[tuple[int, ...], ...] | None = None
+    strategy: str | None = None
+    pattern: str | float | None = None
+    options: dict[str, Any] = attrs.Factory(dict)
+    max_tokens: int | None = None
+
+    def keys(self, layer: str, number: int) -> list[str]:
+        """Those of its tensors in the file, if it is that layer's filter of that number."""
+        return [f"{layer}:filter{number}:{name}" for name in self.tensors]
+
+
+@attrs.frozen(kw_only=True)
 class TransformersModel:
     """`architecture` is looked up among the model classes of transformers, and nowhere else.
 
@@ -73,7 +93,8 @@ class Manifest:
 
     `masks` says whether a pruned weight's mask is its stored "entries" or has "bits" of its own. `buffer_dtypes` is
     for the float buffers that are not part of the state, which a constructor makes in its own dtype. `roles`
-    lets a file be checked without its model.
+    lets a file be checked without its model. `filters` goes by the layers' names, and `columns` lists the keys of the
+    weights that `compress` has joined with their layer's last filter.
     """
 
     version: int = VERSION
@@ -83,6 +104,8 @@ class Manifest:
     tied: dict[str, str]
     buffer_dtypes: dict[str, Literal["float16", "bfloat16", "float32", "float64"]]
     roles: dict[str, Role] = attrs.Factory(dict)
+    filters: dict[str, tuple[Filter, ...]] = attrs.Factory(dict)
+    columns: list[str] = attrs.Factory(list)
 
 
 @attrs.frozen(kw_only=True)

@@ -31,6 +31,7 @@ class Reader:
         names = set(self._file.keys())
         parts = {f"{key}:{part}" for key, weight in manifest.sparse.items() for part in encoding.PARTS[weight.encoding]}
         parts |= {f"{key}:mask" for key, kind in manifest.masks.items() if kind == "bits"}
+        parts |= {key for name, own in manifest.filters.items() for k, f in enumerate(own) for key in f.keys(name, k)}
         if missing := sorted(parts - names):
             raise CheckpointError(f"{path.name} lacks {some(missing)}")
         self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in sorted(names - parts)}
@@ -48,6 +49,9 @@ class Reader:
 
     def __exit__(self, *error: object) -> None:
         self._file.__exit__(None, None, None)
+
+    def tensor(self, name: str) -> Tensor:
+        return self._file.get_tensor(name).clone()  # type: ignore[no-any-return]
 
     def is_compressed(self, key: str) -> bool:
         return key in self.manifest.sparse and self.manifest.sparse[key].layout is not None
@@ -88,6 +92,13 @@ class Reader:
         for key, source in self.manifest.tied.items():
             if key in self.shapes or source not in self.shapes:
                 raise CheckpointError(f"{key} is tied to {source}, so {source} alone must be stored")
+        for key in self.manifest.columns:
+            if (
+                key not in self.shapes
+                or self.is_compressed(key)
+                or not self.manifest.filters.get(key.rpartition(".")[0])
+            ):
+                raise CheckpointError(f"the columns of {key} need a weight and a filter")
         for key, kind in self.manifest.masks.items():
             if key not in (self.manifest.sparse if kind == "entries" else self.shapes) or self.is_compressed(key):
                 raise CheckpointError(f"the mask of {key} has no weight to go with")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sparseframe import layer_masks
 from sparseframe.checkpoint.manifest import Role
 from sparseframe.errors import TensorError
+from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import SparseLinear
 from sparseframe.verbs.selection import select, spared
 
@@ -35,8 +36,12 @@ def recorded(model: nn.Module) -> dict[str, Role]:
     for candidate in select(model, None, None):
         module, slot = candidate.module, candidate.slot
         weight = module._parameters.get(slot.name)
-        if isinstance(module, SparseLinear):
-            role = Role(input_axis=int(not module.transposed), output_axis=int(module.transposed), pruned=True)
+        if isinstance(module, CompressedLinear):
+            role = Role(
+                input_axis=int(not module.transposed),
+                output_axis=int(module.transposed),
+                pruned=isinstance(module, SparseLinear),
+            )
         elif weight is None or weight.dim() < 2:
             continue
         else:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from sparseframe import huggingface, layer_masks, layers
-from sparseframe.checkpoint import encoding, roles
+from sparseframe.checkpoint import encoding, filters, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, SparseWeight, TransformersModel
 from sparseframe.checkpoint.state import (
@@ -25,6 +25,7 @@ from sparseframe.checkpoint.state import (
 from sparseframe.errors import CheckpointError, ConfigError, located
 from sparseframe.layer_masks import Slot
 from sparseframe.reports import Progress, SaveReport, no_progress
+from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import SparseLinear, entries
 from sparseframe.verbs.selection import select
 
@@ -32,7 +33,7 @@ from sparseframe.verbs.selection import select
 def save(
     model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None, progress: Progress | None = None
 ) -> SaveReport:
-    """Write a checkpoint that `load` reads back exactly, masks and compressed layers included.
+    """Write a checkpoint that `load` reads back exactly, masks, compressed layers and sparse activations included.
 
     Pruned weights are stored as their entries, whether compressed or not. `tokenizer` is anything that has
     `save_pretrained`. An earlier checkpoint in `folder` is replaced whole or stays whole, and no other file is touched.
@@ -95,7 +96,8 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
         if isinstance(weight := state.get(slot.key), Tensor) and weight.dim() >= 2 and weight.is_floating_point():
             slots.setdefault(manifest.tied.get(slot.key, slot.key), slot)
 
-    tensors: dict[str, Tensor] = {}
+    records, tensors = filters.encode(model)
+    manifest.filters.update(records)
     stored = [key for key in state if key not in manifest.tied]
     for done, key in enumerate(stored):
         progress("save", done, len(stored))
@@ -105,6 +107,9 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
                 found = entries(item)
                 about = {"shape": (item.out_features, item.in_features), "transposed": item.transposed}
                 tensors |= _sparse(manifest, key, found.places, found.values, layout=found.layout, **about)
+            elif isinstance(item, CompressedLinear):
+                manifest.columns.append(key)
+                tensors |= _dense_layer(manifest, key, item._dense_weight().detach().contiguous(), Slot(item, "weight"))
             else:
                 tensors |= _dense_layer(manifest, key, item, slots[key]) if key in slots else {key: item}
     progress("save", len(stored), len(stored))
@@ -113,7 +118,9 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
 
 def _dense_layer(manifest: Manifest, key: str, weight: Tensor, slot: Slot) -> dict[str, Tensor]:
     """The weight of a layer that is not compressed, as entries if that is smaller, and its mask."""
-    transposed = layers.is_linear(slot.module) and layers.is_transposed(slot.module) and weight.dim() == 2
+    layer = slot.module
+    transposed = layers.is_linear(layer) and layers.is_transposed(layer) and weight.dim() == 2
+    transposed = layer.transposed if isinstance(layer, CompressedLinear) else transposed
     matrix, mask = weight.detach().T if transposed else weight.detach().flatten(1), slot.mask
     if mask is not None and mask.shape != weight.shape:
         raise CheckpointError(f"it is {list(weight.shape)}, and its mask {list(mask.shape)}; prune it anew")

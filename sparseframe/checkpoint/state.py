@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from sparseframe import sharding
 from sparseframe.errors import CheckpointError
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.verbs.selection import check_model
 
-State = dict[str, Tensor | SparseLinear]
+State = dict[str, Tensor | CompressedLinear]
 
 
 def key_of(module_name: str, tensor_name: str = "weight") -> str:
@@ -21,14 +21,14 @@ def dense_state(model: nn.Module) -> State:
     """`state_dict()`, with each compressed layer standing for its own weight."""
     state: State = dict(model.state_dict(keep_vars=True))
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, SparseLinear):
+        if isinstance(module, CompressedLinear):
             for own in module.state_dict():
                 del state[key_of(name, own)]
             state[key_of(name)] = module
             if module.bias is not None:
                 state[key_of(name, "bias")] = module.bias
     for key, item in state.items():
-        if not isinstance(item, SparseLinear) and (not isinstance(item, Tensor) or item.layout != torch.strided):
+        if not isinstance(item, CompressedLinear) and (not isinstance(item, Tensor) or item.layout != torch.strided):
             raise CheckpointError(f"{key} is not a dense tensor, and safetensors holds nothing else")
     return state
 
@@ -39,7 +39,7 @@ def saveable_state(model: nn.Module) -> State:
     sharding.settle(model)
     state = dense_state(model)
     for key, item in state.items():
-        tensor = item.values if isinstance(item, SparseLinear) else item
+        tensor = item.values if isinstance(item, CompressedLinear) else item
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise CheckpointError(f"{key} has no values yet")
         if sharding.is_sharded(tensor):
@@ -59,7 +59,7 @@ def unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def dense_shapes(state: State) -> dict[str, torch.Size]:
-    return {key: (item.weight if isinstance(item, SparseLinear) else item).shape for key, item in state.items()}
+    return {key: (item.weight if isinstance(item, CompressedLinear) else item).shape for key, item in state.items()}
 
 
 def ties(state: State) -> dict[str, str]:
@@ -73,7 +73,9 @@ def dense_bytes(state: State) -> int:
     """The bytes of the state as dense tensors, with tied ones counted once."""
     tied = ties(state)
     return sum(
-        (item.weight if isinstance(item, SparseLinear) else item).nbytes for k, item in state.items() if k not in tied
+        (item.weight if isinstance(item, CompressedLinear) else item).nbytes
+        for k, item in state.items()
+        if k not in tied
     )
 
 
@@ -88,7 +90,7 @@ def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return result
 
 
-def _identity(item: Tensor | SparseLinear) -> Hashable:
-    if isinstance(item, SparseLinear) or item.numel() == 0:
+def _identity(item: Tensor | CompressedLinear) -> Hashable:
+    if isinstance(item, CompressedLinear) or item.numel() == 0:
         return id(item)
     return item.data_ptr(), item.shape, item.stride(), item.dtype, item.device, isinstance(item, nn.Parameter)

@@ -128,9 +128,15 @@ class LayoutHandler(Spec):
 
 @attrs.frozen(kw_only=True)
 class ActivationStrategy(Spec):
-    """A way to choose which of a layer's inputs become zero. It is registered and listed; no verb calls it."""
+    """`target()` returns a `sparseframe.InputRule`, which chooses the zeros in a layer's input.
+
+    `patterns` are the kinds that it takes: "unstructured", a share of zeros, and "n:m".
+    """
 
     kind: ClassVar[str] = "activation sparsifier"
+    patterns: tuple[str, ...] = attrs.field(
+        default=("unstructured",), converter=_pattern_kinds, validator=deep_iterable(in_(("unstructured", "n:m")))
+    )
 
 
 @attrs.frozen(kw_only=True)

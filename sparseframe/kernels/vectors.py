@@ -22,6 +22,12 @@ def advance(builder: Any, pointer: Any, offset: Any) -> Any:
     return builder.gep(pointer, [offset])
 
 
+@operation(lambda pointer, like: like)
+def retyped(builder: Any, pointer: Any, like: Any) -> Any:
+    """The same address, as a pointer of the type that `like` has."""
+    return builder.bitcast(pointer, like.type)
+
+
 @operation(lambda width: Vector(types.float32, width))
 def zeros(builder: Any, width: int) -> Any:
     """A vector of float zeros."""

@@ -73,12 +73,20 @@ class Supply:
         limit = self.table.recovery_limit
         return self._whole_file if limit is None else self._from_file("calibration", limit)
 
+    @functools.cached_property
+    def for_evaluation(self) -> list[Batch] | None:
+        if self.evaluation is not None:
+            return _first(self.evaluation, "evaluation", None)
+        return self._from_file("evaluation", self.table.evaluation_limit) if "evaluation" in self.files else None
+
     def for_measuring(self, is_read_by_steps: bool) -> Inputs | None:
         """Evaluation data if there is any, else the start of the calibration data."""
-        if self.evaluation is not None:
-            return Inputs(batches=_first(self.evaluation, "evaluation", None), name="evaluation")
-        if "evaluation" in self.files:
-            return self._named("evaluation", self._from_file("evaluation", self.table.evaluation_limit))
+        if (batches := self.for_evaluation) is not None:
+            return (
+                self._named("evaluation", batches)
+                if self.evaluation is None
+                else Inputs(batches=batches, name="evaluation")
+            )
         if self.data is not None:
             batches = _first(self._given if is_read_by_steps else self.data, "data", _COMPARED_BATCHES)
             return Inputs(batches=self._unlabelled(batches), name="data")

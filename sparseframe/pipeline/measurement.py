@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch import nn
 
+from sparseframe import input_filters
 from sparseframe.batch import Batch, evaluating
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.pipeline.config import MeasureTable
@@ -15,7 +16,7 @@ from sparseframe.pipeline.quality import Quality, check_batches, measure_quality
 from sparseframe.pipeline.samples import sample_batches, timing_batch
 from sparseframe.pipeline.timing import median_seconds, with_onednn
 from sparseframe.reports import Progress, no_progress
-from sparseframe.sparse.linear import SparseLinear, densified
+from sparseframe.sparse.compressed import CompressedLinear, all_filters, densified
 
 _TIMING_SECONDS = 2.0
 
@@ -96,8 +97,10 @@ class Measurement:
             self.notes.append("Latency was not measured: the model is not on the CPU.")
             return None
         progress("time", 0, 1)
-        was_compressed = any(isinstance(module, SparseLinear) for module in self._before.modules())
+        was_compressed = any(isinstance(m, CompressedLinear) or all_filters(m) for m in self._before.modules())
         dense = densified(self._before) if was_compressed else self._before
+        for module in dense.modules():
+            input_filters.remove(module)
         rivals = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
         models = rivals | {"before": self._before if was_compressed else None, "after": self._model}
         with evaluating(self._model):

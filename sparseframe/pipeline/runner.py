@@ -21,7 +21,7 @@ from sparseframe.pipeline.inputs import Supply, read_files
 from sparseframe.pipeline.measurement import Measurement
 from sparseframe.pipeline.report import PipelineReport
 from sparseframe.pipeline.sources import Source, load_source
-from sparseframe.pipeline.steps import Context, Prune, Recover, Step, read_step
+from sparseframe.pipeline.steps import Context, Prune, Recover, SparsifyActivations, Step, read_step
 from sparseframe.records import build
 from sparseframe.recovery import journal
 from sparseframe.reports import Progress, memory_bytes, no_progress
@@ -102,6 +102,7 @@ class Pipeline:
                 step.check_model(model)
         supply = Supply(source=source, table=self._config.data, files=files, data=data, evaluation=evaluation)
         batches = {k: supply.recovery if isinstance(self.steps[k], Recover) else supply.calibration for k in reading}
+        other = supply.for_evaluation if any(isinstance(step, SparsifyActivations) for step in self.steps) else None
         teacher = self._teacher(model)
         table = self._config.measure if measure and not team.rank else MeasureTable(quality=False, latency=False)
         inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None
@@ -112,7 +113,9 @@ class Pipeline:
         reports, beside = [], save_to or export_to
         folders = {k: Path(f"{beside.absolute()}.progress", f"step-{k}") for k in reading} if beside else {}
         for index, step in enumerate(self.steps):
-            context = Context(data=batches.get(index), teacher=teacher, folder=folders.get(index), progress=progress)
+            context = Context(
+                data=batches.get(index), evaluation=other, teacher=teacher, folder=folders.get(index), progress=progress
+            )
             with located(f"steps[{index}]"):
                 reports.append(step.apply(model, context))
         saved = team.first(lambda: save(model, save_to, tokenizer=tokenizer, progress=progress) if save_to else None)
@@ -131,7 +134,13 @@ class Pipeline:
             latency=latency,
             saved=saved,
             exported=exported,
-            notes=(*source.notes, *supply.notes, *measurement.notes, *(saved.notes if saved else ()), *unsaved),
+            notes=(
+                *source.notes,
+                *supply.notes,
+                *measurement.notes,
+                *(note for each in (saved, exported) if each for note in each.notes),
+                *unsaved,
+            ),
             gate_failures=gate.failures(quality),
         )
         if report.gate_failures:

@@ -10,7 +10,7 @@ from sparseframe.batch import Batch
 from sparseframe.pipeline.batches import context_length, make_batches, token_batch
 from sparseframe.pipeline.config import DataTable, MeasureTable
 from sparseframe.pipeline.datafiles import Row, Texts
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.compressed import CompressedLinear
 
 _SENTENCES = (
     "The ferry leaves the harbour at six and reaches the island before noon.",
@@ -47,8 +47,11 @@ def sample_batches(model: Any, tokenizer: Any) -> tuple[list[Batch], str]:
     if takes == "pixel_values":
         side = getattr(model.config, "image_size", 224)
         size = [4, getattr(model.config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)]
-    elif first := [m for m in model.modules() if layers.is_linear(m) or isinstance(m, SparseLinear)]:
-        size = [64, first[0].in_features if isinstance(first[0], SparseLinear) else layers.matrix(first[0]).shape[1]]
+    elif first := [m for m in model.modules() if layers.is_linear(m) or isinstance(m, CompressedLinear)]:
+        size = [
+            64,
+            first[0].in_features if isinstance(first[0], CompressedLinear) else layers.matrix(first[0]).shape[1],
+        ]
     return [
         Batch((torch.randn(size, generator=generator).to(next(model.parameters())),))
     ] if size else [], "random inputs"

@@ -12,11 +12,11 @@ from sparseframe.batch import Batch
 from sparseframe.errors import ConfigError, located, suggest
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
-from sparseframe.patterns import Patterns, each_pattern, parse_patterns
+from sparseframe.patterns import Pattern, Patterns, each_pattern, parse_pattern, parse_patterns
 from sparseframe.records import READ, build
 from sparseframe.reports import Progress, Report
 from sparseframe.sparse.checked import find_layout
-from sparseframe.verbs import compression, planning, pruning, recovery
+from sparseframe.verbs import activations, compression, planning, pruning, recovery, sites
 from sparseframe.verbs.algorithms import find_spec
 from sparseframe.verbs.pruners import BoundPruner
 from sparseframe.verbs.selection import read_globs
@@ -29,6 +29,7 @@ class Context:
     """What a run gives a step. `teacher` is the model from before the steps, and `folder` is for saved progress."""
 
     data: list[Batch] | None
+    evaluation: list[Batch] | None
     teacher: nn.Module | None
     folder: Path | None
     progress: Progress
@@ -124,7 +125,46 @@ class Recover(Step):
         """The masks that it needs come from earlier steps."""
 
     def apply(self, model: nn.Module, context: Context) -> Report:
-        return recovery.recover(model, **attrs.asdict(self), **attrs.asdict(context, recurse=False))
+        given = attrs.asdict(context, recurse=False, filter=attrs.filters.exclude("evaluation"))
+        return recovery.recover(model, **attrs.asdict(self), **given)
+
+
+@attrs.frozen
+class SparsifyActivations(Step):
+    """Calls `sparsify_activations` with these arguments, and with the run's evaluation data."""
+
+    kind: ClassVar[str] = "sparsify_activations"
+    pattern: Pattern = attrs.field(converter=parse_pattern, metadata={READ: parse_pattern})
+    strategy: str | None = None
+    scope: activations.Scope = attrs.field(default="layer", kw_only=True)
+    max_tokens: int | None = attrs.field(default=None, kw_only=True)
+    include: tuple[str, ...] | None = attrs.field(
+        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
+    )
+    exclude: tuple[str, ...] | None = attrs.field(
+        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
+    )
+    options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+
+    def check(self, path: str) -> None:
+        with located(path):
+            self._arguments()
+
+    def reads_data(self, has_data: bool) -> bool:
+        if not has_data:
+            activations.require_data(*self._arguments(), self.scope, _GIVE_DATA)
+        return True
+
+    def check_model(self, model: nn.Module) -> None:
+        sites.plan_sites(model, self.include, self.exclude)
+
+    def apply(self, model: nn.Module, context: Context) -> Report:
+        given: dict[str, Any] = {"data": context.data, "evaluation": context.evaluation, "progress": context.progress}
+        return activations.sparsify_activations(model, **attrs.asdict(self, recurse=False) | given)
+
+    def _arguments(self) -> tuple[Any, Any]:
+        settings = {"strategy": self.strategy, "scope": self.scope, "max_tokens": self.max_tokens}
+        return activations.read_arguments(self.pattern, self.options, **settings)
 
 
 @attrs.frozen(kw_only=True)
@@ -151,7 +191,7 @@ class Compress(Step):
         return compression.compress(model, **attrs.asdict(self, recurse=False), progress=context.progress)
 
 
-_KINDS: dict[str, type[Step]] = {step.kind: step for step in (Prune, Recover, Compress)}
+_KINDS: dict[str, type[Step]] = {step.kind: step for step in (Prune, Recover, SparsifyActivations, Compress)}
 
 
 def read_step(table: Mapping[str, Any], path: str) -> Step:

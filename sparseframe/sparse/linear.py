@@ -6,23 +6,22 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from sparseframe import layers
 from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
+from sparseframe.input_filters import filters, on_nested
 from sparseframe.sparse import choice, operators
 from sparseframe.sparse.checked import Checked, check_packed, checked, find_layout, fingerprint, scatter
+from sparseframe.sparse.compressed import CompressedLinear, filtered, is_transformed, is_watched
 from sparseframe.sparse.functional import matrix_values
 from sparseframe.sparse.layout import PackedWeight
 from sparseframe.sparse.structure import handler
-from sparseframe.sparse.weight_view import READ_ONLY, WeightView
 
 
-class SparseLinear(nn.Module):
+class SparseLinear(CompressedLinear):
     """A linear layer that stores only its non-zero weights. Build one with `from_dense` or `from_sparse`.
 
     `values` is an ordinary dense Parameter, in the layout's own order and with its padding; the indices are buffers.
@@ -36,7 +35,6 @@ class SparseLinear(nn.Module):
     True
     """
 
-    bias: nn.Parameter | None
     _checked: Checked | None = None
 
     def __init__(self, packed: PackedWeight, bias: Tensor | None, layout: str, *, transposed: bool = False) -> None:
@@ -105,30 +103,15 @@ class SparseLinear(nn.Module):
             packed = target.pack(_coo(found.places, found.values, shape))
         return target.join({key: index.clone() for key, index in packed.indices.items()}, packed.values.clone(), shape)
 
-    def to_dense(self) -> nn.Module:
-        """A dense copy, of the kind that this layer was made from: nn.Linear or GPT-2's Conv1D."""
-        dense = layers.empty_linear(self.in_features, self.out_features, transposed=self.transposed)
-        dense.weight = nn.Parameter(self._dense_weight().detach().contiguous(), self.values.requires_grad)
-        dense.bias = None if self.bias is None else nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
-        return dense.train(self.training)  # type: ignore[no-any-return]
-
     @property
     def layout(self) -> str:
         """The layout's name, such as "csr"."""
         return self._layout.rpartition(":")[2]
 
-    @property
-    def weight(self) -> Tensor:
-        """The weight as the dense layer had it, read-only. It is built when its values are used, and is not kept."""
-        if is_compiling():
-            return self._dense_weight()
-        shape = (self.in_features, self.out_features) if self.transposed else (self.out_features, self.in_features)
-        return WeightView(shape, self.values, self._dense_weight)
-
     def forward(self, input: Tensor) -> Tensor:
         """`input @ weight.T + bias`, for input of any rank and strides."""
         # Going through torch's dispatcher costs as much as a small product, so it is done only when someone watches.
-        if is_compiling() or type(input) is not Tensor or input.is_nested or _is_watched():
+        if is_compiling() or type(input) is not Tensor or input.is_nested or is_watched():
             return self._forward_in_graph(input)
         try:
             values: Any = self._parameters["values"]
@@ -148,16 +131,10 @@ class SparseLinear(nn.Module):
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested:  # as nn.TransformerEncoder makes of padded input
-            return self._forward_nested(x)
-        if not is_compiling() and (_are_functorch_transforms_active() or forward_ad._current_level >= 0):
+            return on_nested(self.forward, x)
+        if is_transformed():
             return nn.functional.linear(x, self._matrix(), self.bias)
         return operators.linear(x, self.bias, self.values, *self._structure())
-
-    def _forward_nested(self, x: Any) -> Tensor:
-        if x.layout is torch.jagged:
-            return torch.nested.nested_tensor_from_jagged(self.forward(x.values()), x.offsets(), x.lengths())
-        parts = x.unbind()
-        return torch.nested.as_nested_tensor(list(self.forward(torch.cat(parts)).split([len(part) for part in parts])))
 
     def _structure(self) -> tuple[list[Tensor], str, str, int, int]:
         indices = [getattr(self, name) for name in self._names.split()]
@@ -168,9 +145,6 @@ class SparseLinear(nn.Module):
 
     def _matrix(self) -> Tensor:
         return scatter(self.values, self._places(), self.out_features, self.in_features)
-
-    def _dense_weight(self) -> Tensor:
-        return self._matrix().T if self.transposed else self._matrix()
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Check the incoming weight whole, then make room for it: it may store another count of values."""
@@ -190,11 +164,6 @@ class SparseLinear(nn.Module):
                 if packed.values.shape != self.values.shape:
                     _resize(self.values, packed.values.shape)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise TensorError(READ_ONLY)
-        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_checked": None}  # type: ignore[no-any-return, no-untyped-call]
@@ -224,27 +193,10 @@ def entries(layer: SparseLinear) -> Entries:
 
 
 def stand_in(linear: Any, packed: PackedWeight, layout: str) -> SparseLinear:
-    """The layer that replaces `linear`: it has `packed` as its weight, and takes over the bias itself."""
+    """The layer that replaces `linear`: it has `packed` as its weight, and takes over the bias and the filters."""
     layer = SparseLinear(packed, linear.bias, layout, transposed=layers.is_transposed(linear))
     layer.values.requires_grad_(linear.weight.requires_grad)
-    return layer.train(linear.training)
-
-
-def densified(model: nn.Module) -> nn.Module:
-    """A twin of `model` with dense layers in place of the compressed ones. It shares all other tensors."""
-    twin = layers.twin(model)
-    return layers.replace(twin, {m: m.to_dense() for m in twin.modules() if isinstance(m, SparseLinear)})
-
-
-def _is_watched() -> bool:
-    """Whether a tracer, a transform or autocast needs to see this call."""
-    return bool(
-        _is_any_autocast_enabled()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    return filtered(layer.train(linear.training), filters(linear))
 
 
 def _coo(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:

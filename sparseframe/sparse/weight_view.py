@@ -1,4 +1,4 @@
-"""What `SparseLinear.weight` returns.
+"""What the `weight` of a compressed layer returns.
 
 Model code reads a Linear's weight for its dtype, device or shape (T5 does on every call), or hands it to a function.
 The view answers the first kind for free, and builds the dense matrix only for the second, without keeping it.
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from sparseframe.errors import TensorError
 
-READ_ONLY = "the weight of a SparseLinear is read-only: change its values, or exclude the layer from compress"
+READ_ONLY = "the weight of a compressed layer is read-only: change its values, or exclude the layer from compress"
 
 _DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "is_cpu", "is_cuda", "is_floating_point", "is_meta"}
 _DESCRIPTIONS |= {

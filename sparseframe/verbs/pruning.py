@@ -14,7 +14,7 @@ from sparseframe.errors import ConfigError, PatternError, TensorError, some, sug
 from sparseframe.layer_masks import Slot
 from sparseframe.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
 from sparseframe.reports import LayerReport, Progress, PruneReport, memory_bytes, no_progress
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.team import Team
 from sparseframe.verbs.commit import Undo, commit
 from sparseframe.verbs.planning import Plan, Rule, plan_layers
@@ -168,7 +168,7 @@ def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
 
 def model_sparsity(model: nn.Module) -> float:
     """The share of zeros among all parameters, with compressed weights counted at their dense size."""
-    sizes = {id(m.values): m.in_features * m.out_features for m in model.modules() if isinstance(m, SparseLinear)}
+    sizes = {id(m.values): m.in_features * m.out_features for m in model.modules() if isinstance(m, CompressedLinear)}
     known = [
         p for p in model.parameters() if not nn.parameter.is_lazy(p) and not p.is_meta and p.layout == torch.strided
     ]

@@ -12,7 +12,7 @@ from sparseframe import huggingface, layer_types, sharding
 from sparseframe.axes import Axes
 from sparseframe.errors import ConfigError, TensorError, located, suggest
 from sparseframe.layer_masks import Slot
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.sparse.compressed import CompressedLinear
 
 Globs = str | Sequence[str] | None
 
@@ -74,7 +74,7 @@ def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
         weights = layer_types.weights_of(module)
         matrices = [name for name, p in module.named_parameters(recurse=False) if not is_lazy(p) and p.dim() >= 2]
         names = dict.fromkeys([*weights, *(name for name in matrices if "bias" not in name)])
-        for name in names if weights else ["weight"] if matrices or isinstance(module, SparseLinear) else []:
+        for name in names if weights else ["weight"] if matrices or isinstance(module, CompressedLinear) else []:
             slot = Slot(module, name, path)
             candidate = found.setdefault(slot, Candidate(slot=slot, orientation=weights.get(name), names=[]))
             candidate.names.append(slot.label)
@@ -119,7 +119,7 @@ def type_problem(candidate: Candidate) -> str | None:
     """Why a module with a matrix has no weight that can be pruned."""
     if candidate.orientation is not None:
         return None
-    if isinstance(candidate.module, SparseLinear):
+    if isinstance(candidate.module, CompressedLinear):
         return "already compressed"
     if isinstance(candidate.module, nn.Embedding | nn.EmbeddingBag):
         return "an embedding"

@@ -28,7 +28,7 @@ from sparseframe.verbs.solving import solve
 
 _BATCHES = 16  # backward passes
 _SLICES = 256
-_LEAST_KEPT = 0.25  # of what the target keeps; the estimate does not hold far from the trial
+LEAST_KEPT = 0.25  # of what the target keeps; the estimate does not hold far from the trial
 _LEAST_TRIAL = 0.25  # of the weights that an earlier stage has left
 
 
@@ -132,16 +132,20 @@ def _allot(found: list[_Layer], harms: list[float], sizes: list[int], sparsity: 
     for layer, harm, size in zip(found, harms, sizes, strict=True):
         tried = (layer.saliency * ((layer.trial - edges[:-1]) * _SLICES).clamp(0, 1)).sum() * size
         prices.append(layer.saliency * (harm / tried if tried else max(harms) / (layer.saliency.sum() * size or 1)))
-    most = 1 - (1 - sparsity) * _LEAST_KEPT
-    widths = (torch.tensor(sizes)[:, None] * edges.clamp(max=most).diff()).flatten()  # weights in each slice
-    order = torch.stack(prices).flatten().argsort(stable=True)
-    before = widths[order].cumsum(0) - widths[order]
-    taken = torch.empty_like(widths).scatter_(
-        0, order, (sparsity * sum(sizes) - before).clamp(min=0).minimum(widths[order])
-    )
+    most = 1 - (1 - sparsity) * LEAST_KEPT
+    widths = torch.tensor(sizes)[:, None] * edges.clamp(max=most).diff()
+    taken = cheapest(torch.stack(prices), widths, sparsity * sum(sizes))
 
     counts, owed = [], 0.0
-    for layer, size, zeros in zip(found, sizes, taken.view(len(found), -1).sum(1).tolist(), strict=True):
+    for layer, size, zeros in zip(found, sizes, taken, strict=True):
         counts.append(max(0, min(round((zeros + owed) * layer.units / size), layer.units - 1)))
         owed += zeros - counts[-1] * size / layer.units
     return counts
+
+
+def cheapest(prices: Tensor, widths: Tensor, wanted: float) -> list[float]:
+    """The weights that each layer gives, when the cheapest slices give `wanted`. Both tensors are (layers, slices)."""
+    order, flat = prices.flatten().argsort(stable=True), widths.flatten()
+    before = flat[order].cumsum(0) - flat[order]
+    taken = torch.empty_like(flat).scatter_(0, order, (wanted - before).clamp(min=0).minimum(flat[order]))
+    return taken.view(widths.shape).sum(1).tolist()

@@ -1,0 +1,79 @@
+"""The product of `ColumnLinear`, and its torch operator."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import hardshrink, linear
+
+from sparseframe.calibration.products import HAS_FAST_MKL, product
+from sparseframe.sparse.checked import uses_kernels
+
+_FEW_ROWS = 4  # beyond which nearly every input is kept by some row
+_ROWS_FOR_MKL = 64
+
+
+def multiply(x: Tensor, values: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
+    """`x @ values + bias` outside autograd, with the inputs up to `threshold` taken as zero."""
+    (inputs, outputs), shape = values.shape, [*x.shape]
+    if (
+        x.dtype is values.dtype is torch.float32
+        and x.is_cpu
+        and values.is_cpu
+        and values.is_contiguous()
+        and shape[-1:] == [inputs]
+        and (size := x.numel())
+        and (bias is None or (bias.dtype is torch.float32 and bias.is_cpu and bias.shape == (outputs,)))
+        and outputs
+        and not (HAS_FAST_MKL and size >= _ROWS_FOR_MKL * inputs)
+        and uses_kernels()
+    ):
+        shape[-1] = outputs
+        y, bias, rows = x.new_empty(*shape), None if bias is None else bias.contiguous(), size // inputs
+        if rows <= _FEW_ROWS:
+            _kernels().few_rows.multiply(x.contiguous(), values, bias, y, rows, threshold)
+        else:
+            _kernels().many_rows.multiply(_above(x, threshold).contiguous(), values, bias, y, rows)
+        return y
+    return product(_above(x, threshold), values.T, bias)
+
+
+def plain(x: Tensor, values: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
+    """The same in torch's own operators."""
+    return linear(_above(x, threshold), values.T, bias)
+
+
+def _above(x: Tensor, threshold: float) -> Tensor:
+    return hardshrink(x, threshold) if threshold else x
+
+
+@functools.cache
+def _kernels() -> SimpleNamespace:
+    from sparseframe.activations import few_rows, many_rows  # which import Numba
+
+    return SimpleNamespace(few_rows=few_rows, many_rows=many_rows)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.threshold = inputs[3]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, values), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
+    dropped = (x.abs() <= ctx.threshold) & (ctx.threshold > 0)
+    return (
+        linear(grad, values).masked_fill(dropped, 0) if needs[0] else None,
+        x.masked_fill(dropped, 0).reshape(len(rows), len(values)).T @ rows if needs[1] else None,
+        rows.sum(0) if needs[2] else None,
+        None,
+    )
+
+
+_NAME = "sparseframe::column_linear"
+torch.library.define(_NAME, "(Tensor x, Tensor values, Tensor? bias, float threshold) -> Tensor")
+torch.library.impl(_NAME, "default", multiply)
+torch.library.register_fake(_NAME, lambda x, values, *_: x.new_empty(*x.shape[:-1], values.shape[1]))
+torch.library.register_autograd(_NAME, _backward, setup_context=_remember)
