@@ -27,6 +27,7 @@ benchmarks: $(READY)
 	$(BIN)/python benchmarks/masks.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/activations.py
+	$(BIN)/python benchmarks/embeddings.py
 
 # torch goes in first, so that the range in pyproject.toml does not choose another release.
 $(READY): pyproject.toml

@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from sparseframe.checkpoint.saving import save
     from sparseframe.layer_types import register_layer_type
     from sparseframe.pipeline.runner import Pipeline
-    from sparseframe.pipeline.steps import Compress, Prune, Recover, SparsifyActivations
+    from sparseframe.pipeline.steps import Compress, Prune, Quantize, Recover, SparsifyActivations
+    from sparseframe.quantized import QuantizedWeight, Rewrite
     from sparseframe.sparse.functional import linear, to_dense
     from sparseframe.sparse.layout import Gradients, Layout, PackedWeight, TorchLayout
     from sparseframe.sparse.linear import SparseLinear
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from sparseframe.verbs.compression import compress
     from sparseframe.verbs.masks import calculate_density, check_sparsity, create_mask
     from sparseframe.verbs.pruning import prune
+    from sparseframe.verbs.quantization import quantize
     from sparseframe.verbs.recovery import recover
     from sparseframe.verbs.upkeep import adopt_masks, apply_masks, check_masks, remove_masks
 
@@ -61,7 +63,10 @@ _LAZY = {
     "PackedWeight": "sparse.layout",
     "Pipeline": "pipeline.runner",
     "Prune": "pipeline.steps",
+    "Quantize": "pipeline.steps",
+    "QuantizedWeight": "quantized",
     "Recover": "pipeline.steps",
+    "Rewrite": "quantized",
     "SparseLinear": "sparse.linear",
     "SparsifyActivations": "pipeline.steps",
     "Statistics": "calibration.statistics",
@@ -78,6 +83,7 @@ _LAZY = {
     "linear": "sparse.functional",
     "load": "checkpoint.loading",
     "prune": "verbs.pruning",
+    "quantize": "verbs.quantization",
     "recover": "verbs.recovery",
     "register_layer_type": "layer_types",
     "remove_masks": "verbs.upkeep",
@@ -110,8 +116,11 @@ __all__ = [
     "Pruner",
     "QualityError",
     "QuantizationRewrite",
+    "Quantize",
+    "QuantizedWeight",
     "Recover",
     "Registry",
+    "Rewrite",
     "SparseLinear",
     "SparseframeError",
     "SparsifyActivations",
@@ -133,6 +142,7 @@ __all__ = [
     "linear",
     "load",
     "prune",
+    "quantize",
     "recover",
     "register_layer_type",
     "remove_masks",

@@ -1,7 +1,7 @@
 """One call of a model: its arguments, and the main tensor of its result."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import attrs
@@ -75,7 +75,8 @@ def has_logits(output: Any) -> bool:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    model.eval()
+    with suppress(NotImplementedError):  # an exported module has its mode built in
+        model.eval()
     try:
         yield
     finally:

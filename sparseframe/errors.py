@@ -68,3 +68,14 @@ def located(where: object) -> Iterator[None]:
     except SparseframeError as error:
         error.args = (f"{where}: {error}",)
         raise
+
+
+@contextmanager
+def blamed(plugin: str) -> Iterator[None]:
+    """Turn an unforeseen error into one that names the part of a plugin whose code is running."""
+    try:
+        yield
+    except (SparseframeError, MemoryError):
+        raise
+    except Exception as error:
+        raise PluginError(f"{plugin} failed: {describe(error)}") from error

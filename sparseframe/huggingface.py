@@ -131,9 +131,9 @@ def write_config(model: Any, folder: Path) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def save_pretrained(model: Any, folder: Path) -> None:
+def save_pretrained(model: Any, folder: Path, state: dict[str, torch.Tensor]) -> None:
     with _quiet():
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=state)
 
 
 def config_digest(folder: Path) -> str:

@@ -41,6 +41,7 @@ class LayerReport:
     layout: str | None = None
     bytes_before: int | None = None
     bytes_after: int | None = None
+    error: float | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -163,6 +164,33 @@ class CompressReport(Report):
             f"Compressed {counted(len(layouts), 'layer')}{kinds}: the model went from "
             f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)} in memory.",
             *note_lines(self.layers, skipped="kept dense"),
+        ])  # fmt: skip
+
+
+@attrs.frozen(kw_only=True)
+class QuantizeReport(Report):
+    """`model` is the result. A layer's `error` is the norm of the change in its weight, over the weight's norm."""
+
+    kind: ClassVar[str] = "quantize"
+    model: Any = attrs.field(repr=False, eq=False, metadata={"data": False})
+    rewrite: str
+    bits: int
+    layers: tuple[LayerReport, ...]
+    bytes_before: int
+    bytes_after: int
+
+    def __str__(self) -> str:
+        done = [layer for layer in self.layers if layer.action == "quantized"]
+        lines = [
+            f"  {layer.name or 'the model'}: {format_bytes(layer.bytes_before or 0)} to "
+            f"{format_bytes(layer.bytes_after or 0)}" + ("" if layer.error is None else f", error {layer.error:.2%}")
+            for layer in done
+        ]
+        return "\n".join([
+            f"Quantized {counted(len(done), 'weight')} to {self.bits} bits: the model went from "
+            f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)} in memory.",
+            *lines,
+            *note_lines(self.layers),
         ])  # fmt: skip
 
 

@@ -49,6 +49,26 @@ def test_version_2_loads(tmp_path):
         assert torch.equal(mask, expected[name.removesuffix("_mask")] != 0)
 
 
+def with_a_table():
+    return nn.Sequential(nn.Embedding(20, 24), *mlp(), nn.Linear(5, 8), nn.Linear(8, 3))
+
+
+def test_version_3_loads(tmp_path):
+    model = sf.load(shutil.copytree(VERSION_1.with_name("version_3"), tmp_path / "copy"), model=with_a_table())
+    expected = load_file(VERSION_1.with_name("version_3_output.safetensors"))["output"]
+    assert [getattr(layer, "layout", None) for layer in model] == [
+        None,
+        "nm",
+        None,
+        "columns",
+        None,
+        "columns",
+        None,
+        None,
+    ]
+    torch.testing.assert_close(model(torch.arange(20)), expected)
+
+
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize(("pattern", "limit"), [("2:4", 0.54), (0.5, 0.54), (0.9, 0.14), (0.99, 0.02)])
 def test_size_on_disk(tmp_path, pattern, limit, compress):

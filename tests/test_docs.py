@@ -23,7 +23,9 @@ def test_the_python_page(tmp_path, monkeypatch):
     assert [names["loaded"][0].layout, names["report"].model[0].layout] == ["nm", "csr"]
 
 
-@pytest.mark.parametrize("page", ["masks.md", "paddle.md", "autograd.md", "quality.md", "activations.md"])
+@pytest.mark.parametrize(
+    "page", ["masks.md", "paddle.md", "autograd.md", "quality.md", "activations.md", "embeddings.md"]
+)
 def test_pages_that_assert_for_themselves(page):
     source = "\n".join(blocks(page, "python"))
     assert "assert " in source

@@ -14,6 +14,7 @@ PRODUCTS = """
 import sys, torch
 from sparseframe.kernels import processor
 import sparseframe as sf
+from sparseframe_quantization import rows as row_format
 from support import assert_linear, pruned_linear
 from test_column_linear import pair
 
@@ -35,6 +36,11 @@ hooked, model = pair(131, 403)
 for x in torch.randn(14, 131).split([1, 13]):
     with torch.no_grad():
         torch.testing.assert_close(model(x), hooked(x))
+for bits, width, mode in (8, 19, "max"), (4, 301, "mean"), (2, 66, "sum"):
+    table = (torch.randn(9, width) - 1) * 10.0 ** -torch.arange(9.0)[:, None]  # down to float16's subnormal numbers
+    layer = sf.quantize(torch.nn.EmbeddingBag.from_pretrained(table, mode=mode), bits=bits).model
+    expected = row_format.unpack(layer.weight_quantized.rows, width, bits)
+    torch.testing.assert_close(layer(torch.arange(9)[:, None]), expected, atol=0, rtol=1e-3)
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
     in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])

@@ -1,16 +1,16 @@
 """The two kinds of filter: masks that were given, and a strategy with its state."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
+from sparseframe import errors
 from sparseframe.activations.rule import InputRule
-from sparseframe.errors import ConfigError, PatternError, PluginError, SparseframeError, TensorError, describe
+from sparseframe.errors import PatternError, PluginError, TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy
 from sparseframe.input_filters import InputFilter
@@ -77,14 +77,10 @@ class Strategy:
     def find(cls, name: str, pattern: Pattern, options: Mapping[str, Any] | None) -> "Strategy":
         spec = find_spec(name, pattern)
         full_name, target = default_registry().full_name(ActivationStrategy, name), spec.bind(options)
-        try:
-            plain = json.loads(json.dumps(spec.read_options(options)))
-        except TypeError as error:
-            raise ConfigError(f"options: they are saved with the model, so they must be plain: {error}") from error
         with blamed(name):
             if not isinstance(rule := target(), InputRule):
                 raise PluginError(f'the target of the strategy "{name}" must return a sparseframe.InputRule')
-        return cls(full_name, plain, rule)
+        return cls(full_name, spec.plain_options(options), rule)
 
     @property
     def needs_data(self) -> bool:
@@ -98,14 +94,8 @@ def find_spec(name: str, pattern: Pattern) -> ActivationStrategy:
     return spec
 
 
-@contextmanager
-def blamed(strategy: str) -> Iterator[None]:
-    try:
-        yield
-    except (SparseframeError, MemoryError):
-        raise
-    except Exception as error:
-        raise PluginError(f'the strategy "{strategy}" failed: {describe(error)}') from error
+def blamed(strategy: str) -> AbstractContextManager[None]:
+    return errors.blamed(f'the strategy "{strategy}"')
 
 
 @attrs.define(eq=False, slots=False, kw_only=True)

@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -42,7 +43,7 @@ def prepare(model: nn.Module, data: object, team: Team, name: str = "data") -> D
     """Ranks that were given the same data split it. Otherwise each keeps its own. `name` is for errors."""
     if any(map(sharding.is_sharded, model.parameters())):
         raise ConfigError("a sharded model cannot be run block by block; prune and recover before fully_shard")
-    device, batches = next(model.parameters()).device, list[Batch]()
+    device, batches = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device, list[Batch]()
 
     def read() -> tuple[str, int]:
         with located(name):

@@ -6,15 +6,16 @@ from typing import Any
 
 import attrs
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
 from sparseframe import huggingface, input_filters, layer_masks, layers
 from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
 from sparseframe.checkpoint.saving import check_tokenizer, keeps_tokenizer
-from sparseframe.checkpoint.state import dense_bytes, saveable_state, separate
+from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import some
+from sparseframe.quantized import quantized_weights
 from sparseframe.reports import SaveReport
 from sparseframe.sparse.compressed import densified
 
@@ -29,20 +30,26 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     check_tokenizer(tokenizer)
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
     dense = densified(model)
-    notes = _fold_filters(dense)
+    notes, state = _fold_filters(dense), _float_state(dense)
 
     def write(staging: Path) -> dict[str, Any]:
         if huggingface.is_model(dense):
-            huggingface.save_pretrained(dense, staging)
+            huggingface.save_pretrained(dense, staging, dict(state))
         else:
-            save_file(separate(dense.state_dict()), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})
+            save_file(separate(state), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        return attrs.asdict(ExportRecord(roles=roles.as_written(roles.recorded(model), dense.state_dict(), staging)))
+        return attrs.asdict(ExportRecord(roles=roles.as_written(roles.recorded(model), state, staging)))
 
     files = publish(path, EXPORT_RECORD, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
     written = sum((path / name).stat().st_size for name in files if name.endswith(".safetensors"))
     return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size, notes=notes)
+
+
+def _float_state(twin: nn.Module) -> dict[str, Tensor]:
+    state: dict[str, Any] = dense_state(twin)
+    floats = {weight: weight.dequantize() for weight in set(quantized_weights(twin).values())}
+    return {key: floats[item] if isinstance(item, nn.Module) else item.detach() for key, item in state.items()}  # type: ignore[index]
 
 
 def _fold_filters(twin: nn.Module) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,10 @@ from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import file_errors, folder_path
 from sparseframe.checkpoint.manifest import Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
-from sparseframe.checkpoint.state import dense_state, key_of, unsaved_buffers
+from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
 from sparseframe.layer_masks import Slot
+from sparseframe.quantized import Origin, QuantizedWeight, module_name
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.checked import find_layout
 from sparseframe.sparse.compressed import CompressedLinear
@@ -65,19 +66,22 @@ def _empty_model(path: Path, manifest: Manifest, files: Collection[str]) -> nn.M
 def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     devices = {key: _device(item) for key, item in dense_state(model).items()}
     model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLinear)})
-    state = model.state_dict(keep_vars=True)
+    state: Any = dense_state(model)
     _compare(state, reader)
     modules = dict(model.named_modules(remove_duplicate=False))
     owners = {key_of(name): module for name, module in modules.items()}
     _set_filters(modules, reader)
 
-    loaded: dict[str, Tensor | CompressedLinear] = {}
+    loaded: State = {}
     masks: dict[str, Tensor] = {}
     for done, key in enumerate(reader.stored):
         progress("load", done, len(reader.stored))
         with located(key):
             if reader.is_compressed(key):
                 loaded[key] = _sparse_layer(reader, key, owners.get(key), devices[key])
+                continue
+            if key in reader.manifest.quantized:
+                loaded[key] = reader.quantized(key).to(devices[key])
                 continue
             tensor, mask = reader.dense(key)
             loaded[key] = tensor = _in_place_of(state[key], tensor.to(devices[key]))
@@ -88,19 +92,22 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     progress("load", len(reader.stored), len(reader.stored))
 
     tensors: Any = OrderedDict()
-    tensors._metadata = getattr(state, "_metadata", None)
-    replacements: dict[nn.Module, nn.Module] = {}
+    tensors._metadata = getattr(model.state_dict(), "_metadata", None)
+    replacements, quantized = dict[nn.Module, nn.Module](), dict[str, QuantizedWeight]()
     for key in state:
         source = reader.manifest.tied.get(key, key)
         if isinstance(item := loaded[source], CompressedLinear):
             if owners.get(key) is not owners[source]:
                 raise CheckpointError(f"{key} and {source} are one layer in the checkpoint, and two in the model")
             replacements[owners[key]] = item
+        elif isinstance(item, QuantizedWeight):
+            quantized[key] = item
         else:
             tensors[key] = item
             _set_mask(modules, key, masks.get(source))
     model = layers.replace(model, replacements)
     model.load_state_dict(tensors, strict=False, assign=True)  # the keys have been compared
+    model = _install(model, quantized, state)
     for key, (module, name) in unsaved_buffers(model).items():
         if dtype := reader.manifest.buffer_dtypes.get(key):
             module._buffers[name] = getattr(module, name).to(getattr(torch, dtype))
@@ -111,17 +118,37 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     return model
 
 
-def _compare(state: dict[str, Tensor], reader: Reader) -> None:
+def _compare(state: State, reader: Reader) -> None:
     shapes = reader.shapes
     if missing := [key for key in state if key not in shapes]:
         raise CheckpointError(f"the model has {some(missing)}, which the checkpoint lacks")
     if unknown := [key for key in shapes if key not in state]:
         raise CheckpointError(f"the checkpoint has {some(unknown)}, which the model lacks")
-    for key, tensor in state.items():
+    for key, item in state.items():
+        if isinstance(item, QuantizedWeight) and reader.manifest.tied.get(key, key) not in reader.manifest.quantized:
+            raise CheckpointError(f"{key} is quantized in the model and not in the checkpoint: pass a fresh instance")
+        tensor = as_tensor(item)
         if not nn.parameter.is_lazy(tensor) and tuple(tensor.shape) != shapes[key]:
             raise CheckpointError(
                 f"{key} is {list(shapes[key])} in the checkpoint and {list(tensor.shape)} in the model"
             )
+
+
+def _install(model: nn.Module, weights: dict[str, QuantizedWeight], state: State) -> nn.Module:
+    """Each rewrite puts its weights in. In a model that is quantized alike, they take the old ones' place."""
+    new: dict[str, dict[str, QuantizedWeight]] = {}
+    for key, weight in weights.items():
+        if not isinstance(earlier := state[key], QuantizedWeight):
+            new.setdefault(repr(weight.origin), {})[key] = weight
+        elif earlier.origin == weight.origin:
+            model.set_submodule(module_name(key), weight)
+        else:
+            raise CheckpointError(f"{key} is quantized in another way in the model: pass a fresh instance")
+    for group in new.values():
+        origin = cast(Origin, next(iter(group.values())).origin)
+        with origin.blamed():
+            model = origin.make().install(model, group)
+    return model
 
 
 def _set_filters(modules: dict[str, nn.Module], reader: Reader) -> None:
@@ -170,8 +197,8 @@ def _set_mask(modules: dict[str, nn.Module], key: str, mask: Tensor | None) -> N
         raise CheckpointError(f"the model has no place for the mask of {key}")
 
 
-def _device(item: Tensor | CompressedLinear) -> torch.device:
-    device = (item.values if isinstance(item, CompressedLinear) else item).device
+def _device(item: Item) -> torch.device:
+    device = as_tensor(item).device
     return torch.device("cpu") if device.type == "meta" else device
 
 

@@ -13,6 +13,8 @@ WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary 
 EXPORT_RECORD = "sparseframe-export.json"
 EXPORT_WEIGHTS = "model.safetensors"
 
+Dtype = Literal["float16", "bfloat16", "float32", "float64"]
+
 
 @attrs.frozen(kw_only=True)
 class SparseWeight:
@@ -76,6 +78,18 @@ class Filter:
 
 
 @attrs.frozen(kw_only=True)
+class Quantized:
+    """A float weight of `shape` and `dtype`, which the `rewrite`, a "plugin:name", has turned into `tensors`."""
+
+    shape: tuple[int, ...]
+    dtype: Dtype
+    tensors: tuple[str, ...]
+    rewrite: str
+    bits: int
+    options: dict[str, Any]
+
+
+@attrs.frozen(kw_only=True)
 class TransformersModel:
     """`architecture` is looked up among the model classes of transformers, and nowhere else.
 
@@ -102,10 +116,11 @@ class Manifest:
     sparse: dict[str, SparseWeight]
     masks: dict[str, Literal["entries", "bits"]]
     tied: dict[str, str]
-    buffer_dtypes: dict[str, Literal["float16", "bfloat16", "float32", "float64"]]
+    buffer_dtypes: dict[str, Dtype]
     roles: dict[str, Role] = attrs.Factory(dict)
     filters: dict[str, tuple[Filter, ...]] = attrs.Factory(dict)
     columns: list[str] = attrs.Factory(list)
+    quantized: dict[str, Quantized] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)

@@ -14,6 +14,7 @@ from sparseframe.checkpoint import encoding
 from sparseframe.checkpoint.folder import Record, digest, file_errors, opened
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
 from sparseframe.errors import CheckpointError, located, some
+from sparseframe.quantized import Origin, QuantizedWeight
 from sparseframe.records import build
 
 # The rounding of a dense product depends on the weight's alignment, so tensors are copied to torch's own memory.
@@ -32,12 +33,16 @@ class Reader:
         parts = {f"{key}:{part}" for key, weight in manifest.sparse.items() for part in encoding.PARTS[weight.encoding]}
         parts |= {f"{key}:mask" for key, kind in manifest.masks.items() if kind == "bits"}
         parts |= {key for name, own in manifest.filters.items() for k, f in enumerate(own) for key in f.keys(name, k)}
+        parts |= {f"{key}:{name}" for key, weight in manifest.quantized.items() for name in weight.tensors}
         if missing := sorted(parts - names):
             raise CheckpointError(f"{path.name} lacks {some(missing)}")
         self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in sorted(names - parts)}
         if twice := sorted(self.shapes.keys() & manifest.sparse.keys()):
             raise CheckpointError(f"{some(twice)} is stored twice")
         self.shapes |= {key: weight.dense_shape for key, weight in manifest.sparse.items()}
+        if twice := sorted(self.shapes.keys() & manifest.quantized.keys()):
+            raise CheckpointError(f"{some(twice)} is stored twice")
+        self.shapes |= {key: weight.shape for key, weight in manifest.quantized.items()}
         # Largest first, so that what is read later fits into the gaps that earlier temporaries leave in the heap.
         lengths = {key: self._file.get_slice(f"{key}:values").get_shape() for key in manifest.sparse}
         self.stored = sorted(self.shapes, key=lambda key: -math.prod(lengths.get(key, self.shapes[key])))
@@ -61,10 +66,21 @@ class Reader:
         weight = self.manifest.sparse[key]
         return encoding.decode(lambda part: self._file.get_tensor(f"{key}:{part}"), weight.shape, weight.encoding)
 
+    def quantized(self, key: str) -> QuantizedWeight:
+        record = self.manifest.quantized[key]
+        origin = Origin.of(record.rewrite, record.bits, record.options)
+        tensors = {name: self._file.get_tensor(f"{key}:{name}") for name in record.tensors}
+        with origin.blamed():
+            weight = origin.make().restore(record.shape, getattr(torch, record.dtype), tensors)
+            weight.origin = origin
+        return weight
+
     def dense(self, key: str) -> tuple[Tensor, Tensor | None]:
         """The tensor as the dense model holds it, and its mask if it has one."""
         kind, mask = self.manifest.masks.get(key), None
-        if key in self.manifest.sparse:
+        if key in self.manifest.quantized:
+            tensor = self.quantized(key).dequantize()
+        elif key in self.manifest.sparse:
             indices, values = self.entries(key)
             tensor = self._scattered(key, indices, values)
             if kind == "entries":
@@ -80,6 +96,7 @@ class Reader:
         """The bytes of all that the file holds for `key`."""
         weight = self.manifest.sparse.get(key)
         names = [f"{key}:{part}" for part in encoding.PARTS[weight.encoding]] if weight else [key]
+        names = [f"{key}:{name}" for name in own.tensors] if (own := self.manifest.quantized.get(key)) else names
         names += [f"{key}:mask"] if self.manifest.masks.get(key) == "bits" else []
         return sum(self._file.get_tensor(name).nbytes for name in names)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sparseframe import huggingface, layer_masks, layers
 from sparseframe.checkpoint import encoding, filters, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
-from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, SparseWeight, TransformersModel
+from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, Quantized, SparseWeight, TransformersModel
 from sparseframe.checkpoint.state import (
     State,
     dense_bytes,
@@ -24,6 +24,7 @@ from sparseframe.checkpoint.state import (
 )
 from sparseframe.errors import CheckpointError, ConfigError, located
 from sparseframe.layer_masks import Slot
+from sparseframe.quantized import QuantizedWeight
 from sparseframe.reports import Progress, SaveReport, no_progress
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import SparseLinear, entries
@@ -107,6 +108,8 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
                 found = entries(item)
                 about = {"shape": (item.out_features, item.in_features), "transposed": item.transposed}
                 tensors |= _sparse(manifest, key, found.places, found.values, layout=found.layout, **about)
+            elif isinstance(item, QuantizedWeight):
+                tensors |= _quantized(manifest, key, item)
             elif isinstance(item, CompressedLinear):
                 manifest.columns.append(key)
                 tensors |= _dense_layer(manifest, key, item._dense_weight().detach().contiguous(), Slot(item, "weight"))
@@ -147,6 +150,15 @@ def _dense_layer(manifest: Manifest, key: str, weight: Tensor, slot: Slot) -> di
         if manifest.masks[key] == "bits":
             tensors[f"{key}:mask"] = encoding.to_bits(mask)
     return tensors
+
+
+def _quantized(manifest: Manifest, key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    if weight.origin is None:
+        raise CheckpointError("it was not made by quantize, so load could not tell which rewrite it needs")
+    tensors, dtype = weight.state_dict(), str(weight.dtype).removeprefix("torch.")
+    about: dict[str, Any] = attrs.asdict(weight.origin) | {"dtype": dtype}
+    manifest.quantized[key] = Quantized(shape=tuple(weight.shape), tensors=tuple(tensors), **about)
+    return {f"{key}:{name}": tensor for name, tensor in tensors.items()}
 
 
 def _sparse(manifest: Manifest, key: str, places: Tensor, values: Tensor, **about: Any) -> dict[str, Tensor]:

@@ -7,18 +7,20 @@ from torch import Tensor, nn
 
 from sparseframe import sharding
 from sparseframe.errors import CheckpointError
+from sparseframe.quantized import QuantizedWeight, module_name, quantized_weights
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.verbs.selection import check_model
 
-State = dict[str, Tensor | CompressedLinear]
+Item = Tensor | CompressedLinear | QuantizedWeight
+State = dict[str, Item]
 
 
-def key_of(module_name: str, tensor_name: str = "weight") -> str:
-    return f"{module_name}.{tensor_name}" if module_name else tensor_name
+def key_of(path: str, tensor_name: str = "weight") -> str:
+    return f"{path}.{tensor_name}" if path else tensor_name
 
 
 def dense_state(model: nn.Module) -> State:
-    """`state_dict()`, with each compressed layer standing for its own weight."""
+    """`state_dict()`, with each compressed layer and quantized weight standing for the dense tensor."""
     state: State = dict(model.state_dict(keep_vars=True))
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, CompressedLinear):
@@ -27,8 +29,14 @@ def dense_state(model: nn.Module) -> State:
             state[key_of(name)] = module
             if module.bias is not None:
                 state[key_of(name, "bias")] = module.bias
+    for key, weight in quantized_weights(model).items():
+        for own in weight.state_dict():
+            del state[key_of(module_name(key), own)]
+        state[key] = weight
     for key, item in state.items():
-        if not isinstance(item, CompressedLinear) and (not isinstance(item, Tensor) or item.layout != torch.strided):
+        if not isinstance(item, CompressedLinear | QuantizedWeight) and (
+            not isinstance(item, Tensor) or item.layout != torch.strided
+        ):
             raise CheckpointError(f"{key} is not a dense tensor, and safetensors holds nothing else")
     return state
 
@@ -39,7 +47,7 @@ def saveable_state(model: nn.Module) -> State:
     sharding.settle(model)
     state = dense_state(model)
     for key, item in state.items():
-        tensor = item.values if isinstance(item, CompressedLinear) else item
+        tensor = as_tensor(item)
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise CheckpointError(f"{key} has no values yet")
         if sharding.is_sharded(tensor):
@@ -58,8 +66,15 @@ def unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
+def as_tensor(item: Item) -> Tensor:
+    """The dense tensor, or a view of it whose shape, dtype and device cost nothing."""
+    if isinstance(item, QuantizedWeight):
+        return item.view()
+    return item.weight if isinstance(item, CompressedLinear) else item
+
+
 def dense_shapes(state: State) -> dict[str, torch.Size]:
-    return {key: (item.weight if isinstance(item, CompressedLinear) else item).shape for key, item in state.items()}
+    return {key: as_tensor(item).shape for key, item in state.items()}
 
 
 def ties(state: State) -> dict[str, str]:
@@ -72,11 +87,7 @@ def ties(state: State) -> dict[str, str]:
 def dense_bytes(state: State) -> int:
     """The bytes of the state as dense tensors, with tied ones counted once."""
     tied = ties(state)
-    return sum(
-        (item.weight if isinstance(item, CompressedLinear) else item).nbytes
-        for k, item in state.items()
-        if k not in tied
-    )
+    return sum(as_tensor(item).nbytes for k, item in state.items() if k not in tied)
 
 
 def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -90,7 +101,7 @@ def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return result
 
 
-def _identity(item: Tensor | CompressedLinear) -> Hashable:
-    if isinstance(item, CompressedLinear) or item.numel() == 0:
+def _identity(item: Item) -> Hashable:
+    if isinstance(item, nn.Module) or item.numel() == 0:
         return id(item)
     return item.data_ptr(), item.shape, item.stride(), item.dtype, item.device, isinstance(item, nn.Parameter)

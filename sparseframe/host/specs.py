@@ -1,6 +1,7 @@
 """The records that plugins yield from their hooks."""
 
 import functools
+import json
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
@@ -44,6 +45,13 @@ class Spec:
         if given:
             raise ConfigError(f'{path}: the {self.kind} "{self.name}" takes no options')
         return {}
+
+    def plain_options(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        """`read_options` as a checkpoint holds them."""
+        try:
+            return dict(json.loads(json.dumps(self.read_options(given))))
+        except TypeError as error:
+            raise ConfigError(f"options: they are saved with the model, so they must be plain: {error}") from error
 
     def bind(self, given: Mapping[str, Any] | None = None, path: str = "options") -> Callable[..., Any]:
         """The target, imported if need be, with its options applied."""
@@ -141,6 +149,7 @@ class ActivationStrategy(Spec):
 
 @attrs.frozen(kw_only=True)
 class QuantizationRewrite(Spec):
-    """A rewrite of a model to low-precision operators. It is registered and listed; no verb calls it."""
+    """`target(bits)` returns a `sparseframe.Rewrite`. `bits` are the widths that it takes."""
 
     kind: ClassVar[str] = "quantization rewrite"
+    bits: tuple[int, ...] = attrs.field(default=(8,), validator=deep_iterable(instance_of(int)))

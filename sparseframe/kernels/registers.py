@@ -121,5 +121,19 @@ def permute(builder: Any, row: list[Any], positions: Any) -> Any:
     return picked
 
 
+def widened_half(builder: Any, bits: Any) -> Any:
+    """The float for the 16 bits of a float16."""
+    single = ir.FloatType()
+    if X86_LANES >= 8:
+        return builder.fpext(builder.bitcast(bits, ir.HalfType()), single)
+    # Without the instruction LLVM would call a library function, which Numba does not link.
+    size = builder.zext(builder.and_(bits, bits.type(0x7FFF)), I32)
+    rebias = builder.select(builder.icmp_unsigned(">=", size, I32(0x7C00)), I32(224 << 23), I32(112 << 23))
+    normal = builder.bitcast(builder.add(builder.shl(size, I32(13)), rebias), single)
+    tiny = builder.fmul(builder.sitofp(size, single), single(2**-24))
+    value = builder.select(builder.icmp_unsigned("<", size, I32(0x400)), tiny, normal)
+    return builder.select(builder.icmp_signed("<", bits, bits.type(0)), builder.fneg(value), value)
+
+
 def _address(builder: Any, pointer: Any, offset: Any, further: int, kind: Any) -> Any:
     return builder.bitcast(builder.gep(builder.gep(pointer, [offset]), [I64(further)]), kind.as_pointer())

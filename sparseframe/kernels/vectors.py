@@ -40,6 +40,31 @@ def load(builder: Any, pointer: Any, offset: Any, width: int) -> Any:
     return registers.load(builder, pointer, offset, width)
 
 
+@operation(lambda pointer, offset, count, bits: Vector(types.float32, 8 // bits * -(-count // LANES) * LANES))
+def load_codes(builder: Any, pointer: Any, offset: Any, count: int, bits: int) -> Any:
+    """The unsigned codes of `bits` bits in `count` bytes, as floats: the lowest of every byte, then the next ones.
+
+    Each of those runs is filled up to whole registers. No other byte is read.
+    """
+    words, floats, parts = ir.VectorType(I32, LANES), ir.VectorType(ir.FloatType(), LANES), []
+    for first in range(0, count, LANES):
+        (part,) = registers.load(builder, pointer, builder.add(offset, I64(first)), size := min(LANES, count - first))
+        parts.append(builder.zext(shuffle(builder, part, part.type(None), (min(k, size) for k in range(LANES))), words))
+    return [
+        builder.sitofp(builder.and_(builder.lshr(part, words([shift] * LANES)), words([2**bits - 1] * LANES)), floats)
+        for shift in range(0, 8, bits)
+        for part in parts
+    ]
+
+
+@operation(lambda pointer, offset: Vector(types.float32, 1))
+def load_half(builder: Any, pointer: Any, offset: Any) -> Any:
+    """The float16 at a byte offset, as a vector of one float."""
+    address = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(16).as_pointer())
+    value = registers.widened_half(builder, builder.load(address, align=1))
+    return [builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))]
+
+
 @operation(lambda *_: types.void)
 def store(builder: Any, pointer: Any, offset: Any, vector: Any) -> None:
     """Write a vector at `pointer[offset]`."""
@@ -57,6 +82,12 @@ def prefetch(builder: Any, pointer: Any, offset: Any) -> None:
 def add(builder: Any, a: Any, b: Any) -> Any:
     """`a + b`, for floats."""
     return [builder.fadd(*pair) for pair in zip(a, b, strict=True)]
+
+
+@operation(lambda a, b: a)
+def maximum(builder: Any, a: Any, b: Any) -> Any:
+    """The larger of each pair of floats."""
+    return [builder.select(builder.fcmp_ordered(">", *pair), *pair) for pair in zip(a, b, strict=True)]
 
 
 @operation(lambda a, b, c: a)

@@ -50,7 +50,7 @@ class Measurement:
     ) -> None:
         """`copied` is a copy of the model in eval mode, if the run has made one anyway."""
         self.notes: list[str] = []
-        self._model, self._table, self._before = model, table, None
+        self.model, self._table, self._before = model, table, None
         if not (table.quality or table.latency):
             return
         try:
@@ -69,13 +69,13 @@ class Measurement:
 
     def _prepare(self, tokenizer: Any, inputs: Inputs | None) -> None:
         if inputs is None:
-            batches, name = sample_batches(self._model, tokenizer)
+            batches, name = sample_batches(self.model, tokenizer)
             inputs = Inputs(batches=batches, name=name, from_text="input_ids" in batches[0].kwargs)
         self._inputs, self._timed = inputs, inputs.batches[0]
-        check_batches(self._model, inputs.batches)
+        check_batches(self.model, inputs.batches)
         if inputs.from_text and self._table.latency:
-            self._timed = timing_batch(inputs.batches, self._model, tokenizer, self._table)
-            self._timed.run(self._model)
+            self._timed = timing_batch(inputs.batches, self.model, tokenizer, self._table)
+            self._timed.run(self.model)
 
     def metrics(self) -> list[str]:
         """The names of the measures that `quality` will give."""
@@ -87,13 +87,13 @@ class Measurement:
     def quality(self, progress: Progress) -> tuple[Quality, ...]:
         if self._before is None or not self._table.quality:
             return ()
-        with evaluating(self._model), located(self._inputs.name):
-            return measure_quality(self._before, self._model, self._inputs.batches, self._inputs.name, progress)
+        with evaluating(self.model), located(self._inputs.name):
+            return measure_quality(self._before, self.model, self._inputs.batches, self._inputs.name, progress)
 
     def latency(self, progress: Progress) -> Latency | None:
         if self._before is None or not self._table.latency:
             return None
-        if not all(parameter.is_cpu for parameter in self._model.parameters()):
+        if not all(parameter.is_cpu for parameter in self.model.parameters()):
             self.notes.append("Latency was not measured: the model is not on the CPU.")
             return None
         progress("time", 0, 1)
@@ -102,8 +102,8 @@ class Measurement:
         for module in dense.modules():
             input_filters.remove(module)
         rivals = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
-        models = rivals | {"before": self._before if was_compressed else None, "after": self._model}
-        with evaluating(self._model):
+        models = rivals | {"before": self._before if was_compressed else None, "after": self.model}
+        with evaluating(self.model):
             calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
             seconds = median_seconds(calls, _TIMING_SECONDS)
         progress("time", 1, 1)

@@ -21,10 +21,10 @@ from sparseframe.pipeline.inputs import Supply, read_files
 from sparseframe.pipeline.measurement import Measurement
 from sparseframe.pipeline.report import PipelineReport
 from sparseframe.pipeline.sources import Source, load_source
-from sparseframe.pipeline.steps import Context, Prune, Recover, SparsifyActivations, Step, read_step
+from sparseframe.pipeline.steps import Context, Prune, Quantize, Recover, SparsifyActivations, Step, read_step
 from sparseframe.records import build
 from sparseframe.recovery import journal
-from sparseframe.reports import Progress, memory_bytes, no_progress
+from sparseframe.reports import Progress, QuantizeReport, memory_bytes, no_progress
 from sparseframe.team import Team, launched
 from sparseframe.verbs.pruning import model_sparsity
 
@@ -101,7 +101,9 @@ class Pipeline:
             with located(f"steps[{index}]"):
                 step.check_model(model)
         supply = Supply(source=source, table=self._config.data, files=files, data=data, evaluation=evaluation)
-        batches = {k: supply.recovery if isinstance(self.steps[k], Recover) else supply.calibration for k in reading}
+        batches = {
+            k: supply.recovery if isinstance(self.steps[k], Recover | Quantize) else supply.calibration for k in reading
+        }
         other = supply.for_evaluation if any(isinstance(step, SparsifyActivations) for step in self.steps) else None
         teacher = self._teacher(model)
         table = self._config.measure if measure and not team.rank else MeasureTable(quality=False, latency=False)
@@ -117,7 +119,9 @@ class Pipeline:
                 data=batches.get(index), evaluation=other, teacher=teacher, folder=folders.get(index), progress=progress
             )
             with located(f"steps[{index}]"):
-                reports.append(step.apply(model, context))
+                reports.append(done := step.apply(model, context))
+            if isinstance(done, QuantizeReport):
+                model = measurement.model = done.model
         saved = team.first(lambda: save(model, save_to, tokenizer=tokenizer, progress=progress) if save_to else None)
         exported = team.first(lambda: export(model, export_to, tokenizer=tokenizer) if export_to else None)
         team.first(lambda: _discard_progress(folders.values()))

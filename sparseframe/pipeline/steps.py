@@ -13,15 +13,20 @@ from sparseframe.errors import ConfigError, located, suggest
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
 from sparseframe.patterns import Pattern, Patterns, each_pattern, parse_pattern, parse_patterns
+from sparseframe.quantized import Origin, Rewrite
 from sparseframe.records import READ, build
 from sparseframe.reports import Progress, Report
 from sparseframe.sparse.checked import find_layout
-from sparseframe.verbs import activations, compression, planning, pruning, recovery, sites
+from sparseframe.verbs import activations, compression, planning, pruning, quantization, recovery, sites
 from sparseframe.verbs.algorithms import find_spec
 from sparseframe.verbs.pruners import BoundPruner
 from sparseframe.verbs.selection import read_globs
 
 _GIVE_DATA = "set data.calibration in the file, or pass data to run"
+
+
+def _globs() -> Any:
+    return attrs.field(default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs})
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -66,12 +71,8 @@ class Prune(Step):
     method: str = "magnitude"
     algorithm: str | None = attrs.field(default=None, kw_only=True)
     scope: pruning.Scope = attrs.field(default="layer", kw_only=True)
-    include: tuple[str, ...] | None = attrs.field(
-        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
-    )
-    exclude: tuple[str, ...] | None = attrs.field(
-        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
-    )
+    include: tuple[str, ...] | None = _globs()
+    exclude: tuple[str, ...] | None = _globs()
     options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
     algorithm_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
 
@@ -138,12 +139,8 @@ class SparsifyActivations(Step):
     strategy: str | None = None
     scope: activations.Scope = attrs.field(default="layer", kw_only=True)
     max_tokens: int | None = attrs.field(default=None, kw_only=True)
-    include: tuple[str, ...] | None = attrs.field(
-        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
-    )
-    exclude: tuple[str, ...] | None = attrs.field(
-        default=None, kw_only=True, converter=read_globs, metadata={READ: read_globs}
-    )
+    include: tuple[str, ...] | None = _globs()
+    exclude: tuple[str, ...] | None = _globs()
     options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
 
     def check(self, path: str) -> None:
@@ -176,8 +173,8 @@ class Compress(Step):
     rows: tuple[int, ...] | None = attrs.field(
         default=None, converter=compression.read_rows, metadata={READ: compression.read_rows}
     )
-    include: tuple[str, ...] | None = attrs.field(default=None, converter=read_globs, metadata={READ: read_globs})
-    exclude: tuple[str, ...] | None = attrs.field(default=None, converter=read_globs, metadata={READ: read_globs})
+    include: tuple[str, ...] | None = _globs()
+    exclude: tuple[str, ...] | None = _globs()
 
     def check(self, path: str) -> None:
         if self.layout is not None:
@@ -191,7 +188,38 @@ class Compress(Step):
         return compression.compress(model, **attrs.asdict(self, recurse=False), progress=context.progress)
 
 
-_KINDS: dict[str, type[Step]] = {step.kind: step for step in (Prune, Recover, SparsifyActivations, Compress)}
+@attrs.frozen
+class Quantize(Step):
+    """Calls `quantize` with these arguments. Later steps get the model that it returns."""
+
+    kind: ClassVar[str] = "quantize"
+    rewrite: str = "embedding_bag"
+    bits: int = 8
+    include: tuple[str, ...] | None = _globs()
+    exclude: tuple[str, ...] | None = _globs()
+    options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+
+    def check(self, path: str) -> None:
+        with located(path):
+            self._rewrite()
+
+    def reads_data(self, has_data: bool) -> bool:
+        if not has_data:
+            quantization.require_data(self._rewrite(), _GIVE_DATA)
+        return self._rewrite().needs_data
+
+    def check_model(self, model: nn.Module) -> None:
+        quantization.plan_weights(model, self._rewrite(), self.include, self.exclude)
+
+    def apply(self, model: nn.Module, context: Context) -> Report:
+        arguments = attrs.asdict(self, recurse=False)
+        return quantization.quantize(model, **arguments, data=context.data, progress=context.progress)
+
+    def _rewrite(self) -> Rewrite:
+        return Origin.of(self.rewrite, self.bits, self.options).make()
+
+
+_KINDS: dict[str, type[Step]] = {step.kind: step for step in (Prune, Recover, SparsifyActivations, Compress, Quantize)}
 
 
 def read_step(table: Mapping[str, Any], path: str) -> Step:

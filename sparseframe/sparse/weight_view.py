@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from sparseframe.errors import TensorError
 
-READ_ONLY = "the weight of a compressed layer is read-only: change its values, or exclude the layer from compress"
+READ_ONLY = "the weight of a compressed or quantized layer is read-only: exclude the layer, or change it beforehand"
 
 _DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "is_cpu", "is_cuda", "is_floating_point", "is_meta"}
 _DESCRIPTIONS |= {
@@ -41,7 +41,7 @@ class WeightView(Tensor):
     build: Callable[[], Tensor]
 
     @staticmethod
-    def __new__(cls, shape: tuple[int, int], values: Tensor, build: Callable[[], Tensor]) -> "WeightView":
+    def __new__(cls, shape: tuple[int, ...], values: Tensor, build: Callable[[], Tensor]) -> "WeightView":
         view = Tensor._make_wrapper_subclass(
             cls, shape, dtype=values.dtype, device=values.device, requires_grad=values.requires_grad
         )
@@ -57,7 +57,7 @@ class WeightView(Tensor):
                 return func(*args, **kwargs)
         if name in ("data", "detach"):
             return cls(args[0].shape, args[0].stored.detach(), lambda: args[0].build().detach())
-        if name in ("mul_", "div_") and len(args) == 2 and isinstance(args[1], int | float):
+        if name in ("mul_", "div_") and len(args) == 2 and isinstance(args[1], int | float) and args[0].stored.numel():
             func(args[0].stored, args[1], **kwargs)  # scaling keeps the zeros; RWKV does it before inference
             return args[0]
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))

@@ -13,6 +13,7 @@ from sparseframe.calibration.data import Data, prepare
 from sparseframe.errors import ConfigError, PatternError, TensorError, some, suggest
 from sparseframe.layer_masks import Slot
 from sparseframe.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
+from sparseframe.quantized import quantized_weights
 from sparseframe.reports import LayerReport, Progress, PruneReport, memory_bytes, no_progress
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.team import Team
@@ -167,13 +168,14 @@ def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
 
 
 def model_sparsity(model: nn.Module) -> float:
-    """The share of zeros among all parameters, with compressed weights counted at their dense size."""
+    """The share of zeros in all parameters. Compressed weights count at their dense size, quantized ones as full."""
     sizes = {id(m.values): m.in_features * m.out_features for m in model.modules() if isinstance(m, CompressedLinear)}
     known = [
         p for p in model.parameters() if not nn.parameter.is_lazy(p) and not p.is_meta and p.layout == torch.strided
     ]
     total = sum(sizes.get(id(parameter), parameter.numel()) for parameter in known)
-    return 1 - sum(map(sharding.count_nonzero, known)) / total if total else 0.0
+    quantized = sum(weight.shape.numel() for weight in set(quantized_weights(model).values()))
+    return (total - sum(map(sharding.count_nonzero, known))) / (total + quantized) if total else 0.0
 
 
 def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo) -> _Change:

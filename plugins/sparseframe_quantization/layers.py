@@ -1,0 +1,122 @@
+"""A quantized table, and the layers that take the place of nn.Embedding and nn.EmbeddingBag."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import sparseframe as sf
+from sparseframe_quantization import operators
+
+EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
+
+
+class Table(sf.QuantizedWeight):
+    """`rows` are in FBGEMM's format. If some are pruned, `mapping` has each float row's place among them, or -1."""
+
+    rows: Tensor
+    mapping: Tensor | None
+
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, bits: int, rows: Tensor, mapping: Tensor | None
+    ) -> None:
+        super().__init__(shape, dtype, rows.device)
+        self.bits = bits
+        self.register_buffer("rows", rows)
+        self.register_buffer("mapping", mapping)
+
+    @property
+    def format(self) -> tuple[int, int, torch.dtype]:
+        """The operators' last arguments."""
+        return self.bits, self.shape[1], self.dtype
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        return operators.embedding(self.rows, indices, self.mapping is not None, self.mapping, *self.format)  # type: ignore[no-any-return]
+
+    def dequantize(self) -> Tensor:
+        return self.lookup(torch.arange(self.shape[0], device=self.rows.device))
+
+    def extra_repr(self) -> str:
+        return f"bits={self.bits}, stored_rows={len(self.rows)}"
+
+
+class _Quantized(nn.Module):
+    weight_quantized: Table
+    float_class: type[nn.Module]
+
+    @property
+    def weight(self) -> Any:
+        """The float table, read-only. It is built when its values are used, and is not kept."""
+        return self.weight_quantized.view()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise sf.TensorError("the weight of a quantized table is read-only: exclude it from quantize")
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.float_class,), vars(self).copy()
+
+
+class QuantizedEmbedding(_Quantized, nn.Embedding):  # type: ignore[override]
+    float_class = nn.Embedding
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Tensor) and input.is_nested:
+            nested: Any = input
+            return torch.nested.nested_tensor_from_jagged(
+                self.weight_quantized.lookup(input.values()), nested.offsets()
+            )
+        return self.weight_quantized.lookup(input)
+
+
+class QuantizedEmbeddingBag(_Quantized, nn.EmbeddingBag):  # type: ignore[override]
+    float_class = nn.EmbeddingBag
+
+    def forward(self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        table, weights, has_last = self.weight_quantized, per_sample_weights, self.include_last_offset
+        if isinstance(input, Tensor) and input.is_nested:
+            nested: Any = input
+            input, offsets, has_last = nested.values(), nested.offsets(), True
+            weights = None if weights is None else weights.values()
+        mode, pruned = operators.MODES.index(self.mode), table.mapping is not None
+        return operators.bags(
+            table.rows,
+            input,
+            offsets,
+            False,
+            mode,
+            pruned,
+            weights,
+            table.mapping,
+            has_last,
+            self.padding_idx,
+            *table.format,
+        )
+
+
+def quantized(layer: nn.Module, table: Table) -> nn.Module:
+    """A layer with the settings, hooks and other tensors of `layer`, and with `table` for its weight."""
+    new: nn.Module = _blank(type(layer))
+    vars(new).update({key: copy.copy(v) if isinstance(v, dict | set) else v for key, v in vars(layer).items()})
+    vars(new).update(sparse=False, max_norm=None, scale_grad_by_freq=False)
+    for tensors in new._parameters, new._buffers:
+        tensors.pop("weight", None)
+    new.weight_quantized = table
+    return new
+
+
+def _blank(float_class: Any) -> Any:
+    return object.__new__(_quantized_class(float_class))
+
+
+@functools.cache
+def _quantized_class(float_class: type[nn.Module]) -> type[nn.Module]:
+    """A subclass keeps its own code, such as Gemma's scaling. Its call of the base's forward reaches ours."""
+    ours = QuantizedEmbedding if issubclass(float_class, nn.Embedding) else QuantizedEmbeddingBag
+    if float_class in EMBEDDINGS:
+        return ours
+    return type(f"Quantized{float_class.__name__}", (float_class, ours), {"float_class": float_class})
