@@ -62,7 +62,7 @@ def lookups():
         dense = nn.EmbeddingBag(ROWS, width, mode="sum")
         for bits in PEERS:
             ours, theirs = (
-                sf.quantize(dense, bits=bits).model,
+                sf.quantize(copy.deepcopy(dense), bits=bits).model,
                 getattr(torch.ops.quantized, f"{PEERS[bits]}_prepack")(dense.weight),
             )
             assert torch.equal(ours.weight_quantized.rows, theirs)

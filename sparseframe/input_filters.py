@@ -2,6 +2,7 @@
 
 import abc
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,21 +17,32 @@ class InputHook(abc.ABC):
     """Replaces a layer's first input, whether that comes by position or by keyword. The other inputs pass."""
 
     keyword: str | None = None
+    number = -1
 
     @abc.abstractmethod
     def apply(self, x: Tensor) -> Tensor:
         """What the layer gets. `x` is not changed."""
 
+    def apply_nested(self, x: Tensor) -> Tensor:
+        return on_nested(self.apply, x)
+
     def attach(self, layer: nn.Module) -> RemovableHandle:
-        self.keyword = next(iter(inspect.signature(layer.forward).parameters), None)
-        return layer.register_forward_pre_hook(self, with_kwargs=True)
+        handle = layer.register_forward_pre_hook(self, with_kwargs=True)
+        self.keyword, self.number = next(iter(inspect.signature(layer.forward).parameters), None), handle.id
+        mark(layer)
+        return handle
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A new process numbers its hooks from zero again, and one with this number would take this one's place."""
+        vars(self).update(fields)
+        RemovableHandle.next_id = max(RemovableHandle.next_id, self.number + 1)
 
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key = self.keyword if self.keyword in kwargs else next(iter(kwargs), "")
         x = args[0] if args else kwargs.get(key)
         if not isinstance(x, Tensor):
             raise TensorError(f"the first input of {type(layer).__name__} must be a tensor to be sparsified")
-        x = on_nested(self.apply, x) if x.is_nested else self.apply(x)
+        x = self.apply_nested(x) if x.is_nested else self.apply(x)
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, key: x})
 
 
@@ -55,9 +67,20 @@ def filters(layer: nn.Module) -> list[InputFilter]:
     return [hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, InputFilter)]
 
 
-def remove(layer: nn.Module, kind: type[InputFilter] = InputFilter) -> None:
-    for key in [key for key, hook in layer._forward_pre_hooks.items() if isinstance(hook, kind)]:
+def remove(layer: nn.Module, kind: type[InputHook] = InputFilter, only: Callable[[Any], bool] = bool) -> None:
+    for key in [key for key, hook in layer._forward_pre_hooks.items() if isinstance(hook, kind) and only(hook)]:
         del layer._forward_pre_hooks[key], layer._forward_pre_hooks_with_kwargs[key]
+        mark(layer)
+
+
+def mark(layer: nn.Module) -> None:
+    """Make torch.compile tell a layer with our hooks from one without.
+
+    It reuses code that was compiled for a like layer without hooks, and never looks whether this one has any. It does
+    look at the class of the dict of parameters.
+    """
+    is_hooked = any(isinstance(hook, InputHook) for hook in layer._forward_pre_hooks.values())
+    vars(layer)["_parameters"] = (OrderedDict if is_hooked else dict)(layer._parameters)
 
 
 def has_other_hooks(layer: nn.Module) -> bool:

@@ -99,4 +99,6 @@ def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn
         for name, child in parent._modules.items():
             if child is not None and child in replacements:
                 parent._modules[name] = replacements[child]
+                if isinstance(parent, nn.TransformerEncoderLayer):
+                    parent.activation_relu_or_gelu = 0  # turns off its fused path, which would not call the new layer
     return replacements.get(model, model)

@@ -125,7 +125,7 @@ def test_a_forward_between_step_and_squash_keeps_the_mask():
     assert torch.equal(model[0](x), model[0].forward(x * above_median(x.abs().mean(0))))
 
 
-@pytest.mark.parametrize("features", [None, [0, 2], [[0, 1], [-1]], torch.tensor([1, 2])])
+@pytest.mark.parametrize("features", [None, [0, 2], [[0, 1], [-1]], torch.tensor([1, 2]), range(2)])
 def test_the_callers_tensor_is_never_changed_and_gradients_flow(features):
     model, x = nn.Sequential(nn.ReLU(), nn.Linear(6, 2)).double(), torch.randn(4, 3, 6).double()
     original = x.clone()
@@ -369,4 +369,16 @@ def test_compress_drops_the_columns_of_a_squashed_channel_mask():
     assert model[0].values.shape == (40, 12)
     torch.testing.assert_close(model(x), expected)
     with pytest.raises(sf.ConfigError, match="has been replaced"):
-        sparsifier.unregister_layer("0")
+        sparsifier.squash_mask(False)
+    sparsifier.unregister_layer("0")
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_loading_into_a_copy_of_the_model_applies_the_mask_once():
+    model, sparsifier = squashed(x := torch.randn(4, 24), mask=lambda data: 2 * above_median(data))
+    sf.ActivationSparsifier(other := copy.deepcopy(model)).load_state_dict(sparsifier.state_dict())
+    assert torch.equal(other(x), model(x))
+
+
+def test_no_part_of_an_aggregate_stays_infinite():
+    assert aggregate_of(torch.maximum, torch.randn(4, 3, 5), torch.randn(2, 5, 5)).isfinite().all()

@@ -267,6 +267,40 @@ def test_recovery_trains_behind_the_filters():
     assert report.after < 0.8 * report.before and hooks(model) == before
 
 
+def test_saved_progress_is_not_used_for_other_filters(tmp_path):
+    dense, batches = mlp(), data()
+    for share in 0.1, 0.7:
+        sf.prune(model := copy.deepcopy(dense), "2:4")
+        sf.sparsify_activations(model, share, "top_k")
+        assert not sf.recover(model, dense, batches, steps=4, folder=tmp_path).resumed
+
+
+def test_code_that_was_compiled_for_the_dense_model_is_not_reused():
+    torch.compiler.reset()
+    model, x = mlp(), torch.randn(3, 24)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for share in 0, 0.5, 0, 0.75:
+        sf.sparsify_activations(model, share, "top_k")
+        assert torch.equal(compiled(x), model(x))
+
+
+def test_torchs_fused_encoder_does_not_bypass_the_filters_when_it_is_compiled():
+    model, x = nn.TransformerEncoderLayer(24, 2, 32, batch_first=True).eval(), torch.randn(2, 3, 24)
+    sf.sparsify_activations(model, 0.7, "top_k")
+    expected = model(x)
+    sf.compress(model)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
+
+
+def test_a_hook_of_a_new_process_does_not_take_the_place_of_an_unpickled_filter(monkeypatch):
+    sf.sparsify_activations(model := identity(8), "2:4")
+    saved = pickle.dumps(model)
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", *model[0]._forward_pre_hooks)
+    (loaded := pickle.loads(saved))[0].register_forward_pre_hook(lambda layer, args: None)
+    assert loaded(torch.randn(8)).count_nonzero() == 4
+
+
 class AboveMean(sf.InputRule):
     def measure(self, rows):
         return {"total": rows.sum(0), "count": torch.tensor(len(rows))}

@@ -181,7 +181,7 @@ def test_an_ordinary_model_has_its_layers_swapped_in_place_with_their_hooks(look
 
 def test_jagged_bags_work():
     dense, x = nn.EmbeddingBag(10, 19), torch.nested.nested_tensor_from_jagged(INPUTS[0], torch.tensor([0, 3, 8]))
-    torch.testing.assert_close(sf.quantize(dense).model(x), rounded(dense, names=["weight"])(x))
+    torch.testing.assert_close(rounded(dense, names=["weight"])(x), sf.quantize(dense).model(x))
 
 
 @pytest.mark.parametrize("form", ["module", "fx"])
@@ -321,6 +321,71 @@ def test_a_pipeline_file(tmp_path):
     report = sf.Pipeline.from_toml(tmp_path / "run.toml").run()
     assert sf.load(tmp_path / "out").get_input_embeddings().weight_quantized.bits == 4
     assert report.sparsity_after == pytest.approx(report.sparsity_before, abs=0.005)
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag, self.head = nn.EmbeddingBag(10, 19), nn.Linear(19, 10)
+        self.words = nn.Embedding(10, 19)
+        self.plain, self.head.weight = [self.bag], self.words.weight
+
+    def forward(self, i, o):
+        return self.plain[0](i.to(self.bag.weight.device), o) + self.words(o)
+
+
+def test_layers_in_a_plain_list_are_quantized_and_a_tied_head_counts_even_if_it_is_not_called(tmp_path):
+    expected = rounded(model := Listed(), 4, ["bag.weight"])(*INPUTS)
+    assert "tied to head" in actions(sf.quantize(model, bits=4), "skipped")["head"]
+    sf.save(model, tmp_path)
+    for each in model, sf.load(tmp_path, Listed()):
+        torch.testing.assert_close(each(*INPUTS), expected)
+
+
+class Optional(nn.Module):
+    def __init__(self, branches):
+        super().__init__()
+        self.tables, self.branches = nn.ParameterList([torch.randn(10, 19)]), branches
+        self.spare = nn.Linear(2, 2)
+
+    def forward(self, i, o, weights=None):
+        mode = "mean" if self.branches and weights is None else "sum"
+        y = functional.embedding_bag(i, self.tables[0], o, mode=mode, per_sample_weights=weights)
+        return y.to(self.tables[0].dtype) * torch.arange(19)
+
+
+def test_an_optional_argument_is_traced_only_if_nothing_branches_on_it():
+    for branches in False, True:
+        expected, report = rounded(model := Optional(branches), names=["tables.0"]), sf.quantize(model)
+        for weights in None, torch.rand(8):
+            found = report.model(*INPUTS, weights)
+            torch.testing.assert_close(found, (model if branches else expected)(*INPUTS, weights), atol=1e-4, rtol=1e-5)
+        assert ("another way when weights is None" in str(report)) == branches
+
+
+def test_a_copy_of_a_traced_model_prints_saves_and_follows_its_dtype(tmp_path):
+    model = copy.deepcopy(sf.quantize(Optional(False)).model).double()
+    sf.save(model, tmp_path)
+    found = sf.load(tmp_path, fresh := Optional(False))(*INPUTS)
+    assert torch.equal(found, model(*INPUTS)) and found.dtype == torch.float64 and "Table" in str(model)
+    with pytest.raises(AttributeError):
+        fresh(*INPUTS)
+
+
+@pytest.mark.parametrize("form", ["module", "fx"])
+def test_hooks_go_on_firing_and_never_see_a_trace(form):
+    model, seen = FORMS[form](Model(by_both)), []
+    for module in model, model.bag, model.out:
+        module.register_forward_hook(lambda _, args, output: seen.append(output.shape))
+    sf.quantize(model).model(*INPUTS)
+    assert seen == [(4, 19), (4, 3), (4, 3)]
+
+
+def test_padding_is_no_use_of_a_row():
+    data, options = [torch.tensor([[0] * 9 + [3, 3, 5, 6]])], {"prune_rows": 0.9, "rank_rows_by": "use"}
+    for layer in nn.EmbeddingBag(10, 19, padding_idx=0), nn.Embedding(10, 19, padding_idx=0):
+        assert "50.0% of the data's lookups" in str(sf.quantize(layer, data=data, options=options))
+        assert layer.weight_quantized.mapping[3] == 0
 
 
 class Halves(sf.QuantizedWeight):

@@ -51,7 +51,7 @@ class Call:
             return "the graph uses the float operator's other results"
         return None
 
-    def rewrite(self, table: Table, rows: fx.Node, mapping: fx.Node | None) -> None:
+    def rewrite(self, table: Table, rows: fx.Node, mapping: fx.Node | None, dtype: Any) -> None:
         """The results are changed in place, so they keep their names and shapes. `sparse` is never passed on."""
         given, pruned = self.arguments, mapping is not None
         target, arguments = operators.embedding, (rows, given["indices"], pruned, mapping)
@@ -63,7 +63,7 @@ class Call:
             )  # fmt: skip
         for result in self.results:
             result.op, result.target = "call_function", target
-            result.args, result.kwargs = (*arguments, *table.format), {}
+            result.args, result.kwargs = (*arguments, table.bits, table.shape[1], dtype), {}
         if self.results != [self.node]:
             erase(self.node)
 
@@ -96,6 +96,13 @@ def renormalization(node: fx.Node) -> fx.Node | None:
     if node.target is _aten.detach.default and len(node.users) == 1:
         node = next(iter(node.users))
     return node if node.target is _aten.embedding_renorm_.default and not node.users else None
+
+
+def describes(node: fx.Node) -> bool:
+    """Whether the node reads only the shape, dtype or device of its input."""
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return node.op == "call_method" and node.target in ("size", "dim", "numel")
 
 
 def norm_of(max_norm: Any, norm_type: Any) -> Norm:

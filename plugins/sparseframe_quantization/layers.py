@@ -1,6 +1,5 @@
 """A quantized table, and the layers that take the place of nn.Embedding and nn.EmbeddingBag."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -98,15 +97,13 @@ class QuantizedEmbeddingBag(_Quantized, nn.EmbeddingBag):  # type: ignore[overri
         )
 
 
-def quantized(layer: nn.Module, table: Table) -> nn.Module:
-    """A layer with the settings, hooks and other tensors of `layer`, and with `table` for its weight."""
-    new: nn.Module = _blank(type(layer))
-    vars(new).update({key: copy.copy(v) if isinstance(v, dict | set) else v for key, v in vars(layer).items()})
-    vars(new).update(sparse=False, max_norm=None, scale_grad_by_freq=False)
-    for tensors in new._parameters, new._buffers:
+def swap(layer: Any, table: Table) -> None:
+    """Change the layer's class, so that every reference to it, and its hooks, stay right."""
+    layer.__class__ = _quantized_class(getattr(layer, "float_class", layer.__class__))
+    vars(layer).update(sparse=False, max_norm=None, scale_grad_by_freq=False)
+    for tensors in layer._parameters, layer._buffers:
         tensors.pop("weight", None)
-    new.weight_quantized = table
-    return new
+    layer.weight_quantized = table
 
 
 def _blank(float_class: Any) -> Any:

@@ -8,7 +8,6 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
-from sparseframe_quantization import operators
 from sparseframe_quantization.calls import erase
 from sparseframe_quantization.layers import Table
 from sparseframe_quantization.survey import Found, Survey, calls_in, table_key
@@ -20,11 +19,7 @@ def survey(program: ExportedProgram) -> list[Found]:
     found, sources = Survey(program.state_dict), _sources(program.graph, program.graph_signature.input_specs)
     found.add_graph(program.graph, program.graph_module, sources)
     found.add_nested_graphs(program.graph_module)
-    done = [
-        node.args[0] for node in program.graph.nodes if node.target in (operators.embedding, operators.embedding_bag)
-    ]
-    keys = dict.fromkeys(sources.get(node, node.name).removesuffix("_quantized.rows") for node in done)
-    return found.tables + [Found((key,), obstacles=["already quantized"]) for key in keys]
+    return found.tables
 
 
 def install(program: ExportedProgram, tables: Mapping[str, Table]) -> ExportedProgram:
@@ -49,7 +44,7 @@ def install(program: ExportedProgram, tables: Mapping[str, Table]) -> ExportedPr
         return node
 
     firsts = {table: key for key, table in reversed([*tables.items()])}
-    nodes = {table: (buffer(key, "rows"), buffer(key, "mapping")) for table, key in firsts.items()}
+    nodes = {table: (buffer(key, "rows"), buffer(key, "mapping"), table.dtype) for table, key in firsts.items()}
     for call in calls_in(graph, module):
         if key := table_key(call, sources):
             call.rewrite(tables[key], *nodes[tables[key]])

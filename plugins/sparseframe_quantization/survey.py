@@ -1,13 +1,14 @@
 """Finds a model's tables, how they are used, and what stands in the way of quantizing them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Mapping
 
 import attrs
 import torch
 from torch import Tensor, fx, nn
 
-from sparseframe_quantization.calls import Call, norm_of, recognize, renormalization
+from sparseframe_quantization import operators
+from sparseframe_quantization.calls import Call, describes, norm_of, recognize, renormalization
 from sparseframe_quantization.layers import EMBEDDINGS, Table
 from sparseframe_quantization.packing import Norm
 
@@ -56,28 +57,31 @@ class Survey:
         lookups = {call.node: call for call in calls_in(graph, root)}
         for call in lookups.values():
             if (key := table_key(call, sources)) not in self._state:
-                self._skip(key or call.node.name, "its table is an input, is computed, or is not part of the state")
+                self.skip(key or call.node.name, "its table is an input, is computed, or is not part of the state")
                 continue
             found = self._table(key)
             found.obstacles += filter(None, [call.obstacle])
             found.is_sparse |= call.arguments["sparse"] is True
             found.norms.add(call.norm)
+        for node in graph.nodes:
+            if node.target in (operators.embedding, operators.embedding_bag):
+                self.skip(sources.get(node.args[0], node.name).removesuffix("_quantized.rows"), "already quantized")
         for node, key in sources.items():
             if key in self._state and (own := self._found.get(self._aliases(key))):
                 for user in node.users:
                     if step := renormalization(user):
                         own.norms.add(norm_of(*step.args[2:]))
-                    elif user not in lookups or [*lookups[user].arguments.values()].count(node) > 1:
+                    elif not describes(user) and (user not in lookups or lookups[user].table is not node):
                         own.obstacles.append(f"it is tied to another use in the graph, {user.name}")
 
     def add_layers(self, model: nn.Module) -> None:
         for path, module in model.named_modules(remove_duplicate=False):
             key = f"{path}.weight" if path else "weight"
             if isinstance(module, Table):
-                self._skip(path.removesuffix("_quantized"), "already quantized")
+                self.skip(path.removesuffix("_quantized"), "already quantized")
             elif isinstance(module, EMBEDDINGS) and "weight_quantized" not in module._modules:
                 if key not in self._state:
-                    self._skip(key, "its weight is computed by a parametrization or a hook; remove that first")
+                    self.skip(key, "its weight is computed by a parametrization or a hook; remove that first")
                     continue
                 found = self._table(key)
                 found.norms.add(norm_of(module.max_norm, module.norm_type))
@@ -88,11 +92,10 @@ class Survey:
         for path, module in root.named_modules():
             for call in calls_in(module.graph, module) if path and isinstance(module, fx.GraphModule) else ():
                 if isinstance(call.table, fx.Node):
-                    self._skip(f"{path}.{call.node.name}", "it is in a nested graph, as of cond, no_grad or autocast")
+                    self.skip(f"{path}.{call.node.name}", "it is in a nested graph, as of cond, no_grad or autocast")
 
-    def add_ties(self, model: nn.Module, opaque: Iterable[str]) -> None:
-        """The modules with the `opaque` names run code that no graph shows, so they need their float tensors."""
-        hidden = {module for name in opaque for module in model.get_submodule(name).modules()}
+    def add_ties(self, model: nn.Module, hidden: Container[nn.Module]) -> None:
+        """The `hidden` modules run code that no graph shows, so they need their float tensors."""
         for found in self._found.values():
             for key in found.keys if found.weight is not None else ():
                 path, _, name = key.rpartition(".")
@@ -106,7 +109,7 @@ class Survey:
     def _table(self, key: str) -> Found:
         return self._found.setdefault(keys := self._aliases(key), Found(keys, self._state[key]))
 
-    def _skip(self, name: str, reason: str) -> None:
+    def skip(self, name: str, reason: str) -> None:
         self._found.setdefault((name,), Found((name,))).obstacles.append(reason)
 
 

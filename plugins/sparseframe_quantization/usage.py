@@ -25,5 +25,9 @@ class Usage(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         is_lookup = family in (_aten.embedding, _aten._embedding_bag, _aten._embedding_bag_forward_only)
         if is_lookup and (counts := self._by_address.get(args[0].data_ptr())) is not None:
-            counts.index_add_(0, indices := args[1].flatten(), counts.new_ones(len(indices)))
+            indices = args[1].values() if args[1].is_nested else args[1].flatten()
+            counts.index_add_(0, indices, counts.new_ones(len(indices)))
+            padding = (*args[2 if family is _aten.embedding else 8 :], -1)[0]
+            if padding >= 0 and (family is not _aten.embedding or not args[0][padding].any()):
+                counts[padding] -= (indices == padding).sum()  # nothing is lost with its row
         return result

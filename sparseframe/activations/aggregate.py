@@ -21,12 +21,15 @@ def aggregated(function: Aggregate, running: Tensor | None, x: Tensor) -> Tensor
         return function(running, x.clone())
     if running.dim() != x.dim():
         raise TensorError(f"an input of shape {list(x.shape)} cannot join an aggregate of {list(running.shape)}")
+    start, axes = 0.0, [k for k, size in enumerate(x.shape) if size != running.shape[k]]
     if (shape := tuple(map(max, running.shape, x.shape))) != running.shape:
-        grown = running.new_full(shape, _start(function, x, function(torch.zeros_like(x), x.clone())))
+        grown = running.new_full(shape, start := _start(function, x, function(torch.zeros_like(x), x.clone())))
         grown[*map(slice, running.shape)] = running
         running = grown
     covered = running[*map(slice, x.shape)]
     covered.copy_(function(covered, x.clone()))
+    if math.isinf(start):  # a corner that no input has covered must not stay infinite
+        return running.where(running != start, (running.amin if start > 0 else running.amax)(axes, keepdim=True))
     return running
 
 

@@ -23,7 +23,7 @@ class Collector(InputHook):
         self.__setstate__({"name": name, "config": config, "state": state})
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
+        super().__setstate__(fields)
         _collectors[id(self)] = self
 
     name: str
@@ -34,6 +34,10 @@ class Collector(InputHook):
         if torch.compiler.is_compiling():
             return torch.ops.sparseframe.collect(x, id(self))  # type: ignore[no-any-return]
         self.collect(x)
+        return x
+
+    def apply_nested(self, x: Tensor) -> Tensor:
+        self.collect(torch.nested.to_padded_tensor(x, 0.0))
         return x
 
     def collect(self, x: Tensor) -> None:

@@ -1,6 +1,7 @@
 """`ActivationSparsifier`, with the life cycle and the argument names of torch's experimental class."""
 
 import copy
+import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from sparseframe import input_filters
 from sparseframe.activations.collector import Collector, as_list, read_features
 from sparseframe.activations.filters import MaskFilter, check_mask_shape
 from sparseframe.errors import ConfigError, TensorError, located, some, suggest
@@ -69,7 +71,7 @@ class ActivationSparsifier:
         settings = copy.deepcopy(self.defaults["sparse_config"]) | sparse_config
         given = _options(aggregate_fn, reduce_fn, mask_fn, features, feature_dim, settings)
         name, config = self._name_of(layer), self.defaults | {k: v for k, v in given.items() if v is not None}
-        config |= {"layer": layer, "hook_state": _COLLECTING, "features": copy.deepcopy(config["features"])}
+        config |= {"layer": layer, "hook_state": _COLLECTING}
         hook = _hook(name, config, state := {"mask": None})
         if name in self.data_groups:
             warnings.warn(f'the layer "{name}" is registered already; its settings are replaced', stacklevel=2)
@@ -80,7 +82,6 @@ class ActivationSparsifier:
     def unregister_layer(self, name: str | nn.Module) -> None:
         """Remove a layer's hook and forget its mask."""
         name = self._registered(name)
-        self._check_in_place(name)
         _attach(None, self.data_groups.pop(name))
         del self.state[name]
 
@@ -159,12 +160,12 @@ class ActivationSparsifier:
                 hooks[name] = _hook(name, groups[name], state[name])
         except (KeyError, TypeError) as error:
             raise ConfigError(f"this is not a sparsifier's state dict: {error!r}") from error
-        for name in self.data_groups:
-            self._check_in_place(name)
         for config in self.data_groups.values():
             _attach(None, config)
         self.defaults, self.data_groups, self.state = defaults, groups, state
         for name, config in groups.items():
+            # A copy of a model comes with the masks of the original.
+            input_filters.remove(config["layer"], MaskFilter, functools.partial(_is_the_same, hooks[name]))
             _attach(hooks[name], config)
 
     def __repr__(self) -> str:
@@ -194,10 +195,9 @@ class ActivationSparsifier:
         return name
 
     def _check_in_place(self, name: str) -> None:
-        if self.model.get_submodule(name) is not self.data_groups[name]["layer"]:
-            raise ConfigError(
-                f'"{name}" has been replaced, as by compress, so its mask is no longer this sparsifier\'s'
-            )
+        config, layer = self.data_groups[name], self.model.get_submodule(name)
+        if layer is not config["layer"] or ("hook" in config and config["hook"].id not in layer._forward_pre_hooks):
+            raise ConfigError(f'"{name}" or its hook has been replaced, as by compress or load: unregister it')
 
     def _is_unstepped(self, name: str) -> bool:
         config = self.data_groups[name]
@@ -215,7 +215,10 @@ class _Settings(dict[str, Any]):
 
 
 def _options(*values: Any) -> dict[str, Any]:
-    return dict(zip((*_FUNCTIONS, "features", "feature_dim", "sparse_config"), values, strict=True))
+    options = dict(zip((*_FUNCTIONS, "features", "feature_dim", "sparse_config"), values, strict=True))
+    if (features := read_features(options["features"])) is not None:  # as plain lists, which torch.load accepts
+        options["features"] = [list(feature) if feature[1:] else feature[0] for feature in features]
+    return options
 
 
 def _hook(name: str, config: dict[str, Any], state: dict[str, Any]) -> InputHook | None:
@@ -239,8 +242,15 @@ def _attach(hook: InputHook | None, config: dict[str, Any]) -> None:
     """Put `hook` in the place of the layer's present one."""
     if "hook" in config:
         config.pop("hook").remove()
+        input_filters.mark(config["layer"])
     if hook is not None:
         config["hook"] = hook.attach(config["layer"])
+
+
+def _is_the_same(ours: InputHook | None, other: MaskFilter) -> bool:
+    if not isinstance(ours, MaskFilter) or (ours.features, ours.feature_dim) != (other.features, other.feature_dim):
+        return False
+    return all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(ours.masks, other.masks, strict=True))
 
 
 def _cloned(tree: Any) -> Any:

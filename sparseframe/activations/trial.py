@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe import input_filters, layers
+from sparseframe.activations.collector import Collector
 from sparseframe.activations.filters import Strategy, StrategyFilter, blamed
 from sparseframe.batch import Batch
 from sparseframe.calibration.data import explained
@@ -53,6 +54,8 @@ class Trial:
         self._sites, self._team = sites, team
         self._watch: _Watch = self._filtered
         twins = dict(zip(model.modules(), self.model.modules(), strict=True))
+        for module in twins.values():
+            input_filters.remove(module, Collector)
         for site in sites:
             input_filters.remove(twins[site.module], StrategyFilter)
             _Tap(functools.partial(lambda site, x: self._watch(site, x), site)).attach(twins[site.module])
@@ -63,7 +66,7 @@ class Trial:
         latest: list[tuple[Tensor, object, Mapping[str, Tensor]]] = []
 
         def watch(padding: Padding, site: Site, x: Tensor) -> Tensor:
-            state = x._version, site.axis, "decoder" in site.name
+            state = x.is_inference() or x._version, site.axis, "decoder" in site.name
             if not latest or latest[0][0] is not x or latest[0][1] != state:
                 rows = _rows(x, site, padding).float()
                 if not rows.isfinite().all():

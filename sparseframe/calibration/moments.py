@@ -38,7 +38,10 @@ class Moments:
         def see(weight: Tensor, inputs: Inputs) -> None:
             sums = self._sums[id(weight)]
             for found in inputs():
-                x, state = found.values, (found.values._version, "decoder" in sums.slot.key)
+                x, state = (
+                    found.values,
+                    (found.values.is_inference() or found.values._version, "decoder" in sums.slot.key),
+                )
                 if not latest or latest[0][0] is not x or latest[0][1] != state:
                     real = (
                         x

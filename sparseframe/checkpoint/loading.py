@@ -107,7 +107,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
             _set_mask(modules, key, masks.get(source))
     model = layers.replace(model, replacements)
     model.load_state_dict(tensors, strict=False, assign=True)  # the keys have been compared
-    model = _install(model, quantized, state)
+    given, model = model, _install(model, quantized, state)
     for key, (module, name) in unsaved_buffers(model).items():
         if dtype := reader.manifest.buffer_dtypes.get(key):
             module._buffers[name] = getattr(module, name).to(getattr(torch, dtype))
@@ -115,6 +115,8 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
         raise CheckpointError(f"the model's {some(empty)} is not part of its state; build the model on a real device")
     for replaced in replacements:
         del replaced.weight  # a model that also keeps its layers in a plain list must fail, not run on random weights
+    for path, _, name in (key.rpartition(".") for key in quantized if model is not given):
+        given.get_submodule(path)._parameters.pop(name, None)  # and so must one that a new graph has replaced
     return model
 
 
@@ -210,19 +212,10 @@ def _dense_shell(layer: CompressedLinear) -> nn.Module:
 
 @contextmanager
 def _restored_on_error(model: nn.Module) -> Iterator[None]:
-    """Loading only rebinds names, so putting back what each module held undoes it."""
-    tables: list[Any] = [
-        table
-        for m in model.modules()
-        for table in (
-            m._modules,
-            m._parameters,
-            m._buffers,
-            m._non_persistent_buffers_set,
-            m._forward_pre_hooks,
-            m._forward_pre_hooks_with_kwargs,
-        )
-    ]
+    """Loading only rebinds names and changes classes, so putting back what each module held undoes it."""
+    modules = [(module, type(module)) for module in model.modules()]
+    tables: list[Any] = [vars(module) for module, _ in modules]
+    tables += [table for own in tables for table in own.values() if isinstance(table, dict | set)]
     copies = [table.copy() for table in tables]
     try:
         yield
@@ -230,6 +223,8 @@ def _restored_on_error(model: nn.Module) -> Iterator[None]:
         for table, earlier in zip(tables, copies, strict=True):
             table.clear()
             table.update(earlier)
+        for module, kind in modules:
+            module.__class__ = kind
         raise
 
 

@@ -27,6 +27,7 @@ from sparseframe.recovery import journal
 from sparseframe.reports import Progress, QuantizeReport, memory_bytes, no_progress
 from sparseframe.team import Team, launched
 from sparseframe.verbs.pruning import model_sparsity
+from sparseframe.verbs.selection import check_model
 
 
 class Pipeline:
@@ -184,6 +185,7 @@ class Pipeline:
 
     def _source(self, model: nn.Module | None, tokenizer: Any, progress: Progress) -> Source:
         if model is not None:
+            check_model(model)
             return Source(model, tokenizer)
         if self._config.model is None:
             raise ConfigError("there is no model: add a [model] table, or pass one to run")

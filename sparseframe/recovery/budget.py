@@ -16,7 +16,6 @@ _FORWARDS_PER_STEP = 3.5
 _FIRST_BLOCK_STEPS = 128  # most of a small budget goes to the blocks, and a fifth of what is beyond it
 _LATER_BLOCK_SHARE = 0.2
 _MOST_BLOCK_SHARE = 0.8
-_BATCHES_PER_STEP = 0.8  # each costs two forward passes more, but a block soon overfits those that it has seen
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +46,7 @@ class Plan:
             )
         return cls(
             block_steps=round(share * steps),
-            block_batches=min(batches, math.ceil(share * expected * _BATCHES_PER_STEP)),
+            block_batches=min(batches, math.ceil(share * expected / 2)),
             block_share=share,
             steps=steps - round(share * steps),
             expected_steps=expected - round(share * expected),

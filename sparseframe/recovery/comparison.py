@@ -14,6 +14,8 @@ from sparseframe.errors import ConfigError
 from sparseframe.recovery import losses
 from sparseframe.recovery.budget import Clock, batch_at
 
+DIVERGENCE = "KL divergence"
+
 _LEAST_BATCHES, _MOST_BATCHES = 3, 24
 _PREDICTIONS = 256  # a confident classifier's divergence comes from the few that flip, so three batches are too few
 _SHARE_OF_TIME = 0.03
@@ -32,7 +34,7 @@ class Comparison:
         """The mean over all predictions, and the name of the measure."""
         shares = self._team.gather(lambda: [self._distance(model, k) for k in range(len(self._batches))])
         distances, counts, are_logits = zip(*(each for share in shares for each in share), strict=True)
-        return statistics.fmean(distances, counts), "KL divergence" if are_logits[0] else "relative error"
+        return statistics.fmean(distances, counts), DIVERGENCE if are_logits[0] else "relative error"
 
     def _teach(self, teacher: nn.Module, batches: list[Batch], clock: Clock) -> list[float]:
         seconds, predictions = list[float](), 0

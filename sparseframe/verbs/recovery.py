@@ -12,12 +12,13 @@ from torch import nn
 from sparseframe import layer_masks
 from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, digest, prepare
+from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import folder_path
 from sparseframe.errors import ConfigError, TensorError, located, some
 from sparseframe.records import build
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan
-from sparseframe.recovery.comparison import Comparison
+from sparseframe.recovery.comparison import DIVERGENCE, Comparison
 from sparseframe.recovery.journal import Journal
 from sparseframe.recovery.reconstruction import Reconstruction
 from sparseframe.recovery.run import Run
@@ -29,6 +30,7 @@ from sparseframe.verbs.selection import check_model
 
 _ROUNDING = 1e-6
 _LEAST_DENSITY = 0.05
+_LARGE_DIVERGENCE, _SMALL_DIVERGENCE = 0.5, 0.03
 _JOURNAL_VERSION = 1
 
 
@@ -123,7 +125,7 @@ def _recover(
         plan=plan,
         clock=clock,
         journal=journal,
-        pace=settings.pace * math.sqrt(0.5 / max(student.density, _LEAST_DENSITY)),  # fewer weights must move further
+        pace=settings.pace * _pace(student.density, before if measure == DIVERGENCE else math.inf),
         seed=settings.seed,
         progress=progress,
         notes=notes,
@@ -160,6 +162,12 @@ def _recover(
     )
 
 
+def _pace(density: float, divergence: float) -> float:
+    """Fewer weights must move further. But Adam's noise grows with the rate squared, and must stay below the damage."""
+    damage = min(max(divergence, _SMALL_DIVERGENCE), _LARGE_DIVERGENCE) / _LARGE_DIVERGENCE
+    return math.sqrt(0.5 / max(density, _LEAST_DENSITY) * damage)
+
+
 def _check_models(model: nn.Module, teacher: nn.Module) -> None:
     check_model(model)
     with located("teacher"):
@@ -169,5 +177,7 @@ def _check_models(model: nn.Module, teacher: nn.Module) -> None:
 
 
 def _key(model: nn.Module, teacher: nn.Module, data: Data, settings: Settings) -> str:
-    tensors = [tensor for each in (model, teacher) for tensor in (*each.parameters(), *each.buffers())]
+    tensors: list[Any] = [tensor for each in (model, teacher) for tensor in (*each.parameters(), *each.buffers())]
+    for records, states in map(filters.encode, (model, teacher)):
+        tensors += [repr(records), *states.values()]
     return digest([_JOURNAL_VERSION, repr(settings), data.digest, data.team.size, *tensors])
