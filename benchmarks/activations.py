@@ -64,12 +64,12 @@ def layers():
 
 def decoder(model, tokens):
     """Each call feeds the next tokens of the text one by one, behind the prompt, and returns their logits."""
-    cache = model(tokens[:, :PROMPT]).past_key_values
+    cache = model(tokens[:, :PROMPT]).cache
 
     def decode():
         own = copy.deepcopy(cache)
         steps = tokens[:, PROMPT : PROMPT + NEW_TOKENS].split(1, 1)
-        return torch.cat([model(token, past_key_values=own).logits for token in steps], 1)
+        return torch.cat([model(token, cache=own).logits for token in steps], 1)
 
     return decode
 

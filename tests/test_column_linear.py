@@ -57,6 +57,22 @@ def test_the_weights_of_dropped_inputs_are_not_read():
         torch.testing.assert_close(model(x), hooked(x))
 
 
+def test_calls_like_the_last_one_follow_every_change():
+    hooked, model = pair(64, 48)
+    changes = [
+        lambda layer: layer.bias.add_(1),
+        lambda layer: setattr(layer, "bias", None),
+        lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(48))),
+        lambda layer: [setattr(p, "data", 2 * p.data) for p in layer.parameters()],
+        lambda layer: layer.half().float(),
+    ]
+    with torch.no_grad():
+        for change in changes:
+            for x in torch.randn(1, 1, 64), torch.randn(2, 64), torch.randn(1, 1, 128)[..., ::2], torch.randn(1, 1, 64):
+                torch.testing.assert_close((model(x), model(x), copy.deepcopy(model)(x)), (hooked(x),) * 3)
+            change(hooked[0]), change(model[0])
+
+
 def test_an_input_at_the_threshold_is_dropped_and_the_next_float_is_kept():
     hooked, model = pair(2, 16, bias=False)
     limit = torch.tensor(model[0]._threshold)

@@ -86,7 +86,7 @@ def _start(offsets: Offsets, given: int, bag: int, bags: int, count: int) -> int
     """Where a bag starts, or the one before it ends. Without offsets, all bags have one size."""
     if not given:
         return bag * (count // bags)
-    return offsets[bag] if bag < given else count  # type: ignore[no-any-return]
+    return offsets[bag] if bag < given else count
 
 
 @subroutine

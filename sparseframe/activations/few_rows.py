@@ -9,6 +9,7 @@ import functools
 import struct
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from sparseframe.kernels import (
@@ -31,20 +32,41 @@ _AHEAD_BYTES = 4096
 _WORK_OF_A_THREAD = 2**15  # weights
 
 
-def multiply(x: Tensor, values: Tensor, bias: Tensor | None, y: Tensor, rows: int, threshold: float) -> None:
-    """All tensors are contiguous float32 on the CPU, of checked sizes, and not empty."""
-    run, address = _job(rows, *values.shape, threshold, thread_count()), 0 if bias is None else bias.data_ptr()
-    run(x.data_ptr(), values.data_ptr(), address, y.data_ptr(), bias is not None)
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 
 
-@functools.lru_cache(2**14)
-def _job(rows: int, inputs: int, outputs: int, threshold: float, threads: int) -> Callable[..., None]:
+def prepare(shape: torch.Size, values: Tensor, bias: Tensor | None, threshold: float) -> Product:
+    """A function of x, the values and the bias, for contiguous float32 tensors on the CPU, of checked sizes.
+
+    It returns None unless x has this shape, and the others this memory. Between two layers the weights push Python's
+    own code out of the cache, so each step that is saved here counts.
+    """
+    (inputs, outputs), rows, threads = values.shape, shape[:-1].numel(), thread_count()
     tasks = max(1, min(threads, inputs * outputs // _WORK_OF_A_THREAD, outputs // _LINE))
     span = -(-outputs // (tasks * _LINE)) * _LINE
     ahead = -(-_AHEAD_BYTES // (4 * span * _RUNS)) * _RUNS
-    scratch = (rows + 1) * (inputs + _RUNS) + ahead
     (limit,) = struct.unpack("I", struct.pack("f", abs(threshold)))
-    return _kernel(rows).job(-(-outputs // span), tasks, scratch, (limit, inputs, outputs, span, ahead))
+    at_values, at_bias, result = values.data_ptr(), 0 if bias is None else bias.data_ptr(), (*shape[:-1], outputs)
+    fixed = at_values, at_bias, bias is not None, limit, inputs, outputs, span, ahead
+    run = _kernel(rows).job(-(-outputs // span), tasks, (rows + 1) * (inputs + _RUNS) + ahead, fixed)
+
+    def product(x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor | None:
+        if (
+            x.shape != shape
+            or x.dtype is not torch.float32
+            or not (x.is_cpu and x.is_contiguous())
+            or values.data_ptr() != at_values
+            or (0 if bias is None else bias.data_ptr()) != at_bias
+            or thread_count() != threads
+        ):
+            return None
+        y = x.new_empty(result)
+        run(x.data_ptr(), y.data_ptr())
+        return y
+
+    # While their memory lives, no other tensor can get these addresses.
+    product.memory = [t.untyped_storage() for t in (values, bias) if t is not None]  # type: ignore[attr-defined]
+    return product
 
 
 @functools.cache
@@ -53,9 +75,9 @@ def _kernel(rows: int) -> Kernel:
         task: int,
         scratch: Floats,
         x: Words,
+        y: Floats,
         weight: Floats,
         bias: Floats,
-        y: Floats,
         has_bias: int,
         limit: int,
         inputs: int,

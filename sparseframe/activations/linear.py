@@ -24,6 +24,7 @@ class ColumnLinear(CompressedLinear):
     """
 
     columns: Tensor | None
+    _again: Any = None  # the product of the last call, for more calls like it
 
     def __init__(self, linear: Any, weight: Tensor, filters: Sequence[InputFilter]) -> None:
         """It takes over the bias of `linear`, and copies `weight`, which has that layer's shape.
@@ -54,27 +55,36 @@ class ColumnLinear(CompressedLinear):
         """`input @ weight.T + bias`, after the filter."""
         if input.is_nested:
             return on_nested(self.forward, input)
+        is_direct = not (is_compiling() or type(input) is not Tensor or torch.is_grad_enabled() or is_watched())
+        if is_direct and (again := self._again) is not None:
+            own = self._parameters
+            if "values" in own and "bias" in own and (y := again(input, own["values"], own["bias"])) is not None:
+                return y  # type: ignore[no-any-return]
         if input.shape[-1:] != (self.in_features,):
             raise TensorError(
                 f"the layer takes {self.in_features} input features, and the input has the shape {list(input.shape)}"
             )
-        x, threshold = input, self._threshold
+        x, values, threshold = input, self.values, 0.0
         if self._filter is None:
             rows = input.reshape(-1, self.in_features).index_select(1, self.columns)  # type: ignore[arg-type]
-            return self._run(rows.view(*input.shape[:-1], rows.shape[1]), self.values.T, self.bias, 0.0)
-        if threshold is None or not self._filter.covers(input):
-            x, threshold = self._filter.apply(input), 0.0
-        if len(own := self._parameters) < 2:  # a parametrization has taken one over
-            return self._run(x, self.values, self.bias, threshold)
-        return self._run(x, own["values"], own["bias"], threshold)  # type: ignore[arg-type]
+            x, values = rows.view(*input.shape[:-1], rows.shape[1]), values.T  # type: ignore[assignment]
+        elif self._threshold is None or not self._filter.covers(input):
+            x = self._filter.apply(input)
+        else:
+            threshold = self._threshold
+            if is_direct:
+                self._again = products.prepare(x, values, self.bias, threshold)
+        if is_direct:
+            return products.multiply(x, values, self.bias, threshold)
+        is_plain = is_transformed() or (not x.is_meta and torch.is_autocast_enabled(x.device.type))
+        return (products.plain if is_plain else torch.ops.sparseframe.column_linear)(x, values, self.bias, threshold)
 
-    @staticmethod
-    def _run(x: Tensor, values: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
-        if is_compiling() or type(x) is not Tensor or torch.is_grad_enabled() or is_watched():
-            is_plain = is_transformed() or (not x.is_meta and torch.is_autocast_enabled(x.device.type))
-            function = products.plain if is_plain else torch.ops.sparseframe.column_linear
-            return function(x, values, bias, threshold)
-        return products.multiply(x, values, bias, threshold)
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._again = None  # which would keep the old weights alive
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_again": None}  # type: ignore[no-any-return, no-untyped-call]
 
     def _matrix(self) -> Tensor:
         if self.columns is None:

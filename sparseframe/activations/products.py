@@ -17,32 +17,36 @@ _ROWS_FOR_MKL = 64
 
 def multiply(x: Tensor, values: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
     """`x @ values + bias` outside autograd, with the inputs up to `threshold` taken as zero."""
-    (inputs, outputs), shape = values.shape, [*x.shape]
-    if (
-        x.dtype is values.dtype is torch.float32
-        and x.is_cpu
-        and values.is_cpu
-        and values.is_contiguous()
-        and shape[-1:] == [inputs]
-        and (size := x.numel())
-        and (bias is None or (bias.dtype is torch.float32 and bias.is_cpu and bias.shape == (outputs,)))
-        and outputs
-        and not (HAS_FAST_MKL and size >= _ROWS_FOR_MKL * inputs)
-        and uses_kernels()
-    ):
-        shape[-1] = outputs
-        y, bias, rows = x.new_empty(*shape), None if bias is None else bias.contiguous(), size // inputs
-        if rows <= _FEW_ROWS:
-            _kernels().few_rows.multiply(x.contiguous(), values, bias, y, rows, threshold)
-        else:
-            _kernels().many_rows.multiply(_above(x, threshold).contiguous(), values, bias, y, rows)
-        return y
-    return product(_above(x, threshold), values.T, bias)
+    if (for_few := prepare(x, values, bias, threshold)) is not None:
+        return for_few(x.contiguous(), values, bias)  # type: ignore[no-any-return]
+    rows, x = x.shape[:-1].numel(), _above(x, threshold)
+    if not _suits_kernels(x, values, bias) or (HAS_FAST_MKL and rows >= _ROWS_FOR_MKL):
+        return product(x, values.T, bias)
+    _kernels().many_rows.multiply(x.contiguous(), values, bias, y := x.new_empty(*x.shape[:-1], values.shape[1]), rows)
+    return y
+
+
+def prepare(x: Tensor, values: Tensor, bias: Tensor | None, threshold: float) -> Any:
+    """The product that skips zeros, for this call and those like it, or None if it does not apply."""
+    if x.shape[:-1].numel() <= _FEW_ROWS and _suits_kernels(x, values, bias):
+        return _kernels().few_rows.prepare(x.shape, values, bias, threshold)
+    return None
 
 
 def plain(x: Tensor, values: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
     """The same in torch's own operators."""
     return linear(_above(x, threshold), values.T, bias)
+
+
+def _suits_kernels(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:
+    return (
+        all(t is None or (t.dtype is torch.float32 and t.is_cpu and t.numel()) for t in (x, values, bias))
+        and values.dim() == 2
+        and values.is_contiguous()
+        and x.shape[-1:] == values.shape[:1]
+        and (bias is None or (bias.shape == values.shape[1:] and bias.is_contiguous()))
+        and uses_kernels()
+    )
 
 
 def _above(x: Tensor, threshold: float) -> Tensor:
