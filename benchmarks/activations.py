@@ -6,6 +6,7 @@ SmolLM2-135M instead.
 
 import copy
 import functools
+import itertools
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ WIDTH, COPIES = 4096, 4  # 256 MiB for each contender
 CASES = [("threshold", 0.5, 1, 1.7), ("threshold", 0.7, 1, 2.8), ("channels", 0.5, 512, 1.7)]
 OTHER_CASES = [("threshold", 0.5, rows) for rows in (2, 4, 8, 32, 512)] + [("top_k", 0.5, 1), ("nm", "2:4", 1)]
 OTHER_CASES += [("channels", 0.5, rows) for rows in (1, 32)]
-PROMPT, NEW_TOKENS = 32, 16
+PROMPT, NEW_TOKENS = 32, 32
 
 
 def layer_speed(strategy, pattern, rows):
@@ -41,7 +42,7 @@ def layer_speed(strategy, pattern, rows):
         for k, layer in enumerate(layers):
             layer(x[k % COPIES])
 
-    seconds = median_seconds({name: functools.partial(turn, layers) for name, layers in contenders.items()}, 3, 7)
+    seconds = median_seconds({name: functools.partial(turn, layers) for name, layers in contenders.items()}, 3, 15)
     each = {name: seconds[name] / len(layers) for name, layers in contenders.items()}
     return min(each["linear"], each["onednn"]) / each["ours"]
 
@@ -63,13 +64,13 @@ def layers():
 
 
 def decoder(model, tokens):
-    """Each call feeds the next tokens of the text one by one, behind the prompt, and returns their logits."""
-    cache = model(tokens[:, :PROMPT]).cache
+    """Each call feeds the next token of the text behind the prompt, and returns its logits."""
+    cache, places = model(tokens[:, :PROMPT]).cache, itertools.cycle(range(PROMPT, PROMPT + NEW_TOKENS))
 
     def decode():
-        own = copy.deepcopy(cache)
-        steps = tokens[:, PROMPT : PROMPT + NEW_TOKENS].split(1, 1)
-        return torch.cat([model(token, cache=own).logits for token in steps], 1)
+        if (place := next(places)) < cache.get_seq_length():
+            cache.crop(-NEW_TOKENS)
+        return model(tokens[:, place : place + 1], cache=cache).logits
 
     return decode
 
@@ -85,8 +86,8 @@ def decoding(dense, hooked, tokens):
     assert (found - expected).norm() < (plain - expected).norm()
 
     def row():
-        seconds = median_seconds(calls, 20, 7)
-        times = " / ".join(f"{1e3 * each / NEW_TOKENS:.1f}" for each in seconds.values())
+        seconds = median_seconds(calls, 20, 32)
+        times = " / ".join(f"{1e3 * each:.1f}" for each in seconds.values())
         return [
             torch.get_num_threads(),
             times,

@@ -52,6 +52,13 @@ def quality_is_that_of_one_process(rank, dense, data):
     assert_ranks_agree(model)
 
 
+def thresholds_are_those_of_one_process(rank, dense, data):
+    models = [copy.deepcopy(dense) for _ in range(2)]
+    for model, shared in zip(models, (False, True), strict=True):
+        report = sf.sparsify_activations(model, 0.5, data=data[:4], distributed=shared)
+    assert distance(*models, data) == 0 and report.sparsity == pytest.approx(0.5, abs=0.02)
+
+
 def errors_reach_both_ranks(rank):
     model = mlp()
     with pytest.raises(sf.ConfigError, match=r"fails on a batch of shape \[2, 7\]"):
@@ -68,6 +75,7 @@ if __name__ == "__main__":
     shared = distributed.get_rank(), llama, tiny_models.batches(llama, 5, 32, 16)
     statistics_are_those_of_one_process(*shared)
     quality_is_that_of_one_process(*shared)
+    thresholds_are_those_of_one_process(*shared)
     errors_reach_both_ranks(distributed.get_rank())
     distributed.barrier()
     print("passed", flush=True)
