@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/python examples/classify.py out/distilbert
 
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -32,6 +32,6 @@ benchmarks: $(READY)
 # torch goes in first, so that the range in pyproject.toml does not choose another release.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[hf,dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) $(TORCH)
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[hf,dev]"
 	touch $@

@@ -64,7 +64,7 @@ def test_one_flipped_bit(folder):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=3, novelty=1, files=3), "format version 3.*upgrade"),
+        (lambda m: m.update(version=99, novelty=1, files=3), "format version 99.*upgrade"),
         (lambda m: m["sparse"]["4.weight"].update(full_shape=[5, 4, 9]), "full_shape .* does not go with"),
         (lambda m: m.update(version="1"), "no version"),
         (lambda m: m.update(sprase={}), 'Did you mean "sparse"'),

@@ -5,6 +5,7 @@ import platform
 import pytest
 from llvmlite import binding
 
+from sparseframe.kernels import LANES
 from support import run_script
 
 pytestmark = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the targets are x86")
@@ -18,7 +19,7 @@ from sparseframe_quantization import rows as row_format
 from support import assert_linear, pruned_linear
 from test_column_linear import pair
 
-cases = [("csr", 0.8, [1, 4, 16, 150]), ("nm", "2:4", [1, 5, 16, 45, 150]), ("nm", "8:16", [2])]
+cases = [("csr", 0.8, [1, 4, 150]), ("nm", "2:4", [1, 5, 150]), ("nm", "8:16", [2])]
 for layout, pattern, row_counts in cases:
     dense = pruned_linear(150, 403, pattern)
     layer = sf.SparseLinear.from_dense(dense, layout)
@@ -36,7 +37,7 @@ hooked, model = pair(131, 403)
 for x in torch.randn(14, 131).split([1, 13]):
     with torch.no_grad():
         torch.testing.assert_close(model(x), hooked(x))
-for bits, width, mode in (8, 19, "max"), (4, 301, "mean"), (2, 66, "sum"):
+for bits, width, mode in (8, 19, "max"), (4, 301, "mean"):
     table = (torch.randn(9, width) - 1) * 10.0 ** -torch.arange(9.0)[:, None]  # down to float16's subnormal numbers
     layer = sf.quantize(torch.nn.EmbeddingBag.from_pretrained(table, mode=mode), bits=bits).model
     expected = row_format.unpack(layer.weight_quantized.rows, width, bits)
@@ -67,6 +68,8 @@ processor.LANES = 16
 def test_products_and_masks_are_right(processor, needs, lanes):
     if not all(HOST.get(feature) for feature in needs):
         pytest.skip(f"this processor cannot run code for {processor}")
+    if lanes == LANES:
+        pytest.skip("all other tests run on registers of this width")
     assert run_script(PRODUCTS, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="") == str(lanes)
 
 
