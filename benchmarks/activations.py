@@ -111,9 +111,9 @@ def language_model(folder):
             report = sf.sparsify_activations(model, share, data=valid, evaluation=test[:2], scope=scope)
             cells += [f"{report.sparsity:.1%}", f"{perplexity(model, test):.2f}"]
             print(share, scope, *cells[-2:], file=sys.stderr, flush=True)
+            if (share, scope) == (0.4, "layer"):
+                decoding(dense, model, test[0])
         table.append([f"{share:.0%}", *cells])
-        if share == 0.4:
-            decoding(dense, model, test[0])
     print_table(["target", "uniform: zeros", "perplexity", "sensitivity: zeros", "perplexity"], sorted(table))
 
 

@@ -83,4 +83,7 @@ def test_plugins_lists_offers_broken_plugins_and_clashes(tmp_path):
 )
 def test_the_example_pipelines_are_valid(path):
     steps = sf.Pipeline.from_toml(path).steps
-    assert steps[0].reads_data(True) and steps[-1] == sf.Compress()
+    if path.name == "decoding.toml":
+        assert steps == [sf.SparsifyActivations(0.4, scope="sensitivity"), sf.Compress()]
+    else:
+        assert (steps[0].method, steps[-1]) == ("admm", sf.Compress())
