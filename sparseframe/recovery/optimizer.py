@@ -1,4 +1,4 @@
-"""Adam, with rates that follow each tensor's size, so that one setting suits any model."""
+"""Adam, with rates that follow each tensor's size and each channel's gradients, so one setting suits any model."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,26 +13,23 @@ _BETAS = 0.9, 0.99
 _EPSILON = 1e-12  # the gradients of a mean relative error are far below Adam's usual 1e-8
 _WARM_UP = 4  # steps
 _LEAST_SIZE = 0.02  # of a bias or a norm's scale, which may start at zero
+_MOST_BOOST = 2.0  # of a channel's rate over the typical channel's
 
 
 class Optimizer:
-    """A step moves a weight by up to about `rate` times the root mean square of its tensor's kept weights.
+    """A step moves a typical weight by up to about `rate` times the root mean square of its tensor's kept weights.
 
     A pruned weight never gets a gradient, so it stays zero exactly. `state` is all that a resumed run needs.
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], masks: Mapping[str, Tensor], rate: float) -> None:
         self._parameters, self._masks, self.state = parameters, masks, dict[str, Tensor]()
-        self._adam = torch.optim.Adam(
-            [{"params": [p], "key": key} for key, p in parameters.items()], betas=_BETAS, eps=_EPSILON, fused=True
-        )
         for key, parameter in parameters.items():
             size = parameter.detach().norm() / max(1, int(parameter.count_nonzero())) ** 0.5
             is_vector = key not in masks and not key.endswith("values")
             self.state[f"rate/{key}"] = rate * size.clamp(min=_LEAST_SIZE * is_vector)
-            own = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[parameter] = own | {"step": torch.zeros((), dtype=torch.float32, device=parameter.device)}
-            self.state |= {f"{name}/{key}": tensor for name, tensor in self._adam.state[parameter].items()}
+            self.state[f"step/{key}"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            self.state |= {f"{name}/{key}": torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -42,13 +39,31 @@ class Optimizer:
         for parameter in self._parameters.values():
             parameter.requires_grad_(False).grad = None
 
+    @torch.no_grad()
     def step(self, number: int, fraction: float) -> None:
         """The rate rises over the first steps, and falls along a cosine as `fraction` goes to one."""
         pace = min(1, (number + 1) / _WARM_UP) * (1 + math.cos(math.pi * fraction)) / 2
-        for group in self._adam.param_groups:
-            key, parameter = group["key"], group["params"][0]
-            group["lr"] = pace * float(self.state[f"rate/{key}"])
-            if parameter.grad is not None and key in self._masks:
-                zero_outside(parameter.grad, self._masks[key])
-        self._adam.step()
-        self._adam.zero_grad()
+        for key, parameter in self._parameters.items():
+            if (gradient := parameter.grad) is None:
+                continue
+            if key in self._masks:
+                zero_outside(gradient, self._masks[key])
+            count = float(self.state[f"step/{key}"].add_(1))
+            mean = self.state[f"exp_avg/{key}"].lerp_(gradient, 1 - _BETAS[0])
+            squares = self.state[f"exp_avg_sq/{key}"].lerp_(gradient.square_(), 1 - _BETAS[1])
+            divisor = torch.add(squares, _EPSILON**2, out=gradient).sqrt_()
+            for axis in range(2 if parameter.dim() >= 2 else 0):
+                divisor.mul_(_stiffness(squares, axis))
+            correction = math.sqrt(1 - _BETAS[1] ** count) / (1 - _BETAS[0] ** count)
+            parameter.addcdiv_(mean, divisor, value=-pace * correction * float(self.state[f"rate/{key}"]))
+            parameter.grad = None
+
+
+def _stiffness(squares: Tensor, axis: int) -> Tensor:
+    """The size of each channel's gradients over the median channel's.
+
+    Adam moves all weights equally far. On the few channels with huge activations, that is mostly noise in the output.
+    """
+    sums = squares.sum([other for other in range(squares.dim()) if other != axis], keepdim=True)
+    typical = sums.where(sums > 0, math.nan).nanmedian().nan_to_num(1.0)
+    return (sums / typical).sqrt_().clamp_(min=1 / _MOST_BOOST)
