@@ -6,7 +6,6 @@ SmolLM2-135M instead.
 
 import copy
 import functools
-import itertools
 import sys
 from pathlib import Path
 
@@ -14,14 +13,13 @@ import torch
 from torch import nn
 
 import sparseframe as sf
-from harness import against, print_machine, print_table
-from sparseframe.pipeline.timing import OneDnnLinear, median_seconds, with_onednn
+from harness import against, decoder, print_machine, print_table
+from sparseframe.timing import OneDnnLinear, median_seconds, with_onednn
 
 WIDTH, COPIES = 4096, 4  # 256 MiB for each contender
 CASES = [("threshold", 0.5, 1, 1.7), ("threshold", 0.7, 1, 2.8), ("channels", 0.5, 512, 1.7)]
 OTHER_CASES = [("threshold", 0.5, rows) for rows in (2, 4, 8, 32, 512)] + [("top_k", 0.5, 1), ("nm", "2:4", 1)]
 OTHER_CASES += [("channels", 0.5, rows) for rows in (1, 32)]
-PROMPT, NEW_TOKENS = 32, 32
 
 
 def layer_speed(strategy, pattern, rows):
@@ -61,18 +59,6 @@ def layers():
         speeds = at_each_thread_count(functools.partial(layer_speed, *case))
         table.append([*case, *(against(speed, floor) if floor else f"{speed:.2f}" for speed in speeds)])
     print_table(["4096 x 4096", "zeros", "rows", "1 thread", "2 threads"], table)
-
-
-def decoder(model, tokens):
-    """Each call feeds the next token of the text behind the prompt, and returns its logits."""
-    cache, places = model(tokens[:, :PROMPT]).cache, itertools.cycle(range(PROMPT, PROMPT + NEW_TOKENS))
-
-    def decode():
-        if (place := next(places)) < cache.get_seq_length():
-            cache.crop(-NEW_TOKENS)
-        return model(tokens[:, place : place + 1], cache=cache).logits
-
-    return decode
 
 
 def decoding(dense, hooked, tokens):

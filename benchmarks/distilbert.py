@@ -17,7 +17,7 @@ from safetensors import safe_open
 
 import sparseframe as sf
 from sparseframe import layers
-from sparseframe.pipeline.timing import median_seconds, with_onednn
+from sparseframe.timing import median_seconds, with_onednn
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FLOORS = {"2:4": {"speed": 1.1, "disk": 54, "memory": 65}, "90%": {"speed": 2.6, "disk": 14, "memory": 20}}

@@ -1,5 +1,8 @@
 """What the benchmarks share: the machine's description, pruned layers and their rivals, and tables."""
 
+import copy
+import functools
+import itertools
 import platform
 import statistics
 import warnings
@@ -10,11 +13,13 @@ import torch
 from torch import nn
 
 import sparseframe as sf
-from sparseframe.kernels.processor import TARGET, X86_LANES
-from sparseframe.pipeline.timing import OneDnnLinear, median_seconds
+from sparseframe.kernels.processor import HAS_VNNI, TARGET, X86_LANES
+from sparseframe.reports import memory_bytes
+from sparseframe.timing import OneDnnLinear, median_seconds, with_dynamic_int8
 
 SHAPES = [(768, 768), (3072, 768), (768, 3072)]
 PATTERNS = ["2:4", "75%", "90%", "95%"]
+PROMPT, NEW_TOKENS = 32, 32
 
 warnings.filterwarnings("ignore", message="Sparse (CSR tensor support|invariant checks)")
 
@@ -25,7 +30,8 @@ def print_machine():
     name = next(
         (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.processor()
     )
-    print(f"{name} ({TARGET[1]}, {32 * X86_LANES}-bit vectors), torch {torch.__version__}, Numba {numba.__version__}\n")
+    vectors = f"{32 * X86_LANES}-bit vectors, {'with' if HAS_VNNI else 'no'} VNNI"
+    print(f"{name} ({TARGET[1]}, {vectors}), torch {torch.__version__}, Numba {numba.__version__}\n")
 
 
 def print_table(header, rows):
@@ -60,19 +66,75 @@ class TorchCsrLinear(nn.Module):
         return nn.functional.linear(x, self.weight, self.bias)
 
 
-def speedups(dense_layers, rivals, rows, budget, repeats=1):
-    """Each rival's speed over the faster of nn.Linear and prepacked oneDNN. A turn calls every layer in a list."""
-    x = torch.randn(rows, dense_layers[0].in_features)
-    contenders = {"linear": dense_layers, "onednn": [OneDnnLinear(layer, rows) for layer in dense_layers], **rivals}
-    expected = dense_layers[0](x)
+class WeightOnlyLinear(nn.Module):
+    """torch's product with int8 weights, which is fast for bfloat16 inputs."""
 
-    def turn(layers):
+    def __init__(self, linear):
+        super().__init__()
+        scales = linear.weight.abs().amax(1) / 127
+        self.codes, self.scales = (linear.weight / scales[:, None]).round().to(torch.int8), scales.bfloat16()
+        self.bias = linear.bias.bfloat16()
+
+    def forward(self, x):
+        return torch._weight_int8pack_mm(x, self.codes, self.scales).add_(self.bias)
+
+
+def dense_rivals(dense, weights, rows, total=0):
+    """torch's ways at a precision: for each, layers that fill `total` bytes, and the dtype that they take."""
+    if weights == "float32":
+        makers = {"linear": (copy.deepcopy, torch.float32), "oneDNN": (lambda d: OneDnnLinear(d, rows), torch.float32)}
+    elif weights == "bfloat16":
+        makers = {"linear": (lambda d: copy.deepcopy(d).bfloat16(), torch.bfloat16)}
+        if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            makers["oneDNN"] = (lambda d: OneDnnLinear(copy.deepcopy(d).bfloat16(), rows), torch.bfloat16)
+    else:
+        makers = {"dynamic": (with_dynamic_int8, torch.float32)}
+        makers |= {"weight-only": (WeightOnlyLinear, torch.bfloat16)} if rows == 1 else {}
+    count = 1 + total // (dense.weight.numel() * getattr(torch, weights).itemsize)
+    return {name: ([make(dense) for _ in range(count)], dtype) for name, (make, dtype) in makers.items()}
+
+
+def compressed(dense, rows, total=0, **settings):
+    """What `compress` makes of a layer, in enough separate copies to fill `total` bytes."""
+    model = nn.Sequential(copy.deepcopy(dense))
+    sf.compress(model, rows=rows, **settings)
+    return [model[0], *(copy.deepcopy(model[0]) for _ in range(total // memory_bytes(model)))]
+
+
+def seconds_per_call(contenders, x, budget, repeats=1):
+    """Each contender is a list of layers and their dtype. A turn calls every layer in the list."""
+
+    def turn(layers, x):
         for layer in layers:
             layer(x)
 
+    calls = {name: functools.partial(turn, ls * repeats, x.to(dtype)) for name, (ls, dtype) in contenders.items()}
     with torch.no_grad():
-        for layers in contenders.values():
-            torch.testing.assert_close(layers[0](x), expected, atol=1e-4, rtol=1e-4)
-        seconds = median_seconds({name: lambda ls=ls * repeats: turn(ls) for name, ls in contenders.items()}, budget, 9)
-    each = {name: seconds[name] / len(layers) for name, layers in contenders.items()}
-    return {name: min(each["linear"], each["onednn"]) / each[name] for name in rivals}
+        seconds = median_seconds(calls, budget, 9)
+    return {name: seconds[name] / (len(layers) * repeats) for name, (layers, _) in contenders.items()}
+
+
+def check(layer, dense, x, tolerance=1e-5):
+    """The error, relative to the norm of the dense layer's output."""
+    with torch.no_grad():
+        assert (layer(x) - dense(x)).norm() <= tolerance * dense(x).norm()
+
+
+def speedup(dense, sparse, rows, budget, repeats=1):
+    """Over the fastest dense float32, with the weights in the cache."""
+    x, rivals = torch.randn(rows, dense.in_features), dense_rivals(dense, "float32", rows)
+    check(sparse, dense, x)
+    seconds = seconds_per_call(rivals | {"ours": ([sparse], torch.float32)}, x, budget, repeats)
+    return min(map(seconds.get, rivals)) / seconds["ours"]
+
+
+def decoder(model, tokens):
+    """Each call feeds the next token of the text behind the prompt, and returns its logits."""
+    cache, places = model(tokens[:, :PROMPT]).cache, itertools.cycle(range(PROMPT, PROMPT + NEW_TOKENS))
+
+    def decode():
+        if (place := next(places)) < cache.get_seq_length():
+            cache.crop(-NEW_TOKENS)
+        return model(tokens[:, place : place + 1], cache=cache).logits
+
+    return decode

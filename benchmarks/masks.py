@@ -11,7 +11,7 @@ import torch
 
 import sparseframe as sf
 from harness import against, print_machine, print_table
-from sparseframe.pipeline.timing import median_seconds
+from sparseframe.timing import median_seconds
 
 SIZE = 4096
 PADDLE_SIZE = 1024  # Paddle loops in Python, and the whole size would take it minutes

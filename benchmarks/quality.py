@@ -1,7 +1,7 @@
 """Quality after calibrated pruning and recovery: python benchmarks/quality.py FOLDER [CASE ...]
 
 FOLDER holds wikitext2-valid.txt, wikitext2-test.txt, sst2-train.tsv and sst2-dev.tsv; docs/benchmarks.md says what they
-are. All cases together take about four and a half hours on two cores.
+are. All cases together take about five hours on two cores. The recovered models are kept in out/quality.
 """
 
 import copy
@@ -18,9 +18,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import sparseframe as sf
 from harness import against, print_machine
-from sparseframe.pipeline.timing import median_seconds, with_onednn
+from sparseframe.timing import median_seconds, with_onednn
 
 SMOL, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+KEPT = Path(__file__).parent.parent / "out" / "quality"
 SPARE = 0.1  # minutes, for what recover does after its budget
 
 
@@ -56,7 +57,7 @@ def language(folder, pattern, method, floor, recovered_floor=None, *, minutes=10
     valid, test = windows(folder / "wikitext2-valid.txt"), windows(folder / "wikitext2-test.txt", 16)
     model = copy.deepcopy(dense := AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"))
     start = time.monotonic()
-    sf.prune(model, pattern, method, valid[:32], scope=scope)
+    sf.prune(model, pattern, method, valid[:: len(valid) // 32 if whole else 1][:32], scope=scope)
     spent = minutes_since(start)
     print(f"  perplexity {against(perplexity(model, test), floor, at_most=True)} after {spent:.1f} minutes", flush=True)
     if recovered_floor:
@@ -65,6 +66,7 @@ def language(folder, pattern, method, floor, recovered_floor=None, *, minutes=10
         spent += minutes_since(start)
         found = against(perplexity(model, test), recovered_floor, at_most=True)
         print(f"  perplexity {found} after {against(spent, minutes, at_most=True)} minutes in all")
+        sf.save(model, KEPT / f"smollm2-{str(pattern).replace(':', 'of')}-{minutes}")
     assert sf.check_masks(model)
 
 
@@ -77,6 +79,7 @@ def classifier(folder, *stages):
         sf.prune(model, pattern, "admm", train[:32])
         print(f"  {pattern}:", sf.recover(model, dense, train, minutes=minutes))
         spent += minutes_since(start)
+        sf.save(model, KEPT / f"distilbert-{str(pattern).replace(':', 'of')}")
         saved_classifier(folder, copy.deepcopy(model), dense, floor, spent)
 
 
@@ -127,7 +130,7 @@ CASES = {
     "long-2:4": lambda folder: language(folder, "2:4", "admm", 82, 40, minutes=60, whole=True),
     "long-50": lambda folder: language(folder, 0.5, "admm", 45, 32, minutes=60, whole=True),
     "sst2-2:4": lambda folder: classifier(folder, ("2:4", 2, 90.0)),
-    "sst2-stages": lambda folder: classifier(folder, (0.8, 4, 89.5), (0.9, 10, 88.5)),
+    "sst2-stages": lambda folder: classifier(folder, (0.8, 6, 89.5), (0.9, 18, 88.5)),
 }
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import sparseframe as sf
-from harness import PATTERNS, SHAPES, against, print_machine, print_table, pruned_linear, speedups
+from harness import PATTERNS, SHAPES, against, print_machine, print_table, pruned_linear, speedup
 
 ROWS = [*range(1, 14), 15, 16, 17, 20, 24, 25, 31, 32, 33, 48, 49, 63, 64, 65, 100, 129, 255, 512, 1000, 2048]
 EDGE_SHAPES = [(128, 128), (256, 256), (384, 384), (192, 576), (16, 4096), (4096, 32)]
@@ -24,7 +24,7 @@ def sweep(dense, sparse):
     ratios = {}
     for rows in ROWS:
         repeats = 10 if rows * dense.weight.numel() < 10**7 else 1
-        ratios[rows] = speedups([dense], {"ours": [sparse]}, rows, budget=0.15, repeats=repeats)["ours"]
+        ratios[rows] = speedup(dense, sparse, rows, budget=0.15, repeats=repeats)
     return ratios
 
 

@@ -41,8 +41,9 @@ if TYPE_CHECKING:
     from sparseframe.pipeline.steps import Compress, Prune, Quantize, Recover, SparsifyActivations
     from sparseframe.quantized import QuantizedWeight, Rewrite
     from sparseframe.sparse.functional import linear, to_dense
-    from sparseframe.sparse.layout import Gradients, Layout, PackedWeight, TorchLayout
+    from sparseframe.sparse.layout import Gradients, Layout, NarrowLayout, PackedWeight, TorchLayout
     from sparseframe.sparse.linear import SparseLinear
+    from sparseframe.sparse.precision import Precision
     from sparseframe.training.keeper import keep_masks
     from sparseframe.training.schedule import Gradual
     from sparseframe.verbs.activations import sparsify_activations
@@ -60,8 +61,10 @@ _LAZY = {
     "Gradients": "sparse.layout",
     "InputRule": "activations.rule",
     "Layout": "sparse.layout",
+    "NarrowLayout": "sparse.layout",
     "PackedWeight": "sparse.layout",
     "Pipeline": "pipeline.runner",
+    "Precision": "sparse.precision",
     "Prune": "pipeline.steps",
     "Quantize": "pipeline.steps",
     "QuantizedWeight": "quantized",
@@ -107,11 +110,13 @@ __all__ = [
     "Layout",
     "LayoutHandler",
     "MaskAlgorithm",
+    "NarrowLayout",
     "PackedWeight",
     "PatternError",
     "Pipeline",
     "PluginError",
     "PluginWarning",
+    "Precision",
     "Prune",
     "Pruner",
     "QualityError",

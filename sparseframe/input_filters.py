@@ -46,6 +46,16 @@ class InputHook(abc.ABC):
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, key: x})
 
 
+class Tap(InputHook):
+    """Passes the input through a function, for measuring."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self._function = function
+
+    def apply(self, x: Tensor) -> Tensor:
+        return self._function(x)
+
+
 class InputFilter(InputHook):
     """A hook that makes some of the input zero. `compress`, `save` and `export` know these."""
 

@@ -1,5 +1,6 @@
 """What the verbs return. A report prints as a few lines, and `to_dict()` gives all of it, ready for JSON."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -39,6 +40,7 @@ class LayerReport:
     pattern: str | None = None
     sparsity: float | None = None
     layout: str | None = None
+    precision: str | None = None
     bytes_before: int | None = None
     bytes_after: int | None = None
     error: float | None = None
@@ -150,20 +152,27 @@ class MaskReport(Report):
 
 @attrs.frozen(kw_only=True)
 class CompressReport(Report):
-    """The bytes are those of all parameters and buffers in memory, masks aside."""
+    """The bytes are those of all parameters and buffers in memory, masks aside.
+
+    A layer's `error` is the relative change in its output that int8 inputs make, if there was data.
+    """
 
     kind: ClassVar[str] = "compress"
     layers: tuple[LayerReport, ...]
     bytes_before: int
     bytes_after: int
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
+        precisions = Counter(layer.precision for layer in self.layers if layer.precision)
         layouts = [layer.layout for layer in self.layers if layer.layout]
         kinds = f" ({', '.join(sorted(set(layouts)))})" if layouts else ""
         return "\n".join([
             f"Compressed {counted(len(layouts), 'layer')}{kinds}: the model went from "
             f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)} in memory.",
-            *note_lines(self.layers, skipped="kept dense"),
+            *(f"  {counted(count, 'layer')} with {precision}" for precision, count in precisions.items()),
+            *note_lines(self.layers, skipped="left as it is" if precisions else "kept dense"),
+            *(f"  {note}" for note in self.notes),
         ])  # fmt: skip
 
 

@@ -69,6 +69,18 @@ def test_version_3_loads(tmp_path):
     torch.testing.assert_close(model(torch.arange(20)), expected)
 
 
+def test_version_4_loads(tmp_path):
+    model = sf.load(shutil.copytree(VERSION_1.with_name("version_4"), tmp_path / "copy"), model=with_a_table())
+    expected = load_file(VERSION_1.with_name("version_4_output.safetensors"))["output"]
+    assert [str(layer.precision) for layer in model if hasattr(layer, "precision")] == [
+        "int8 weights in groups of 16",
+        "bfloat16 weights",
+        "int8 weights",
+        "int8 weights and int8 inputs",
+    ]
+    torch.testing.assert_close(model(torch.arange(20)), expected, atol=1e-3, rtol=0)  # an input may round the other way
+
+
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize(("pattern", "limit"), [("2:4", 0.54), (0.5, 0.54), (0.9, 0.14), (0.99, 0.02)])
 def test_size_on_disk(tmp_path, pattern, limit, compress):

@@ -86,4 +86,4 @@ def test_the_example_pipelines_are_valid(path):
     if path.name == "decoding.toml":
         assert steps == [sf.SparsifyActivations(0.4, scope="sensitivity"), sf.Compress()]
     else:
-        assert (steps[0].method, steps[-1]) == ("admm", sf.Compress())
+        assert (steps[0].method, sum(isinstance(step, sf.Compress) for step in steps)) == ("admm", 1)

@@ -24,7 +24,7 @@ def test_the_python_page(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["masks.md", "paddle.md", "autograd.md", "quality.md", "activations.md", "embeddings.md"]
+    "page", ["masks.md", "paddle.md", "autograd.md", "quality.md", "activations.md", "embeddings.md", "precision.md"]
 )
 def test_pages_that_assert_for_themselves(page):
     source = "\n".join(blocks(page, "python"))

@@ -1,12 +1,13 @@
 """One kernel body on three processors, chosen through Numba's settings in a new process each."""
 
 import platform
+import textwrap
 
 import pytest
 from llvmlite import binding
 
 from sparseframe.kernels import LANES
-from support import run_script
+from support import run, run_script
 
 pytestmark = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the targets are x86")
 HOST = binding.get_host_cpu_features()
@@ -18,6 +19,7 @@ import sparseframe as sf
 from sparseframe_quantization import rows as row_format
 from support import assert_linear, pruned_linear
 from test_column_linear import pair
+import test_narrow_kernels as narrow
 
 cases = [("csr", 0.8, [1, 4, 150]), ("nm", "2:4", [1, 5, 150]), ("nm", "8:16", [2])]
 for layout, pattern, row_counts in cases:
@@ -42,6 +44,10 @@ for bits, width, mode in (8, 19, "max"), (4, 301, "mean"):
     layer = sf.quantize(torch.nn.EmbeddingBag.from_pretrained(table, mode=mode), bits=bits).model
     expected = row_format.unpack(layer.weight_quantized.rows, width, bits)
     torch.testing.assert_close(layer(torch.arange(9)[:, None]), expected, atol=0, rtol=1e-3)
+for kernel, pattern, rows in ("quads", 0.8, 32), ("octets", "2:4", 8), ("windows", 0.8, 1), ("dense", 0.1, 3):
+    narrow.assert_right(pruned_linear(150, 403, pattern), kernel, narrow.BOTH, [rows])
+narrow.assert_no_saturation("quads", 4096, 32)
+narrow.assert_no_saturation("octets", 4096, 8)
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
     in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])
@@ -83,12 +89,38 @@ def test_avx512_code_uses_its_registers_and_permutes(tmp_path):
         from sparseframe_layouts import csr_kernel, nm, nm_kernels
 
         for kernel, instruction in [
-            (csr_kernel.multiply(64), "vfmadd"),
-            (nm_kernels.multiply(nm.Geometry(2, 4), 128), "vfmadd"),
-            (nm_kernels.multiply(nm.Geometry(2, 4), 1), "vpermilps"),
+            (csr_kernel.multiply(64, "float32", 192), "vfmadd"),
+            (nm_kernels.multiply(nm.Geometry(2, 4), 128, "float32", False), "vfmadd"),
+            (nm_kernels.multiply(nm.Geometry(2, 4), 1, "float32", False), "vpermilps"),
         ]:
             lines = kernel._compiled._library.get_asm_str().splitlines()
             print(any(instruction in line and "%zmm" in line for line in lines))
     """
     settings = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert run_script(source, **settings).split() == ["True"] * 3
+
+
+@pytest.mark.parametrize(("processor", "register"), [("cascadelake", "%zmm"), ("alderlake", "%ymm")])
+def test_vnni_is_found_and_takes_the_unsigned_bytes_first(tmp_path, processor, register):
+    """The code is compiled and not run. The generic target runs the same kernels on a model of the instruction."""
+    source = """
+        from sparseframe.kernels import CODE_BIAS, LANES, Floats, Kernel, Words
+        from sparseframe.kernels import dot_codes, integer_zeros, load, store, widen
+        from sparseframe_layouts import octet_kernel
+
+        def dot(task: int, scratch: Floats, inputs: Words, weights: Words):
+            sums = dot_codes(integer_zeros(LANES), load(inputs, 0, LANES), load(weights, 0, LANES))
+            store(scratch, 0, widen(sums))
+
+        print(CODE_BIAS)
+        for kernel in Kernel(dot), octet_kernel.multiply(1):
+            print(next(line for line in kernel._compiled._library.get_asm_str().splitlines() if "vpdpbusd" in line))
+    """
+    (script := tmp_path / "script.py").write_text(textwrap.dedent(source))
+    result = run(script, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    bias, dot, octets = result.stdout.strip().splitlines()
+    assert bias == "128"
+    assert register in dot and register in octets
+    # Only the signed operand can be in memory. Numba puts two arguments first, so the weights' address is the sixth.
+    assert "(%r9)" in dot

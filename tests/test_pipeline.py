@@ -11,7 +11,7 @@ from torch import nn
 import sparseframe as sf
 import tiny_models
 from sparseframe.pipeline import measurement
-from sparseframe.pipeline.timing import OneDnnLinear, with_onednn
+from sparseframe.timing import OneDnnLinear, with_onednn
 from support import mlp, snapshot
 
 STEPS = '[[steps]]\nkind = "prune"\npattern = "2:4"\n[[steps]]\nkind = "compress"\nlayout = "nm"\n'

@@ -1,6 +1,6 @@
 """Compressed sparse rows, cut up for the cache and for vector lanes.
 
-The weight is cut into cells of `WINDOW` outputs by `PANEL` inputs, so that one byte can name either. Within a cell
+The weight is cut into cells of `WINDOW` outputs by a panel of inputs, so that one byte can name either. Within a cell
 the rows are sorted by length and taken `SLICE` at a time. A slice stores the first entry of each of its rows, then
 the second of each, and so on, with short rows padded. Neighbours in that order are nearly equal in length, so the
 padding is a few percent, and every loop serves a whole slice.
@@ -13,14 +13,15 @@ padding is a few percent, and every loop serves a whole slice.
 | columns | for each value, its input within the panel, or `PADDING`           |
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 import sparseframe as sf
-from sparseframe_layouts.schedule import Product, Work
+from sparseframe_layouts.schedule import Product, Work, scale_arguments
 from sparseframe_layouts.strips import Products
 
 SLICE = 8
@@ -29,19 +30,24 @@ PANEL = 192  # times a tile of 32 rows is 24 KiB, which stays in the L1 cache
 PADDING = 255  # the kernel keeps this input at zero
 
 _CYCLES = {1: 0.92, 2: 1.1, 4: 1.4, 8: 1.5, 16: 2.1, 32: 3.3}
+_PADDED, _WIDENING = 1.05, 1.1  # entries stored for each real one, and the time of narrow values over floats
 _INDICES = {"cells": torch.int64, "starts": torch.int64, "targets": torch.uint8, "columns": torch.uint8}
 
 
 class CsrLayout(sf.Layout):
     """Any pattern, at a little over five bytes for each non-zero."""
 
+    panel = PANEL
+
     def pack(self, weight: Tensor) -> sf.PackedWeight:
-        (rows, columns), (windows, panels) = weight.indices(), _grid(weight.shape)
-        runs = (columns // PANEL).add_(rows, alpha=panels)  # a run is one row in one panel; entries come sorted by it
+        (rows, columns), (windows, panels) = weight.indices(), _grid(weight.shape, self.panel)
+        runs = (columns // self.panel).add_(
+            rows, alpha=panels
+        )  # a run is one row in one panel; entries come sorted by it
         distinct, lengths = runs.unique_consecutive(return_counts=True)
         cells, starts, targets, slots = _slices(distinct, lengths, windows, panels)
         slots += torch.arange(0, len(runs) * SLICE, SLICE, out=runs)
-        within = torch.remainder(columns, PANEL, out=runs).byte()
+        within = torch.remainder(columns, self.panel, out=runs).byte()
         values = weight.values().new_zeros(int(starts[-1])).scatter_(0, slots, weight.values())
         local = torch.full_like(values, PADDING, dtype=torch.uint8).scatter_(0, slots, within)
         indices = {"cells": cells, "starts": starts, "targets": targets, "columns": local}
@@ -49,15 +55,15 @@ class CsrLayout(sf.Layout):
 
     def unpack(self, packed: sf.PackedWeight) -> tuple[Tensor, Tensor]:
         cells, starts, targets, local = (packed.indices[name] for name in _INDICES)
-        windows = _grid(packed.shape)[0]
+        windows = _grid(packed.shape, self.panel)[0]
         cell, slice_of_step = torch.repeat_interleave(cells.diff()), torch.repeat_interleave(starts.diff() // SLICE)
         rows = ((cell % windows * WINDOW)[:, None] + targets.view(-1, SLICE))[slice_of_step]
-        columns = ((cell // windows * PANEL)[slice_of_step, None] + local.view(-1, SLICE)).flatten()
+        columns = ((cell // windows * self.panel)[slice_of_step, None] + local.view(-1, SLICE)).flatten()
         return rows.flatten(), columns.masked_fill_(local == PADDING, packed.shape[1])
 
     def check(self, packed: sf.PackedWeight) -> None:
         cells, starts, targets, local = packed.vectors(_INDICES)
-        windows, panels = _grid(packed.shape)
+        windows, panels = _grid(packed.shape, self.panel)
         if len(local) != len(packed.values) or len(targets) % SLICE:
             raise sf.TensorError(
                 f"{len(packed.values)} values do not go with {len(local)} columns, {len(targets)} targets"
@@ -67,7 +73,7 @@ class CsrLayout(sf.Layout):
         if (targets >= WINDOW).any():
             raise sf.TensorError("an index in targets is out of range")
         last_panel = local[int(starts[cells[-1 - windows]]) :]
-        for part, width in (local, PANEL), (last_panel, packed.shape[1] - (panels - 1) * PANEL):
+        for part, width in (local, self.panel), (last_panel, packed.shape[1] - (panels - 1) * self.panel):
             if ((part >= width) & (part != PADDING)).any():
                 raise sf.TensorError("an index in columns is out of range")
 
@@ -75,23 +81,70 @@ class CsrLayout(sf.Layout):
         return Products(lambda: self.unpack(packed), packed.shape, (1, 1))
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
-        return _work(packed, lanes=8).cost(rows)
+        return _work(packed.shape, steps(packed), lanes=8).cost(rows)
 
     def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        return self._product(packed, "float32", (0, 0, 0))
+
+    def narrow(self, precision: sf.Precision) -> Sequence[sf.NarrowLayout]:
+        from sparseframe_layouts.quads import QuadLayout
+        from sparseframe_layouts.windows import WindowLayout
+
+        quads = [QuadLayout(precision)] if precision.activations else []
+        return [NarrowCsrLayout(precision), *quads, *([] if precision.group_size else [WindowLayout(precision)])]
+
+    def _product(
+        self, packed: sf.PackedWeight, dtype: str, scales: Sequence[Tensor | int]
+    ) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
         from sparseframe_layouts.csr_kernel import multiply, scratch_floats
 
-        cells, starts, targets, columns = (packed.indices[name] for name in _INDICES)
         return Product(
-            work=_work(packed, lanes=LANES),
+            work=_work(packed.shape, steps(packed), LANES),
             unit=WINDOW,
-            kernel=multiply,
+            kernel=functools.partial(multiply, dtype=dtype, panel=self.panel),
             scratch_floats=scratch_floats,
             thread_count=thread_count,
-            # No byte can point outside a tile, so with its own copy of the offsets the kernel is safe even from
-            # writes that torch does not count, such as through NumPy.
-            indices=(cells.clone(), starts.clone(), targets, columns),
+            indices=(*safe_indices(packed), *scales),
         ).forward
+
+
+class NarrowCsrLayout(CsrLayout, sf.NarrowLayout):
+    """The same with narrow values. A panel lies within one group, so each run of a row has one scale."""
+
+    name = "csr"
+
+    def __init__(self, precision: sf.Precision) -> None:
+        super().__init__(precision)
+        self.panel = min(precision.group_size, 128) if precision.group_size else PANEL
+
+    def estimate(self, weight: Tensor, rows: Sequence[int]) -> list[float]:
+        count = len(weight.values())
+        work = _work(weight.shape, _WIDENING * expected_steps(weight.shape, count, self.panel), self.lanes)
+        return work.from_memory(_PADDED * count * (1 + weight.dtype.itemsize), rows)
+
+    def prepare_narrow(
+        self, packed: sf.PackedWeight, scales: Tensor
+    ) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        return self._product(packed, self.precision.weights, scale_arguments(scales, self.precision.group_size))
+
+
+def safe_indices(packed: sf.PackedWeight) -> tuple[Tensor, ...]:
+    """No byte can point outside a tile, so with its own copy of the offsets a kernel is safe even from writes that
+    torch does not count, such as through NumPy.
+    """
+    cells, starts, targets, columns = (packed.indices[name] for name in _INDICES)
+    return cells.clone(), starts.clone(), targets, columns
+
+
+def steps(packed: sf.PackedWeight) -> int:
+    """Each row of a slice ends with an addition to the output, which costs about as much as two entries."""
+    return len(packed.indices["columns"]) + 2 * len(packed.indices["targets"])
+
+
+def expected_steps(shape: Sequence[int], count: int, panel: int) -> float:
+    """`steps`, before a weight with `count` entries is packed."""
+    return _PADDED * count + 2 * min(count, shape[0] * -(-shape[1] // panel))
 
 
 def _slices(runs: Tensor, lengths: Tensor, windows: int, panels: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -114,8 +167,8 @@ def _slices(runs: Tensor, lengths: Tensor, windows: int, panels: int) -> tuple[T
     return cells, starts, targets, firsts.repeat_interleave(lengths)
 
 
-def _grid(shape: tuple[int, ...]) -> tuple[int, int]:
-    return -(-shape[0] // WINDOW), -(-shape[1] // PANEL)
+def _grid(shape: tuple[int, ...], panel: int) -> tuple[int, int]:
+    return -(-shape[0] // WINDOW), -(-shape[1] // panel)
 
 
 def _starts(sizes: Tensor) -> Tensor:
@@ -128,8 +181,6 @@ def _check_starts(name: str, starts: Tensor, count: int, end: int, step: int) ->
         raise sf.TensorError(f"{name} must be {count + 1} multiples of {step} that go from 0 to {end} and never fall")
 
 
-def _work(packed: sf.PackedWeight, lanes: int) -> Work:
-    # Each row of a slice ends with an addition to the output, which costs about as much as two entries.
-    stored = len(packed.values) + 2 * len(packed.indices["targets"])
+def _work(shape: Sequence[int], stored: float, lanes: int) -> Work:
     cycles = {height: cost for height, cost in _CYCLES.items() if height <= 4 * lanes}
-    return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=stored, cycles=cycles)
+    return Work(outputs=shape[0], inputs=shape[1], stored=round(stored), cycles=cycles)

@@ -11,7 +11,8 @@ as many whole groups of one output as fit. Both axes are padded with zeros to wh
 """
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import torch
@@ -19,7 +20,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import sparseframe as sf
-from sparseframe_layouts.schedule import OUTPUT_TILE_FLOATS, Product, Work
+from sparseframe_layouts.octets import OctetLayout
+from sparseframe_layouts.schedule import OUTPUT_TILE_FLOATS, Product, Work, scale_arguments
 from sparseframe_layouts.strips import Products
 
 BLOCK = 16
@@ -30,6 +32,7 @@ _TILE_CYCLES = {16: 2.2, 24: 2.7, 32: 3.2, 48: 4.2, 64: 5.2}
 _PICKING_CYCLES = {4: (0.14, 0.16), 8: (0.08, 0.27), 16: (0.05, 0.62)}  # by M: once, and for each row
 # With AVX-512 one permute picks from any group, and only the tallest tiles beat that.
 _WIDE_TILE_CYCLES, _WIDE_PICKING_CYCLES = {64: 6.0, 128: 10.0}, (0.07, 0.085)
+_WIDENING_CYCLES = 1.0  # for a register
 _BAND_SIZE = 2**17  # weights
 _INDICES = {"positions": torch.int32, "pattern": torch.int32}
 
@@ -100,22 +103,48 @@ class NmLayout(sf.Layout):
         return Products(lambda: self.unpack(packed), packed.shape, (1, 1))
 
     def cost(self, packed: sf.PackedWeight, rows: int) -> float:
-        return _work(packed, lanes=8).cost(rows)
+        return _work(packed.shape, _geometry(packed), lanes=8).cost(rows)
 
     def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
-        from sparseframe.kernels import LANES, thread_count
-        from sparseframe_layouts.nm_kernels import multiply, scratch_floats
+        return _product(packed, "float32", False, (0, 0, 0))
 
-        geometry = _geometry(packed)
-        return Product(
-            work=_work(packed, lanes=LANES),
-            unit=BLOCK,
-            kernel=functools.partial(multiply, geometry),
-            scratch_floats=functools.partial(scratch_floats, packed.shape[1]),
-            thread_count=thread_count,
-            indices=(packed.indices["positions"],),
-            output_tile_floats=OUTPUT_TILE_FLOATS * (2 if LANES == 16 else 1),  # AVX-512 comes with a larger L2 cache
-        ).forward
+    def narrow(self, precision: sf.Precision) -> Sequence[sf.NarrowLayout]:
+        return [NarrowNmLayout(precision), *([OctetLayout(precision)] if precision.activations else [])]
+
+
+class NarrowNmLayout(NmLayout, sf.NarrowLayout):
+    """The same with narrow values."""
+
+    name = "nm"
+
+    def estimate(self, weight: Tensor, rows: Sequence[int]) -> list[float]:
+        geometry = _tightest(weight)
+        work = _work(weight.shape, geometry, self.lanes, _WIDENING_CYCLES / self.lanes)
+        return work.from_memory(work.stored * (weight.dtype.itemsize + geometry.bits / 8), rows)
+
+    def prepare_narrow(
+        self, packed: sf.PackedWeight, scales: Tensor
+    ) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        size = self.precision.group_size
+        return _product(packed, self.precision.weights, size is not None, scale_arguments(scales, size))
+
+
+def _product(
+    packed: sf.PackedWeight, dtype: str, has_groups: bool, scales: Sequence[Tensor | int]
+) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+    from sparseframe.kernels import LANES, thread_count
+    from sparseframe_layouts.nm_kernels import multiply, scratch_floats
+
+    geometry = _geometry(packed)
+    return Product(
+        work=_work(packed.shape, geometry, LANES),
+        unit=BLOCK,
+        kernel=functools.partial(multiply, geometry, dtype=dtype, has_groups=has_groups),
+        scratch_floats=functools.partial(scratch_floats, packed.shape[1]),
+        thread_count=thread_count,
+        indices=(packed.indices["positions"], *scales),
+        output_tile_floats=OUTPUT_TILE_FLOATS * (2 if LANES == 16 else 1),  # AVX-512 comes with a larger L2 cache
+    ).forward
 
 
 def _geometry(packed: sf.PackedWeight) -> Geometry:
@@ -177,9 +206,10 @@ def _fill_short_groups(positions: Tensor, m: int) -> None:
     positions[short] = partial.where(partial >= 0, taken.argsort(dim=1, stable=True).gather(1, rank)).int()
 
 
-def _work(packed: sf.PackedWeight, lanes: int) -> Work:
-    once, per_row = _WIDE_PICKING_CYCLES if lanes == 16 else _PICKING_CYCLES[_geometry(packed).m]
+def _work(shape: tuple[int, ...], geometry: Geometry, lanes: int, widening: float = 0) -> Work:
+    once, per_row = _WIDE_PICKING_CYCLES if lanes == 16 else _PICKING_CYCLES[geometry.m]
     tiles = _WIDE_TILE_CYCLES if lanes == 16 else _TILE_CYCLES
     cycles = {height: once + per_row * height for height in range(1, TALLEST_PICKING_TILE + 1)}
     cycles |= {height: cost for height, cost in tiles.items() if height % lanes == 0 and height <= 8 * lanes}
-    return Work(outputs=packed.shape[0], inputs=packed.shape[1], stored=len(packed.values), cycles=cycles)
+    stored = math.prod(geometry.grid(shape)) * BLOCK * geometry.groups * geometry.n
+    return Work(outputs=shape[0], inputs=shape[1], stored=stored, cycles={h: c + widening for h, c in cycles.items()})

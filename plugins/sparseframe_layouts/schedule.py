@@ -4,11 +4,13 @@ A kernel is compiled for one tile height. A pass applies one kernel to a run of 
 times `span` outputs.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 from torch import Tensor
+from torch.nn.functional import pad
 
 if TYPE_CHECKING:
     from sparseframe.kernels import Kernel
@@ -17,6 +19,7 @@ OUTPUT_TILE_FLOATS = 48 * 1024  # stays in a 256 KiB L2 cache
 _CYCLES_PER_THREAD = 15_000  # less work than this does not pay for waking a thread
 _CYCLES_PER_PASS = 7_000  # Python's share of a launch
 _CYCLES_PER_INPUT, _CYCLES_PER_OUTPUT = 1, 2  # to move one into a tile, or out of it
+_CYCLES_PER_BYTE = 0.25  # from memory, which partly overlaps with the arithmetic
 _REMEMBERED_PLANS = 64
 
 Pass = tuple[int, int]
@@ -45,6 +48,10 @@ class Work:
         """Processor cycles on one thread."""
         return self._total(self.passes(rows))
 
+    def from_memory(self, size: float, rows: Sequence[int]) -> list[float]:
+        """The cycles for each row count, if a weight of `size` bytes is not in the cache."""
+        return [math.hypot(self.cost(count), size * _CYCLES_PER_BYTE) for count in rows]
+
     def pass_cycles(self, height: int, rows: int) -> float:
         moves = rows * (self.inputs * _CYCLES_PER_INPUT + self.outputs * _CYCLES_PER_OUTPUT)
         return -(-rows // height) * self.stored * self.cycles[height] + moves
@@ -66,7 +73,7 @@ class Product:
     kernel: Callable[[int], "Kernel"]
     scratch_floats: Callable[[int, int], int]
     thread_count: Callable[[], int]
-    indices: Sequence[Tensor]
+    indices: Sequence[Tensor | int]
     output_tile_floats: int = OUTPUT_TILE_FLOATS
     _plans: dict[tuple[int, int], list[tuple[Callable[..., None], int, int]]] = attrs.Factory(dict)
 
@@ -82,7 +89,13 @@ class Product:
             team = max(1, min(threads, int(self.work.pass_cycles(height, rows)) // _CYCLES_PER_THREAD))
             tiles = -(-rows // height)
             span = self._span(tiles, height, team)
-            arguments = (rows, span, inputs, outputs, *(index.data_ptr() for index in self.indices))
+            arguments = (
+                rows,
+                span,
+                inputs,
+                outputs,
+                *(i if isinstance(i, int) else i.data_ptr() for i in self.indices),
+            )
             job = self.kernel(height).job(
                 tiles * -(-outputs // span), team, self.scratch_floats(height, span), arguments
             )
@@ -100,3 +113,12 @@ class Product:
         while parts < units and (tiles * parts) % team and tiles * parts < 8 * team:
             parts += 1
         return -(-units // parts) * self.unit
+
+
+def scale_arguments(scales: Tensor, group_size: int | None) -> tuple[Tensor, int, int]:
+    """A table of scales by group and output, its stride, and the shift that turns an input into its group.
+
+    The table has room for the padding of any layout, and for whatever a byte can add to an output's number.
+    """
+    table = pad(scales.T, (0, 256, 0, 4 * (group_size is not None))).contiguous()
+    return table, table.shape[1], (group_size or 2**62).bit_length() - 1

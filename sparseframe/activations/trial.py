@@ -16,7 +16,6 @@ from sparseframe.calibration.fisher import random_loss
 from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.products import FastProducts
 from sparseframe.errors import TensorError
-from sparseframe.input_filters import InputHook
 from sparseframe.team import Team
 
 
@@ -35,14 +34,6 @@ Sums = dict[Site, dict[str, Tensor]]
 _Watch = Callable[[Site, Tensor], Tensor]
 
 
-@attrs.define(eq=False, slots=False)
-class _Tap(InputHook):
-    function: Callable[[Tensor], Tensor]
-
-    def apply(self, x: Tensor) -> Tensor:
-        return self.function(x)
-
-
 class Trial:
     """`model` is the twin, in which the sites have the `filters` in place of any earlier strategy's.
 
@@ -58,7 +49,7 @@ class Trial:
             input_filters.remove(module, Collector)
         for site in sites:
             input_filters.remove(twins[site.module], StrategyFilter)
-            _Tap(functools.partial(lambda site, x: self._watch(site, x), site)).attach(twins[site.module])
+            input_filters.Tap(functools.partial(lambda site, x: self._watch(site, x), site)).attach(twins[site.module])
 
     def measure(self, strategy: Strategy, batches: Iterable[Batch]) -> Sums:
         """What the strategy measures of each site's input. Layers that read the same tensor share the work."""

@@ -29,11 +29,18 @@ def encode(places: Tensor, shape: tuple[int, int], encoding: Encoding) -> dict[s
     return {"counts": counts.int(), "columns": (places % inputs).to(_column_dtype(inputs))}
 
 
-def decode(part: Callable[[str], Tensor], shape: tuple[int, int], encoding: Encoding) -> tuple[Tensor, Tensor]:
-    """The sorted rows and columns as (2, count), and their values, checked. `part` reads one of `PARTS`."""
+def decode(
+    part: Callable[[str], Tensor], shape: tuple[int, int], encoding: Encoding, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """The sorted rows and columns as (2, count), and their values, checked. `part` reads one of `PARTS`.
+
+    The values are of `dtype`, or else any floats.
+    """
     values = part("values")
-    if values.dim() != 1 or not values.is_floating_point():
-        raise CheckpointError(f"its values must be a 1-D float tensor, not {values.dtype} {list(values.shape)}")
+    if values.dim() != 1 or not (values.dtype == dtype if dtype else values.is_floating_point()):
+        raise CheckpointError(
+            f"its values must be a 1-D {dtype or 'float'} tensor, not {values.dtype} {list(values.shape)}"
+        )
     if encoding == "bitmask":
         indices = from_bits(part("bits"), shape[0] * shape[1]).view(shape).nonzero().T
     else:

@@ -12,18 +12,20 @@ from torch import Tensor, nn
 
 from sparseframe import huggingface, input_filters, layer_types, layers
 from sparseframe.activations.linear import ColumnLinear
-from sparseframe.checkpoint import filters
+from sparseframe.checkpoint import filters, narrow
 from sparseframe.checkpoint.folder import file_errors, folder_path
 from sparseframe.checkpoint.manifest import Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
 from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
 from sparseframe.layer_masks import Slot
+from sparseframe.narrow.choice import options
+from sparseframe.narrow.linear import narrow_stand_in
 from sparseframe.quantized import Origin, QuantizedWeight, module_name
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.checked import find_layout
 from sparseframe.sparse.compressed import CompressedLinear
-from sparseframe.sparse.linear import SparseLinear, stand_in
+from sparseframe.sparse.linear import stand_in
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, progress: Progress | None = None) -> Any:
@@ -42,7 +44,8 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
         file_errors("cannot read"),
         checkpoint_reader(path) as (reader, record),
     ):
-        for layout in {weight.layout for weight in reader.manifest.sparse.values() if weight.layout}:
+        weights: list[Any] = [*reader.manifest.sparse.values(), *reader.manifest.narrow.values()]
+        for layout in {weight.layout for weight in weights if weight.layout}:
             find_layout(layout)
         with torch.inference_mode(False):
             model = _empty_model(path, reader.manifest, record.files) if model is None else model
@@ -78,7 +81,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
         progress("load", done, len(reader.stored))
         with located(key):
             if reader.is_compressed(key):
-                loaded[key] = _sparse_layer(reader, key, owners.get(key), devices[key])
+                loaded[key] = _compressed_layer(reader, key, owners.get(key), devices[key])
                 continue
             if key in reader.manifest.quantized:
                 loaded[key] = reader.quantized(key).to(devices[key])
@@ -176,7 +179,11 @@ def _replaceable(linear: Any, transposed: bool | None) -> Any:
     return linear
 
 
-def _sparse_layer(reader: Reader, key: str, linear: Any, device: torch.device) -> SparseLinear:
+def _compressed_layer(reader: Reader, key: str, linear: Any, device: torch.device) -> CompressedLinear:
+    if (record := reader.manifest.narrow.get(key)) is not None:
+        _replaceable(linear, record.transposed)
+        rounded = narrow.moved(reader.rounded(key), device)
+        return narrow_stand_in(linear, rounded, options(rounded)[0], getattr(torch, record.dtype))
     weight = reader.manifest.sparse[key]
     _replaceable(linear, weight.transposed)
     indices, values = reader.entries(key)
@@ -206,7 +213,7 @@ def _device(item: Item) -> torch.device:
 
 def _dense_shell(layer: CompressedLinear) -> nn.Module:
     shell: nn.Module = layers.empty_linear(layer.in_features, layer.out_features, transposed=layer.transposed)
-    shell.requires_grad_(layer.values.requires_grad).train(layer.training).register_parameter("bias", layer.bias)
+    shell.requires_grad_(layer.weight.requires_grad).train(layer.training).register_parameter("bias", layer.bias)
     return shell
 
 

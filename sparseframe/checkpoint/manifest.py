@@ -6,8 +6,9 @@ from typing import Any, Literal
 import attrs
 
 from sparseframe.errors import CheckpointError
+from sparseframe.sparse.precision import Precision
 
-VERSION = 3
+VERSION = 4
 MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"
@@ -40,6 +41,32 @@ class SparseWeight:
     def dense_shape(self) -> tuple[int, ...]:
         """The shape in which the layer holds it."""
         return self.full_shape or self.shape[:: -1 if self.transposed else 1]
+
+
+@attrs.frozen(kw_only=True)
+class Narrow:
+    """The rounded weight of a layer that takes `dtype`. Without an `encoding`, it is stored whole.
+
+    `layout` and `rows` are what the user gave `compress`. The kernel is chosen where the checkpoint is loaded.
+    """
+
+    shape: tuple[int, int]
+    transposed: bool
+    dtype: Dtype
+    precision: Precision
+    pruned: bool
+    encoding: Literal["bitmask", "indices"] | None
+    layout: str | None
+    rows: tuple[int, ...] | None
+
+    def __attrs_post_init__(self) -> None:
+        if not all(1 <= number < 2**63 for number in (*self.shape, *(self.rows or ()))):
+            raise CheckpointError("sizes and row counts must be positive")
+
+    @property
+    def dense_shape(self) -> tuple[int, ...]:
+        """The shape in which the layer held it."""
+        return self.shape[:: -1 if self.transposed else 1]
 
 
 @attrs.frozen(kw_only=True)
@@ -121,6 +148,7 @@ class Manifest:
     filters: dict[str, tuple[Filter, ...]] = attrs.Factory(dict)
     columns: list[str] = attrs.Factory(list)
     quantized: dict[str, Quantized] = attrs.Factory(dict)
+    narrow: dict[str, Narrow] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)

@@ -10,12 +10,14 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from sparseframe.checkpoint import encoding
+from sparseframe.checkpoint import encoding, narrow
 from sparseframe.checkpoint.folder import Record, digest, file_errors, opened
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
 from sparseframe.errors import CheckpointError, located, some
+from sparseframe.narrow.choice import Rounded
 from sparseframe.quantized import Origin, QuantizedWeight
 from sparseframe.records import build
+from sparseframe.sparse.precision import widened
 
 # The rounding of a dense product depends on the weight's alignment, so tensors are copied to torch's own memory.
 # Embedding tables are spared, since a copy of one would be the peak of the whole load.
@@ -34,15 +36,18 @@ class Reader:
         parts |= {f"{key}:mask" for key, kind in manifest.masks.items() if kind == "bits"}
         parts |= {key for name, own in manifest.filters.items() for k, f in enumerate(own) for key in f.keys(name, k)}
         parts |= {f"{key}:{name}" for key, weight in manifest.quantized.items() for name in weight.tensors}
+        parts |= {f"{key}:{name}" for key, weight in manifest.narrow.items() for name in narrow.parts(weight)}
         if missing := sorted(parts - names):
             raise CheckpointError(f"{path.name} lacks {some(missing)}")
         self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in sorted(names - parts)}
-        if twice := sorted(self.shapes.keys() & manifest.sparse.keys()):
-            raise CheckpointError(f"{some(twice)} is stored twice")
-        self.shapes |= {key: weight.dense_shape for key, weight in manifest.sparse.items()}
-        if twice := sorted(self.shapes.keys() & manifest.quantized.keys()):
-            raise CheckpointError(f"{some(twice)} is stored twice")
-        self.shapes |= {key: weight.shape for key, weight in manifest.quantized.items()}
+        for shapes in (
+            {key: weight.dense_shape for key, weight in manifest.sparse.items()},
+            {key: weight.shape for key, weight in manifest.quantized.items()},
+            {key: weight.dense_shape for key, weight in manifest.narrow.items()},
+        ):
+            if twice := sorted(self.shapes.keys() & shapes.keys()):
+                raise CheckpointError(f"{some(twice)} is stored twice")
+            self.shapes |= shapes
         # Largest first, so that what is read later fits into the gaps that earlier temporaries leave in the heap.
         lengths = {key: self._file.get_slice(f"{key}:values").get_shape() for key in manifest.sparse}
         self.stored = sorted(self.shapes, key=lambda key: -math.prod(lengths.get(key, self.shapes[key])))
@@ -59,7 +64,10 @@ class Reader:
         return self._file.get_tensor(name).clone()  # type: ignore[no-any-return]
 
     def is_compressed(self, key: str) -> bool:
-        return key in self.manifest.sparse and self.manifest.sparse[key].layout is not None
+        return key in self.manifest.narrow or getattr(self.manifest.sparse.get(key), "layout", None) is not None
+
+    def rounded(self, key: str) -> Rounded:
+        return narrow.decode(self.manifest.narrow[key], lambda part: self.tensor(f"{key}:{part}"))
 
     def entries(self, key: str) -> tuple[Tensor, Tensor]:
         """The rows and columns, and the values, of a sparse weight."""
@@ -80,6 +88,10 @@ class Reader:
         kind, mask = self.manifest.masks.get(key), None
         if key in self.manifest.quantized:
             tensor = self.quantized(key).dequantize()
+        elif (record := self.manifest.narrow.get(key)) is not None:
+            weight = self.rounded(key)
+            tensor = widened(weight.codes.to_dense(), weight.scales, weight.precision).to(getattr(torch, record.dtype))
+            tensor = tensor.T.contiguous() if record.transposed else tensor
         elif key in self.manifest.sparse:
             indices, values = self.entries(key)
             tensor = self._scattered(key, indices, values)
@@ -97,6 +109,7 @@ class Reader:
         weight = self.manifest.sparse.get(key)
         names = [f"{key}:{part}" for part in encoding.PARTS[weight.encoding]] if weight else [key]
         names = [f"{key}:{name}" for name in own.tensors] if (own := self.manifest.quantized.get(key)) else names
+        names = [f"{key}:{name}" for name in narrow.parts(low)] if (low := self.manifest.narrow.get(key)) else names
         names += [f"{key}:mask"] if self.manifest.masks.get(key) == "bits" else []
         return sum(self._file.get_tensor(name).nbytes for name in names)
 

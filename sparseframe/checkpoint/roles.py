@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sparseframe import layer_masks
 from sparseframe.checkpoint.manifest import Role
 from sparseframe.errors import TensorError
+from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import SparseLinear
 from sparseframe.verbs.selection import select, spared
@@ -40,7 +41,8 @@ def recorded(model: nn.Module) -> dict[str, Role]:
             role = Role(
                 input_axis=int(not module.transposed),
                 output_axis=int(module.transposed),
-                pruned=isinstance(module, SparseLinear),
+                pruned=_is_pruned(module),
+                spared=special.get(module) if isinstance(module, NarrowLinear) else None,
             )
         elif weight is None or weight.dim() < 2:
             continue
@@ -91,6 +93,10 @@ def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
         inputs = 0 if transposed and _CONV1D.search(key) else 1
         roles[key] = Role(input_axis=inputs, output_axis=1 - inputs, spared=reason and f"{reason}, by its name")
     return roles
+
+
+def _is_pruned(layer: CompressedLinear) -> bool:
+    return layer.was_pruned if isinstance(layer, NarrowLinear) else isinstance(layer, SparseLinear)
 
 
 def _spared(module: nn.Module, special: dict[nn.Module, str]) -> str | None:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from sparseframe import huggingface, layer_masks, layers
-from sparseframe.checkpoint import encoding, filters, roles
+from sparseframe.checkpoint import encoding, filters, narrow, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, Quantized, SparseWeight, TransformersModel
 from sparseframe.checkpoint.state import (
@@ -24,6 +24,7 @@ from sparseframe.checkpoint.state import (
 )
 from sparseframe.errors import CheckpointError, ConfigError, located
 from sparseframe.layer_masks import Slot
+from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import QuantizedWeight
 from sparseframe.reports import Progress, SaveReport, no_progress
 from sparseframe.sparse.compressed import CompressedLinear
@@ -104,7 +105,10 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
         progress("save", done, len(stored))
         item = state[key]
         with located(key):
-            if isinstance(item, SparseLinear):
+            if isinstance(item, NarrowLinear):
+                manifest.narrow[key], parts = narrow.encode(item)
+                tensors |= {f"{key}:{part}": tensor for part, tensor in parts.items()}
+            elif isinstance(item, SparseLinear):
                 found = entries(item)
                 about = {"shape": (item.out_features, item.in_features), "transposed": item.transposed}
                 tensors |= _sparse(manifest, key, found.places, found.values, layout=found.layout, **about)

@@ -24,12 +24,14 @@ _INDEX = ".safetensors.index.json"
 class Stored:
     """`shapes` has the dense shape of each stored tensor, and `roles` the role of those of rank two or more.
 
-    `read(key)` gives a tensor, dense, and the bytes that it takes in the file.
+    `read(key)` gives a tensor, dense, and the bytes that it takes in the file. `narrow` has the stored dtype of
+    those that it widens.
     """
 
     shapes: dict[str, tuple[int, ...]]
     roles: dict[str, Role]
     read: Callable[[str], tuple[Tensor, int]]
+    narrow: dict[str, str] = attrs.Factory(dict)
 
 
 @contextmanager
@@ -57,7 +59,12 @@ def _checkpoint(folder: Path) -> Iterator[Stored]:
         for key, weight in reader.manifest.sparse.items():
             if reader.manifest.version == 1:  # which has no roles
                 found[key] = Role(input_axis=1 - weight.transposed, output_axis=int(weight.transposed), pruned=True)
-        yield Stored(shapes=shapes, roles=found, read=lambda key: (reader.dense(key)[0], reader.stored_bytes(key)))
+        yield Stored(
+            shapes=shapes,
+            roles=found,
+            read=lambda key: (reader.dense(key)[0], reader.stored_bytes(key)),
+            narrow={key: weight.precision.weights for key, weight in reader.manifest.narrow.items()},
+        )
 
 
 @contextmanager

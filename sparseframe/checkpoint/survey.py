@@ -114,7 +114,7 @@ def _inspected(stored: Stored, key: str, axis: int | None) -> TensorReport:
     return TensorReport(
         name=key,
         shape=tuple(tensor.shape),
-        dtype=str(tensor.dtype).removeprefix("torch."),
+        dtype=stored.narrow.get(key, str(tensor.dtype).removeprefix("torch.")),
         non_zeros=count,
         density=count / tensor.numel() if tensor.numel() else None,
         pattern=recognize(kept, axes) if axes else None,

@@ -36,10 +36,7 @@ def run(config: str, as_json: bool, traceback: bool) -> None:
 
     The exit status is 1 at an error, and 3 if the result was saved but is past the file's quality gate.
     """
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    _quieten_transformers()
     speaks = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
     with _reporting(traceback), ProgressBars() as progress:
         from sparseframe.pipeline.runner import Pipeline
@@ -102,6 +99,26 @@ def check(
 
 
 @main.command()
+@click.argument("path", type=Path)
+@click.option("--batch-size", type=click.IntRange(1, 2**16), default=4, show_default=True)
+@click.option("--sequence-length", type=click.IntRange(1, 2**20), default=128, show_default=True, help="For text.")
+@click.option("--threads", type=click.IntRange(1, 1024), help="By default, as many as torch uses.")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=5.0, show_default=True, help="For all the rounds.")
+@click.option("--factory", metavar="MODULE:FUNCTION", help="Makes a fresh instance, if transformers cannot.")
+@click.option("--inputs", type=Path, help="A safetensors file of the model's arguments, if they cannot be guessed.")
+@_json_option
+@_traceback_option
+def bench(path: Path, as_json: bool, traceback: bool, **options: Any) -> None:
+    """Time the checkpoint in PATH against the same model with dense float32, bfloat16 and int8 layers."""
+    _quieten_transformers()
+    with _reporting(traceback), ProgressBars(log=False) as progress:
+        from sparseframe.pipeline.bench import bench_folder
+
+        found = bench_folder(path.expanduser(), progress=progress, **options)
+    click.echo(_as_json(found.to_dict()) if as_json else str(found))
+
+
+@main.command()
 @_json_option
 @_traceback_option
 def plugins(as_json: bool, traceback: bool) -> None:
@@ -126,6 +143,13 @@ def _reporting(traceback: bool, exit_code: int = 1) -> Iterator[None]:
             failure = click.ClickException(str(error) if ours else f"{describe(error)} (--traceback shows where)")
             failure.exit_code = exit_code  # type: ignore[misc]
             raise failure from error
+
+
+def _quieten_transformers() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _as_json(data: Any) -> str:

@@ -1,6 +1,7 @@
 """The toolkit that plugins write CPU kernels with. Importing it imports Numba; docs/kernels.md explains it."""
 
-from sparseframe.kernels.compiler import Bytes, Floats, Offsets, Words, subroutine
+from sparseframe.kernels.compiler import POINTERS, Bytes, Floats, Offsets, Words, subroutine
+from sparseframe.kernels.narrow import CODE_BIAS, dot_codes, dot_picked, integer_zeros, round_row, widen, with_negatives
 from sparseframe.kernels.processor import LANES
 from sparseframe.kernels.threads import Kernel, thread_count
 from sparseframe.kernels.vectors import (
@@ -13,8 +14,11 @@ from sparseframe.kernels.vectors import (
     load,
     load_codes,
     load_half,
+    load_rows,
     maximum,
+    outer,
     pick,
+    pick_loaded,
     prefetch,
     repeat,
     retyped,
@@ -22,13 +26,17 @@ from sparseframe.kernels.vectors import (
     shift_right,
     spread,
     store,
+    store_fields,
+    times,
     totals,
     transpose_strip,
     zeros,
 )
 
 __all__ = [
+    "CODE_BIAS",
     "LANES",
+    "POINTERS",
     "Bytes",
     "Floats",
     "Kernel",
@@ -36,25 +44,36 @@ __all__ = [
     "Words",
     "add",
     "advance",
+    "dot_codes",
+    "dot_picked",
     "dots",
     "fma",
     "gather",
     "gather_fields",
+    "integer_zeros",
     "load",
     "load_codes",
     "load_half",
+    "load_rows",
     "maximum",
+    "outer",
     "pick",
+    "pick_loaded",
     "prefetch",
     "repeat",
     "retyped",
+    "round_row",
     "scatter_add",
     "shift_right",
     "spread",
     "store",
+    "store_fields",
     "subroutine",
     "thread_count",
+    "times",
     "totals",
     "transpose_strip",
+    "widen",
+    "with_negatives",
     "zeros",
 ]

@@ -22,6 +22,13 @@ else:
     Words = types.CPointer(types.uint32)
     Offsets = types.CPointer(types.int64)
 
+POINTERS = {
+    "float32": types.CPointer(types.float32),
+    "bfloat16": types.CPointer(types.uint16),
+    "int8": types.CPointer(types.int8),
+}
+"""The annotation for values of each dtype that `widen` takes."""
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -36,7 +43,7 @@ def compile_kernel(body: Callable[..., None]) -> Any:
     # Numba names a cache file after the function, watches only the function's own source file, and does not lock.
     # A name per variant keeps edited helpers from being served stale and parallel processes from swapping code.
     sources = [_sources(folder) for folder in (Path(__file__).parent, Path(inspect.getfile(body)).parent)]
-    variant = (TARGET, LANES, sources, [cell.cell_contents for cell in body.__closure__ or ()])
+    variant = (TARGET, LANES, sources, kinds, [cell.cell_contents for cell in body.__closure__ or ()])
     body.__qualname__ = f"{body.__name__}_{hashlib.sha256(repr(variant).encode()).hexdigest()[:16]}"
     compile_body = functools.partial(cfunc, types.void(*kinds), error_model="numpy")
     try:

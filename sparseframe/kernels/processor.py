@@ -8,26 +8,43 @@ from numba.core.registry import cpu_target
 
 TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 
-_PROBE = """
+_PRODUCT = """
 define void @probe(ptr %p) {
-  %a = load <16 x i32>, ptr %p
-  %b = mul <16 x i32> %a, %a
-  store <16 x i32> %b, ptr %p
+  %a = load <32 x i16>, ptr %p
+  %b = mul <32 x i16> %a, %a
+  store <32 x i16> %b, ptr %p
   ret void
 }
 """
+_BYTE_DOT = """
+declare i32 @llvm.vector.reduce.add.v64i32(<64 x i32>)
+define i32 @probe(<64 x i8> %a, <64 x i8> %b) {
+  %unsigned = zext <64 x i8> %a to <64 x i32>
+  %signed = sext <64 x i8> %b to <64 x i32>
+  %products = mul <64 x i32> %unsigned, %signed
+  %sum = call i32 @llvm.vector.reduce.add.v64i32(<64 x i32> %products)
+  ret i32 %sum
+}
+"""
+_REGISTERS = {16: "%zmm", 8: "%ymm", 4: ""}
 
 
-def _native_lanes() -> int:
+def _assembly(source: str) -> str:
     # A processor's name implies features that the feature string need not list, so ask the code generator.
     triple, name, features = TARGET
     machine = binding.Target.from_triple(triple).create_target_machine(cpu=name, features=features)
-    assembly = machine.emit_assembly(binding.parse_assembly(_PROBE))
-    return 16 if "%zmm" in assembly else 8 if "%ymm" in assembly else 4
+    return str(machine.emit_assembly(binding.parse_assembly(source)))
 
 
-X86_LANES = _native_lanes()
+def _lanes_of(assembly: str) -> int:
+    return next(lanes for lanes, name in _REGISTERS.items() if name in assembly)
+
+
+X86_LANES = _lanes_of(_assembly(_PRODUCT))
 """Floats in the widest register: 16 with AVX-512, 8 with AVX2, and 4 on anything else."""
+
+HAS_VNNI = any("vpdpbusd" in line and _lanes_of(line) == X86_LANES for line in _assembly(_BYTE_DOT).splitlines())
+"""Whether one instruction multiplies the bytes of those registers, and adds each four products to a 32-bit sum."""
 
 LANES = X86_LANES
 """The register width that kernels shape their tiles for. Every width is correct on every processor."""

@@ -87,6 +87,11 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(order))
 
 
+def everywhere(builder: Any, number: Any, kind: Any) -> Any:
+    """A register of that kind, with the number in each lane."""
+    return shuffle(builder, builder.insert_element(kind(None), number, I32(0)), kind(None), [0] * kind.count)
+
+
 def regroup(builder: Any, parts: list[Any], width: int) -> list[Any]:
     """The same lanes in the same order, joined or split into parts of `width`."""
     while (count := parts[0].type.count) < width:
@@ -99,6 +104,8 @@ def regroup(builder: Any, parts: list[Any], width: int) -> list[Any]:
 def permute(builder: Any, row: list[Any], positions: Any) -> Any:
     """`row[positions % len(row)]`, for one register of positions."""
     width, count = len(row) * row[0].type.count, positions.type.count
+    if width == 32 and count == 16 <= X86_LANES:
+        return call(builder, "llvm.x86.avx512.vpermi2var.ps.512", row[0].type, row[0], positions, row[1])
     if len(row) > 1:
         low, high = (permute(builder, half, positions) for half in (row[: len(row) // 2], row[len(row) // 2 :]))
         in_high = builder.and_(positions, positions.type([width // 2] * count))

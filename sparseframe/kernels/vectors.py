@@ -40,6 +40,12 @@ def load(builder: Any, pointer: Any, offset: Any, width: int) -> Any:
     return registers.load(builder, pointer, offset, width)
 
 
+@operation(lambda pointer, stride, count, width: Vector(pointer.dtype, count * width))
+def load_rows(builder: Any, pointer: Any, stride: Any, count: int, width: int) -> Any:
+    """The first `width` values of `count` rows that start `stride` apart, one after the other."""
+    return [part for k in range(count) for part in registers.load(builder, pointer, builder.mul(stride, I64(k)), width)]
+
+
 @operation(lambda pointer, offset, count, bits: Vector(types.float32, 8 // bits * -(-count // LANES) * LANES))
 def load_codes(builder: Any, pointer: Any, offset: Any, count: int, bits: int) -> Any:
     """The unsigned codes of `bits` bits in `count` bytes, as floats: the lowest of every byte, then the next ones.
@@ -72,6 +78,16 @@ def store(builder: Any, pointer: Any, offset: Any, vector: Any) -> None:
 
 
 @operation(lambda *_: types.void)
+def store_fields(builder: Any, pointer: Any, offset: Any, words: Any, shift: Any, bits: int, base: Any) -> None:
+    """Write `base` plus the `bits` bits above bit `shift` of each word, as bytes."""
+    kind = words[0].type
+    shifts, bases = (registers.everywhere(builder, builder.trunc(number, I32), kind) for number in (shift, base))
+    fields = [builder.and_(builder.lshr(part, shifts), kind([2**bits - 1] * kind.count)) for part in words]
+    narrow = ir.VectorType(ir.IntType(8), kind.count)
+    registers.store(builder, pointer, offset, [builder.trunc(builder.add(part, bases), narrow) for part in fields])
+
+
+@operation(lambda *_: types.void)
 def prefetch(builder: Any, pointer: Any, offset: Any) -> None:
     """Start fetching the cache line of `pointer[offset]`. Any address is allowed."""
     address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
@@ -85,6 +101,12 @@ def add(builder: Any, a: Any, b: Any) -> Any:
 
 
 @operation(lambda a, b: a)
+def times(builder: Any, a: Any, b: Any) -> Any:
+    """`a * b`, for floats."""
+    return [builder.fmul(*pair) for pair in zip(a, b, strict=True)]
+
+
+@operation(lambda a, b: a)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
     """The larger of each pair of floats."""
     return [builder.select(builder.fcmp_ordered(">", *pair), *pair) for pair in zip(a, b, strict=True)]
@@ -95,6 +117,13 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, fused where the processor can."""
     name = f"llvm.fmuladd.v{a[0].type.count}f32"
     return [registers.call(builder, name, a[0].type, *triple) for triple in zip(a, b, c, strict=True)]
+
+
+@operation(lambda a, b, sums: sums)
+def outer(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    """`sums` plus the products of the first register of `a` with each of `b`, then those of the second, and so on."""
+    name, pairs = f"llvm.fmuladd.v{LANES}f32", [(first, second) for first in a for second in b]
+    return [registers.call(builder, name, total.type, *pair, total) for pair, total in zip(pairs, sums, strict=True)]
 
 
 @operation(lambda a, b, count: Vector(a.dtype, count * LANES))
@@ -170,6 +199,13 @@ def pick(builder: Any, table: Any, positions: Any, count: int, width: int) -> An
     """`row[positions % width]` for the first `count` rows of a table that is `width` wide, one after the other."""
     rows = [registers.load(builder, table, I64(k * width), width) for k in range(count)]
     return [registers.permute(builder, row, part) for row in rows for part in positions]
+
+
+@operation(lambda rows, positions, width: Vector(rows.dtype, rows.width // width * positions.width))
+def pick_loaded(builder: Any, rows: Any, positions: Any, width: int) -> Any:
+    """Like `pick`, for rows of whole registers that are loaded already."""
+    tables = [rows[k : k + width // LANES] for k in range(0, len(rows), width // LANES)]
+    return [registers.permute(builder, table, part) for table in tables for part in positions]
 
 
 @operation(lambda *_: types.void)

@@ -14,9 +14,9 @@ from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.pipeline.config import MeasureTable
 from sparseframe.pipeline.quality import Quality, check_batches, measure_quality
 from sparseframe.pipeline.samples import sample_batches, timing_batch
-from sparseframe.pipeline.timing import median_seconds, with_onednn
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.compressed import CompressedLinear, all_filters, densified
+from sparseframe.timing import median_seconds, with_onednn
 
 _TIMING_SECONDS = 2.0
 

@@ -50,7 +50,7 @@ def _from_name(table: ModelTable, base: Path) -> Source:
         with nullcontext() if folder.is_dir() else located(f"there is no folder {folder}, so the hub was tried"):
             model = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
         if table.dtype is None and (stored := huggingface.stored_dtype(name)) not in (None, "float32"):
-            notes.append(f"The model is stored as {stored} and was loaded as float32, which the kernels take.")
+            notes.append(f'The model is stored as {stored} and was loaded as float32; dtype = "auto" keeps it.')
     try:
         return Source(model, huggingface.find_preprocessor(name, model), tuple(notes))
     except ConfigError as error:

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import attrs
 from torch import nn
@@ -16,7 +16,6 @@ from sparseframe.patterns import Pattern, Patterns, each_pattern, parse_pattern,
 from sparseframe.quantized import Origin, Rewrite
 from sparseframe.records import READ, build
 from sparseframe.reports import Progress, Report
-from sparseframe.sparse.checked import find_layout
 from sparseframe.verbs import activations, compression, planning, pruning, quantization, recovery, sites
 from sparseframe.verbs.algorithms import find_spec
 from sparseframe.verbs.pruners import BoundPruner
@@ -169,23 +168,31 @@ class Compress(Step):
     """Calls `compress` with these arguments."""
 
     kind: ClassVar[str] = "compress"
+    weights: Literal["bfloat16", "int8"] | None = None
+    group_size: int | None = None
+    activations: Literal["int8"] | None = None
+    max_input_error: float = compression.MAX_INPUT_ERROR
     layout: str | None = None
     rows: tuple[int, ...] | None = attrs.field(
         default=None, converter=compression.read_rows, metadata={READ: compression.read_rows}
     )
+    tune: bool = False
     include: tuple[str, ...] | None = _globs()
     exclude: tuple[str, ...] | None = _globs()
 
     def check(self, path: str) -> None:
-        if self.layout is not None:
-            with located(f"{path}.layout"):
-                find_layout(self.layout)
+        settings = {name: getattr(self, name) for name in attrs.fields_dict(compression.Settings)}
+        compression.read_precision(settings, self.layout, path)
+
+    def reads_data(self, has_data: bool) -> bool:
+        return self.activations is not None
 
     def check_model(self, model: nn.Module) -> None:
         compression.plan_layers(model, self.include, self.exclude)
 
     def apply(self, model: nn.Module, context: Context) -> Report:
-        return compression.compress(model, **attrs.asdict(self, recurse=False), progress=context.progress)
+        arguments = attrs.asdict(self, recurse=False)
+        return compression.compress(model, **arguments, data=context.data, progress=context.progress)
 
 
 @attrs.frozen

@@ -8,7 +8,8 @@ from torch.nn.parameter import is_lazy
 
 from sparseframe import layer_masks, layers
 from sparseframe.calibration.blocks import find_blocks
-from sparseframe.errors import ConfigError
+from sparseframe.errors import ConfigError, some
+from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.sparse.checked import scatter, uses_kernels
 from sparseframe.sparse.linear import SparseLinear
 from sparseframe.sparse.operators import places
@@ -36,6 +37,8 @@ class Student:
 
     def __init__(self, model: nn.Module) -> None:
         masks = layer_masks.fitting_masks(model)
+        if frozen := [name for name, m in model.named_modules() if isinstance(m, NarrowLinear) and m.was_pruned]:
+            raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
         if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
             raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")
         self.model, copies = widened(model)

@@ -21,6 +21,7 @@ from sparseframe.host.specs import LayoutHandler
 from sparseframe.sparse import semi_structured
 from sparseframe.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.sparse.plain import PlainProducts
+from sparseframe.sparse.precision import Precision
 
 _address, _writes = Tensor.data_ptr, attrgetter("_version")
 # Autograd forbids writes to a view that an operator returns.
@@ -164,6 +165,10 @@ class Checked:
             weight = self._semi_structured.weight(values, lambda: scatter(values, self.places(values), *shape))
             if weight is not None:
                 return torch.nn.functional.linear(rows, weight, bias).contiguous()
+        if x.dtype is torch.bfloat16 and self.on_cpu and len(rows) and (forward := self._bfloat16_forward) is not None:
+            y = rows.new_empty(len(rows), self.outputs, dtype=torch.float32)
+            forward(rows.float(), values.contiguous(), self._no_bias if bias is None else bias.float().contiguous(), y)
+            return y.bfloat16()
         if x.dtype in _HALVES:
             return self.linear(rows.float(), values.float(), None if bias is None else bias.float()).to(x.dtype)
         y = self._plain.multiply(rows, values, transposed=False)
@@ -186,6 +191,15 @@ class Checked:
     @functools.cached_property
     def _forward(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None] | None:
         return self.layout.prepare_forward(self._sized()) if uses_kernels() else None
+
+    @functools.cached_property
+    def _bfloat16_forward(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None] | None:
+        alike = [
+            each for each in self.layout.narrow(Precision(weights="bfloat16")) if isinstance(each, type(self.layout))
+        ]
+        if not alike or not uses_kernels():
+            return None
+        return alike[0].prepare_narrow(self._sized(), self._no_bias.new_empty(self.outputs, 0))
 
     @functools.cached_property
     def _backward(self) -> Gradients | None:

@@ -37,14 +37,18 @@ class CompressedLinear(nn.Module):
         if is_compiling():
             return self._dense_weight()
         shape = (self.in_features, self.out_features) if self.transposed else (self.out_features, self.in_features)
-        return WeightView(shape, self.values, self._dense_weight)
+        return WeightView(shape, self._like(), self._dense_weight)
 
     def to_dense(self) -> nn.Module:
         """A dense copy, of the kind that this layer was made from: nn.Linear or GPT-2's Conv1D."""
         dense = layers.empty_linear(self.in_features, self.out_features, transposed=self.transposed)
-        dense.weight = nn.Parameter(self._dense_weight().detach().contiguous(), self.values.requires_grad)
+        dense.weight = nn.Parameter(self._dense_weight().detach().contiguous(), self._like().requires_grad)
         dense.bias = None if self.bias is None else nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
         return filtered(dense.train(self.training), self._filters())  # type: ignore[no-any-return]
+
+    def _like(self) -> Tensor:
+        """A tensor with the dense weight's dtype, device and `requires_grad`."""
+        return self.values
 
     def _matrix(self) -> Tensor:
         """A new dense weight of (outputs, inputs), through which gradients flow."""
@@ -66,6 +70,11 @@ class CompressedLinear(nn.Module):
 def all_filters(layer: nn.Module) -> list[InputFilter]:
     """The layer's filters, with one that `compress` has built into it."""
     return layer._filters() if isinstance(layer, CompressedLinear) else input_filters.filters(layer)
+
+
+def any_matrix(layer: nn.Module) -> Tensor:
+    """The weight of a dense or compressed layer, as (outputs, inputs)."""
+    return layer._matrix() if isinstance(layer, CompressedLinear) else layers.matrix(layer)
 
 
 def filtered(layer: _Module, filters: Iterable[InputFilter]) -> _Module:

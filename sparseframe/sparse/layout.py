@@ -3,12 +3,16 @@
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 import attrs
 import torch
 from torch import Tensor
 
 from sparseframe.errors import TensorError
+from sparseframe.sparse.precision import Precision
+
+_FEATURES = torch.cpu.get_capabilities()
 
 
 def _two_sizes(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -87,6 +91,35 @@ class Layout(abc.ABC):
     def cost(self, packed: PackedWeight, rows: int) -> float:
         """Estimated cycles of one AVX2 core for `forward` on `rows` rows. `compress` compares these with dense."""
         return math.inf
+
+    def narrow(self, precision: Precision) -> Sequence["NarrowLayout"]:
+        """The ways in which this layout can run at a low precision. `compress` takes the fastest for each weight."""
+        return ()
+
+
+class NarrowLayout(Layout):
+    """A packing of bfloat16 or int8 values, with its kernel. `name` tells it from the others of its layout.
+
+    If it is a subclass of that layout, it must pack alike, since it then also serves a `SparseLinear` in bfloat16.
+    A kernel that does not say that it `rounds_inputs` gets them rounded already, if the precision asks for that.
+    `lanes`, the floats in a register, and `has_vnni` describe this processor, for `estimate`.
+    """
+
+    name: ClassVar[str]
+    rounds_inputs: ClassVar[bool] = False
+    lanes: ClassVar[int] = 16 if _FEATURES.get("avx512_bw") else 8 if _FEATURES.get("avx2") else 4
+    has_vnni: ClassVar[bool] = bool(_FEATURES.get("avx512_vnni") or _FEATURES.get("avx_vnni"))
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+
+    @abc.abstractmethod
+    def estimate(self, weight: Tensor, rows: Sequence[int]) -> list[float]:
+        """Cycles of one core for each row count, with the weight in memory. Raises `PatternError` as `pack`."""
+
+    @abc.abstractmethod
+    def prepare_narrow(self, packed: PackedWeight, scales: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        """Like `prepare_forward`, for narrow values. `scales` is float32, outputs by groups, and empty for bfloat16."""
 
 
 class TorchLayout(Layout):

@@ -26,7 +26,8 @@ class SparseLinear(CompressedLinear):
 
     `values` is an ordinary dense Parameter, in the layout's own order and with its padding; the indices are buffers.
     So it trains with any optimizer, and keeps its pattern. On the CPU, both passes run on the layout's kernels, in
-    float32. float64 and other devices go through plain torch: they are correct, not fast.
+    float32; bfloat16 values are widened in registers.
+    float64 and other devices go through plain torch: they are correct, not fast.
 
     >>> dense = nn.Linear(64, 32)
     >>> _ = dense.weight.data.mul_(torch.rand(32, 64) < 0.1)
@@ -46,12 +47,12 @@ class SparseLinear(CompressedLinear):
         self.transposed = transposed
         check_packed(find_layout(self._layout), packed)
         with torch.inference_mode(False):
-            self.values = nn.Parameter(_ordinary(packed.values))
+            self.values = nn.Parameter(ordinary(packed.values))
             self.register_parameter(
-                "bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(_ordinary(bias))
+                "bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(ordinary(bias))
             )
             for name, index in packed.indices.items():
-                self.register_buffer(name, _ordinary(index))
+                self.register_buffer(name, ordinary(index))
 
     @classmethod
     def from_dense(cls, linear: nn.Module, layout: str | None = None) -> "SparseLinear":
@@ -63,7 +64,7 @@ class SparseLinear(CompressedLinear):
             raise ConfigError(f"from_dense takes an nn.Linear or GPT-2's Conv1D, not {type(linear).__name__}")
         if not layers.is_plain_linear(linear):
             raise ConfigError(f"{type(linear).__name__} has a forward of its own, which a SparseLinear would lose")
-        packing = choice.choose(layers.matrix(linear).detach().to_sparse(), layout)
+        packing = choice.best(choice.packings(layers.matrix(linear).detach().to_sparse(), layout))
         layer = stand_in(linear, packing.packed, packing.layout)
         if layer.bias is not None:
             layer.bias = nn.Parameter(layer.bias.detach().clone(), layer.bias.requires_grad)
@@ -215,5 +216,6 @@ def _resize(values: nn.Parameter, shape: torch.Size) -> None:
     values.data = room
 
 
-def _ordinary(tensor: Tensor) -> Tensor:
+def ordinary(tensor: Tensor) -> Tensor:
+    """Not an inference tensor, whose writes torch does not count."""
     return tensor.clone() if tensor.is_inference() else tensor.detach()

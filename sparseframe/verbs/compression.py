@@ -1,32 +1,74 @@
 """The verb `compress`."""
 
+import functools
 import statistics
 from collections.abc import Iterable
+from contextlib import nullcontext
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
+import attrs
 import torch
+from attrs.validators import ge, le
 from torch import Tensor, nn
 
 from sparseframe import input_filters, layer_masks, layers, sharding
 from sparseframe.activations.linear import ColumnLinear
 from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import LayoutHandler
+from sparseframe.narrow import choice as narrow_choice
+from sparseframe.narrow.linear import NarrowLinear
+from sparseframe.narrow.outliers import input_errors
+from sparseframe.records import build
 from sparseframe.reports import CompressReport, LayerReport, Progress, memory_bytes, no_progress
 from sparseframe.sparse import choice
 from sparseframe.sparse.checked import find_layout
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import stand_in
+from sparseframe.sparse.precision import Precision
 from sparseframe.verbs.commit import commit
-from sparseframe.verbs.selection import LEAST_SPARSITY, Candidate, Globs, select, weight_problem
+from sparseframe.verbs.narrowing import Narrowing
+from sparseframe.verbs.selection import Candidate, Globs, is_pruned, select, weight_problem
+from sparseframe.verbs.tuning import Tuner
 
 MAX_ROWS = 10**9
+MAX_INPUT_ERROR = 0.1
+
+_TIMED_ROWS = (1, 16, 512)
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """The arguments of `compress` about precision and timing."""
+
+    weights: Literal["bfloat16", "int8"] | None = None
+    group_size: int | None = None
+    activations: Literal["int8"] | None = None
+    max_input_error: float = attrs.field(default=MAX_INPUT_ERROR, validator=[ge(0), le(1)])
+    tune: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        self.precision()
+
+    def precision(self) -> Precision | None:
+        """None if the weights stay as they are."""
+        if (self.weights, self.group_size, self.activations) == (None, None, None):
+            return None
+        return Precision(weights=self.weights, group_size=self.group_size, activations=self.activations)  # type: ignore[arg-type]
 
 
 def compress(
     model: nn.Module,
     *,
+    weights: Literal["bfloat16", "int8"] | None = None,
+    group_size: int | None = None,
+    activations: Literal["int8"] | None = None,
+    data: Iterable[Any] | None = None,
+    max_input_error: float = MAX_INPUT_ERROR,
     layout: str | None = None,
     rows: int | Iterable[int] | None = None,
+    tune: bool = False,
     include: Globs = None,
     exclude: Globs = None,
     progress: Progress | None = None,
@@ -34,33 +76,78 @@ def compress(
     """Replace pruned layers by `SparseLinear`, in place, and drop their dense weights and masks.
 
     A layer stays dense, with the reason in the report, if sparse would be slower at any row count (the product of the
-    input's leading sizes), or at any of `rows` if they are given. Naming a `layout` compresses whatever the speed.
-    The zeros may come from anywhere, not only from `prune`. A layer with sparse inputs that would stay dense becomes
-    one that skips their weights. On any error the model is as it was.
+    input's leading sizes), or at any of `rows` if they are given. Speeds are estimated, or with `tune`, timed on this
+    machine. Naming a `layout` compresses whatever the speed. The zeros may come from anywhere, not only from `prune`.
+    A layer with sparse inputs that would stay dense becomes one that skips their weights.
+
+    With `weights`, every linear layer, dense ones and heads too, gets frozen weights of that dtype on the kernel that
+    is fastest over `rows`. int8 has a scale for each output, or for each `group_size` of its inputs. `activations`
+    rounds each row of the inputs as well, except where that errs by more than `max_input_error` on `data`.
+    On any error the model is as it was.
 
     >>> import sparseframe as sf
     >>> model = nn.Sequential(nn.Linear(768, 768))
     >>> _ = sf.prune(model, "2:4")
     >>> compress(model).layers[0].layout
     'nm'
+    >>> compress(model, weights="int8").layers[0].precision
+    'int8 weights'
     """
-    counts, progress = read_rows(rows) or choice.ANY_ROWS, progress or no_progress
-    if layout is not None:
-        find_layout(layout)
-    candidates = plan_layers(model, include, exclude)
-    before, obstacles = memory_bytes(model, masks=False), _obstacles(model)
-    reports, replacements = [], {}
+    given = {"weights": weights, "group_size": group_size, "activations": activations, "tune": tune}
+    precision = read_precision(given | {"max_input_error": max_input_error}, layout)
+    counts, progress = read_rows(rows), progress or no_progress
+    if data is not None and activations is None:
+        raise ConfigError('compress reads data only to check activations = "int8"')
+    candidates = plan_layers(
+        model, include, exclude, narrow=precision is not None, rechosen=bool(tune or counts or layout)
+    )
+    before, (obstacles, tables) = memory_bytes(model, masks=False), _ties(model, precision is not None)
+    reasons = {c: c.left_out or _reason(c, obstacles, precision is not None) for c in candidates}
+    chosen: dict[Any, str] = {c.module: c.name for c in candidates if reasons[c] is None}
+    tuner = Tuner(sum(layer.weight.numel() for layer in chosen)) if tune else None
+    narrowing = Narrowing(
+        precision=precision,
+        layout=layout and default_registry().full_name(LayoutHandler, layout),
+        rows=counts,
+        tuner=tuner,
+        errors=None if data is None else input_errors(model, chosen, data, progress),
+        max_error=max_input_error,
+    )
+    reports, replacements = [], dict[nn.Module, nn.Module]()
     for done, candidate in enumerate(candidates):
         progress("compress", done, len(candidates))
-        layer = candidate.module
+        layer, is_narrow = candidate.module, precision is not None or isinstance(candidate.module, NarrowLinear)
         with located(candidate.name):
-            result = candidate.left_out or _reason(candidate, obstacles) or _new_layer(layer, layout, counts)
-        if isinstance(result, CompressedLinear):
-            replacements[layer] = result
-        reports.append(_layer_report(candidate, result))
+            result = reasons[candidate] or (
+                narrowing.layer(layer) if is_narrow else _new_layer(layer, layout, counts, tuner)
+            )
+        if isinstance(result, str):
+            reports.append(LayerReport(name=candidate.name, action="skipped", note=result))
+            continue
+        replacements[layer], notes = result
+        if layer in tables:
+            notes.append(f"no longer tied to {tables[layer]}, which keeps its float table until quantize packs it")
+        reports.append(_layer_report(candidate, result[0], notes, (narrowing.errors or {}).get(layer)))
     progress("compress", len(candidates), len(candidates))
     commit([lambda: layers.replace(model, replacements)])
-    return CompressReport(layers=tuple(reports), bytes_before=before, bytes_after=memory_bytes(model, masks=False))
+    unchecked = ("There was no data, so no layer was checked for outliers in its inputs.",)
+    return CompressReport(
+        layers=tuple(reports),
+        bytes_before=before,
+        bytes_after=memory_bytes(model, masks=False),
+        notes=unchecked if activations and data is None else (),
+    )
+
+
+def read_precision(settings: dict[str, Any], layout: str | None, path: str = "") -> Precision | None:
+    """Check `Settings`, and that the layout serves them. `path` is where they stand."""
+    precision = build(Settings, settings, path).precision()
+    if layout is not None:
+        with located(f"{path}.layout") if path else nullcontext():
+            find_layout(layout)
+            if precision is not None:
+                narrow_choice.kernels(precision, layout)
+    return precision
 
 
 def read_rows(rows: object) -> tuple[int, ...] | None:
@@ -75,10 +162,16 @@ def read_rows(rows: object) -> tuple[int, ...] | None:
     return tuple(map(int, counts))
 
 
-def plan_layers(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
-    """The dense linear layers, and others with masks. Raises `ConfigError` if the selection has no linear layer."""
+def plan_layers(
+    model: nn.Module, include: Globs, exclude: Globs, *, narrow: bool = False, rechosen: bool = False
+) -> list[Candidate]:
+    """The dense linear layers, and others with masks. Raises `ConfigError` if the selection has no linear layer.
+
+    Compressed layers count if they are to become `narrow`, and narrow ones if their kernels are `rechosen`.
+    """
     candidates = select(model, include, exclude)
-    if layers.is_linear(model):
+    again = CompressedLinear if narrow else NarrowLinear if rechosen else ()
+    if layers.is_linear(model) or isinstance(model, again):
         raise ConfigError(
             "a lone layer cannot be replaced in place: use SparseLinear.from_dense, or wrap it in a module"
         )
@@ -86,69 +179,93 @@ def plan_layers(model: nn.Module, include: Globs, exclude: Globs) -> list[Candid
         not c.left_out and (layers.is_linear(c.module) or isinstance(c.module, CompressedLinear)) for c in candidates
     ):
         raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
-    return [c for c in candidates if _is_linear(c) or (c.orientation is not None and c.slot.mask is not None)]
+    return [
+        c
+        for c in candidates
+        if _is_linear(c) or isinstance(c.module, again) or (c.orientation is not None and c.slot.mask is not None)
+    ]
 
 
-def _obstacles(model: nn.Module) -> dict[nn.Module, str]:
-    """The layers whose place in the model rules out a swap."""
-    found: dict[nn.Module, str] = {}
+def _ties(model: nn.Module, is_narrow: bool) -> tuple[dict[nn.Module, str], dict[nn.Module, str]]:
+    """The layers whose place in the model rules out a swap, and the heads that may part from their embedding."""
+    obstacles, tables = dict[nn.Module, str](), dict[nn.Module, str]()
     for slots in layer_masks.sharers(model).values():
         for slot in slots:
             if slot.name == "weight" and (others := [other for other in slots if other != slot]):
-                found[slot.module] = f"its weight is tied to {others[0].label}"
+                if is_narrow and all(isinstance(other.module, nn.Embedding) for other in others):
+                    tables[slot.module] = others[0].label
+                else:
+                    obstacles[slot.module] = f"its weight is tied to {others[0].label}"
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
-            found[module.out_proj] = "MultiheadAttention reads its weight directly"
-    return found
+            obstacles[module.out_proj] = "MultiheadAttention reads its weight directly"
+    return obstacles, tables
 
 
 def _is_linear(candidate: Candidate) -> bool:
     return layers.is_linear(candidate.module) and candidate.slot.name == "weight"
 
 
-def _reason(candidate: Candidate, obstacles: dict[nn.Module, str]) -> str | None:
-    layer = candidate.module
+def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], is_narrow: bool) -> str | None:
+    layer, hooked = candidate.module, "it has hooks, which a new layer would lose"
+    if isinstance(layer, CompressedLinear):
+        return hooked if input_filters.has_other_hooks(layer) else None
     if not _is_linear(candidate):
         return f"there is no sparse {type(layer).__name__}"
     if problem := weight_problem(candidate.slot):
         return problem
     if sharding.is_sharded(weight := candidate.slot.weight):
         return "its weight is sharded over several processes"
-    if not input_filters.filters(layer) and not _is_pruned(weight):
+    if not is_narrow and not input_filters.filters(layer) and not _is_pruned(weight):
         return "not pruned"
     if layer in obstacles:
         return obstacles[layer]
     if not layers.is_plain_linear(layer):
         return f"{type(layer).__name__} has a forward of its own"
     if input_filters.has_other_hooks(layer):
-        return "it has hooks, which a new layer would lose"
+        return hooked
     if extra := sorted(set(layer.state_dict()) - {"weight", "bias"}):
         return f"it holds {extra[0]}, which a new layer would lose"
     return None
 
 
 def _is_pruned(weight: Tensor) -> bool:
-    return int(weight.count_nonzero()) <= (1 - LEAST_SPARSITY) * weight.numel()
+    return is_pruned(int(weight.count_nonzero()), weight.numel())
 
 
-def _new_layer(layer: Any, layout: str | None, rows: tuple[int, ...]) -> CompressedLinear | str:
+def _new_layer(
+    layer: Any, layout: str | None, rows: tuple[int, ...] | None, tuner: Tuner | None
+) -> tuple[CompressedLinear, list[str]] | str:
     weight, filters = layers.matrix(layer).detach(), input_filters.filters(layer)
-    is_pruned, is_fast = _is_pruned(weight), weight.dtype == torch.float32 and weight.is_cpu
-    reason = f"it is {weight.dtype} on {weight.device}, and the fast kernels take float32 on the CPU"
+    is_fast = weight.dtype in (torch.float32, torch.bfloat16) and weight.is_cpu
+    reason = f"it is {weight.dtype} on {weight.device}, and the fast kernels take float32 or bfloat16 on the CPU"
     if count := int(weight.isnan().count_nonzero()):
         raise TensorError(f"its weight holds {count} NaN")
     channels = filters[-1].channels(weight.shape[1]) if filters else None
-    if is_pruned and (is_fast or layout is not None):
+    if _is_pruned(weight) and (is_fast or layout is not None):
         read = weight if channels is None else weight.where(channels.to(weight.device), 0)
-        packing = choice.choose(read.to_sparse(), layout, rows)
-        kept = 1 if channels is None else float(channels.float().mean())
+        packings = choice.packings(read.to_sparse(), layout, rows or choice.ANY_ROWS)
+        if tuner is not None and layout is None:
+            packings = _timed(layer, packings, rows or _TIMED_ROWS, tuner)
+        packing, kept = choice.best(packings), 1 if channels is None else float(channels.float().mean())
         beats_columns = channels is None or kept * statistics.geometric_mean(packing.speedups.values()) > 1
         if layout is not None or (beats_columns and not packing.loses):
-            return stand_in(layer, packing.packed, packing.layout)
+            return stand_in(layer, packing.packed, packing.layout), []
         reason = _slower(packing.speedups)
-    if channels is not None or (filters and is_fast):
-        return ColumnLinear(layer, layer.weight, filters)
-    return reason
+    if channels is not None or (filters and is_fast and weight.dtype == torch.float32):
+        return ColumnLinear(layer, layer.weight, filters), []
+    return (
+        "not pruned, and only float32 kernels skip the zeros of inputs"
+        if is_fast and not _is_pruned(weight)
+        else reason
+    )
+
+
+def _timed(layer: Any, packings: list[choice.Packing], rows: tuple[int, ...], tuner: Tuner) -> list[choice.Packing]:
+    makers: Any = {p.layout: functools.partial(stand_in, layer, p.packed, p.layout) for p in packings}
+    weight = layers.matrix(layer).detach()
+    seconds = tuner.seconds(weight, int(weight.count_nonzero()) / weight.numel(), makers | {"": lambda: layer}, rows)
+    return [attrs.evolve(p, speedups={n: seconds[""][n] / seconds[p.layout][n] for n in rows}) for p in packings]
 
 
 def _slower(ratios: dict[int, float]) -> str:
@@ -159,14 +276,15 @@ def _slower(ratios: dict[int, float]) -> str:
     )
 
 
-def _layer_report(candidate: Candidate, result: CompressedLinear | str) -> LayerReport:
-    if isinstance(result, str):
-        return LayerReport(name=candidate.name, action="skipped", note=result)
+def _layer_report(candidate: Candidate, layer: CompressedLinear, notes: list[str], error: float | None) -> LayerReport:
     return LayerReport(
         name=candidate.name,
         action="compressed",
-        sparsity=1 - int(result.values.count_nonzero()) / (result.in_features * result.out_features),
-        layout=result.layout,
-        bytes_before=sum(parameter.nbytes for parameter in candidate.module.parameters()),
-        bytes_after=memory_bytes(result),
+        note="; ".join(notes) or None,
+        sparsity=1 - int(layer.values.count_nonzero()) / (layer.in_features * layer.out_features),
+        layout=layer.layout,
+        precision=str(layer.precision) if isinstance(layer, NarrowLinear) else None,
+        bytes_before=memory_bytes(candidate.module, masks=False),
+        bytes_after=memory_bytes(layer),
+        error=error,
     )

@@ -12,6 +12,7 @@ from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, prepare
 from sparseframe.errors import ConfigError, PatternError, TensorError, some, suggest
 from sparseframe.layer_masks import Slot
+from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
 from sparseframe.quantized import quantized_weights
 from sparseframe.reports import LayerReport, Progress, PruneReport, memory_bytes, no_progress
@@ -173,6 +174,7 @@ def model_sparsity(model: nn.Module) -> float:
     known = [
         p for p in model.parameters() if not nn.parameter.is_lazy(p) and not p.is_meta and p.layout == torch.strided
     ]
+    known += [m.values for m in model.modules() if isinstance(m, NarrowLinear) and not m.values.is_meta]
     total = sum(sizes.get(id(parameter), parameter.numel()) for parameter in known)
     quantized = sum(weight.shape.numel() for weight in set(quantized_weights(model).values()))
     return (total - sum(map(sharding.count_nonzero, known))) / (total + quantized) if total else 0.0

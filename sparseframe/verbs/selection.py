@@ -60,6 +60,10 @@ def read_globs(globs: object) -> tuple[str, ...] | None:
     return found
 
 
+def is_pruned(non_zeros: int, size: int) -> bool:
+    return non_zeros <= (1 - LEAST_SPARSITY) * size
+
+
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"expected a torch.nn.Module, not {type(model).__name__}")

@@ -10,7 +10,9 @@ from sparseframe import layer_types, layers
 from sparseframe.activations.linear import ColumnLinear
 from sparseframe.activations.trial import Site
 from sparseframe.errors import ConfigError
+from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.reports import LayerReport, note_lines
+from sparseframe.sparse.compressed import any_matrix
 from sparseframe.sparse.linear import SparseLinear
 from sparseframe.verbs.selection import Candidate, Globs, select, spared, weight_problem
 
@@ -51,6 +53,8 @@ def _reason(candidate: Candidate, special: Mapping[nn.Module, str], unseen: Coll
 
 def _site(candidate: Candidate) -> Site:
     module: Any = candidate.module
+    if isinstance(module, NarrowLinear):
+        return Site(candidate.name, module, -1, any_matrix(module).float().norm(dim=0).cpu(), module.weight.numel())
     if _is_sparse(module):
         rows, columns = module.out_features, module.in_features
         squares = torch.zeros(columns, dtype=torch.float64, device=module.values.device)
@@ -63,4 +67,4 @@ def _site(candidate: Candidate) -> Site:
 
 
 def _is_sparse(module: nn.Module) -> bool:
-    return isinstance(module, SparseLinear)
+    return isinstance(module, SparseLinear | NarrowLinear)

@@ -1,8 +1,9 @@
-"""Fair timing: the dense rival, and interleaved rounds."""
+"""Fair timing: the dense rivals, and interleaved rounds."""
 
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,6 +44,29 @@ def with_onednn(model: nn.Module, run: Callable[[nn.Module], object]) -> nn.Modu
     for hook in hooks:
         hook.remove()
     return layers.replace(twin, {layer: OneDnnLinear(layer, count) for layer, count in rows.items()}) if rows else None
+
+
+def with_dynamic_int8(model: nn.Module) -> nn.Module | None:
+    """A copy of a float32 `model` with torch's dynamic int8 layers, or None once torch has removed them."""
+    try:
+        from torch.ao.nn.quantized.dynamic import Linear
+    except ImportError:
+        return None
+
+    def quantized(layer: Any) -> nn.Module:
+        weight = layers.matrix(layer).detach().contiguous()
+        scales = (weight.abs().amax(1) / 127).clamp(min=1e-12).double()
+        result: Any = Linear(weight.shape[1], len(weight), layer.bias is not None)
+        codes = torch.quantize_per_channel(weight, scales, torch.zeros(len(weight), dtype=torch.int64), 0, torch.qint8)
+        result.set_weight_bias(codes, None if layer.bias is None else layer.bias.detach())
+        return result  # type: ignore[no-any-return]
+
+    twin = layers.twin(model)
+    read_directly = {module.out_proj for module in twin.modules() if isinstance(module, nn.MultiheadAttention)}
+    with warnings.catch_warnings(action="ignore"):
+        return layers.replace(
+            twin, {m: quantized(m) for m in twin.modules() if _qualifies(m) and m not in read_directly}
+        )
 
 
 def median_seconds(calls: Mapping[str, Callable[[], object]], budget: float, least_rounds: int = 5) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""Linear layers with bfloat16 or int8 weights, sparse or dense."""

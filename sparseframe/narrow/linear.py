@@ -1,0 +1,157 @@
+"""The layers that `compress` swaps in at a low precision."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from sparseframe import layers
+from sparseframe.errors import TensorError, located
+from sparseframe.input_filters import on_nested
+from sparseframe.narrow import operators
+from sparseframe.narrow.choice import Option, Rounded
+from sparseframe.narrow.prepared import Prepared, prepared
+from sparseframe.sparse.checked import fingerprint
+from sparseframe.sparse.compressed import CompressedLinear, all_filters, filtered, is_transformed, is_watched
+from sparseframe.sparse.linear import SparseLinear, ordinary
+from sparseframe.sparse.precision import round_inputs
+
+
+class NarrowLinear(CompressedLinear):
+    """A linear layer with frozen bfloat16 or int8 weights. It takes and returns the dtype that the dense one did.
+
+    `values`, `scales` and the indices are buffers, in the order of the kernel that was chosen for this machine.
+    """
+
+    scales: Tensor
+    _float: Tensor
+    _prepared: Prepared | None = None
+
+    def __init__(self, linear: Any, weight: Rounded, option: Option, dtype: torch.dtype) -> None:
+        """It takes over the bias and the filters of `linear`, which may be compressed itself."""
+        nn.Module.__init__(self)
+        form, tensors = option.packed(weight.scales)
+        self.out_features, self.in_features = form.shape
+        self.transposed = linear.transposed if isinstance(linear, CompressedLinear) else layers.is_transposed(linear)
+        self.precision, self.was_pruned, self._asked = form.precision, weight.was_pruned, (weight.layout, weight.rows)
+        self._form, self._kernel, self._keys = form.text(), form.kernel, ("values", "scales", *form.indices)
+        self._rounds_inputs = form.precision.activations is not None
+        self.register_parameter("bias", linear.bias)
+        with torch.inference_mode(False):
+            for key, tensor in zip(self._keys, tensors, strict=True):
+                self.register_buffer(key, ordinary(tensor))
+            self.register_buffer("_float", self.scales.new_empty(0, dtype=dtype), persistent=False)
+        self._prepare()
+        filtered(self.train(linear.training), all_filters(linear))
+
+    @property
+    def layout(self) -> str:
+        """The kernel's name, such as "quads" or "dense"."""
+        return self._kernel
+
+    def forward(self, input: Tensor) -> Tensor:
+        """`input @ weight.T + bias`, for input of any rank and strides."""
+        if is_compiling() or type(input) is not Tensor or input.is_nested or is_watched():
+            return self._forward_in_graph(input)
+        buffers: Any = self._buffers
+        bias: Any = self._parameters.get("bias", self)  # which is absent if a parametrization has taken it over
+        if (
+            bias is self
+            or input.dtype is not buffers["_float"].dtype
+            or (torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)))
+        ):
+            return self._forward_in_graph(input)
+        known = self._prepared
+        if known is None or self._seen != fingerprint(buffers.values()):
+            if self.values.is_meta:
+                return self._forward_in_graph(input)
+            known = self._prepare()
+        return known.linear(input, bias)
+
+    def rounded(self) -> Rounded:
+        """The weight, whatever its kernel."""
+        layout, rows = self._asked
+        return Rounded(
+            codes=self._prepare().codes(),
+            scales=self.scales,
+            precision=self.precision,
+            was_pruned=self.was_pruned,
+            layout=layout,
+            rows=rows,
+        )
+
+    def _forward_in_graph(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor) and x.is_nested:
+            return on_nested(self.forward, x)
+        device = self._float.device.type
+        if device != "meta" and torch.is_autocast_enabled(device) and self._float.dtype != torch.float64:
+            with torch.autocast(device, enabled=False):
+                return self._product(x).to(torch.get_autocast_dtype(device))
+        if isinstance(x, Tensor) and x.dtype != self._float.dtype:
+            raise TensorError(f"the input is {x.dtype}, but the layer takes {self._float.dtype}")
+        return self._product(x)
+
+    def _product(self, x: Tensor) -> Tensor:
+        if not is_transformed():
+            return operators.linear(x, self.bias, self._tensors(), self._form)  # type: ignore[no-any-return]
+        wide = x.float()
+        if self._rounds_inputs:
+            wide = torch.mul(*round_inputs(wide.detach())) + (wide - wide.detach())
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.linear(wide, operators.matrix(self._tensors(), self._form), bias).to(x.dtype)
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, key) for key in self._keys]
+
+    def _prepare(self) -> Prepared:
+        self._prepared = known = prepared(self._tensors(), self._form)
+        self._seen = fingerprint(self._buffers.values())
+        return known
+
+    def _like(self) -> Tensor:
+        return self._float
+
+    def _matrix(self) -> Tensor:
+        return operators.matrix(self._tensors(), self._form).to(self._float.dtype)  # type: ignore[no-any-return]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A change of dtype is one of the inputs and outputs. It leaves the weight as it is."""
+        before, self._prepared = self._tensors(), None
+        nn.Module._apply(self, fn, recurse)
+        for key, old, new in zip(self._keys, before, self._tensors(), strict=True):
+            self._buffers[key] = new if new.dtype == old.dtype else old.to(new.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Check the incoming weight whole, then take it: it may store another count of values."""
+        if any(prefix + key in state_dict for key in self._keys):
+            with torch.inference_mode(False), located(f"{prefix}values"):
+                incoming = [
+                    state_dict.get(prefix + key, own) for key, own in zip(self._keys, self._tensors(), strict=True)
+                ]
+                incoming = [tensor.detach().to(self.values.device, copy=True) for tensor in incoming]
+                prepared(incoming, self._form)
+            self._buffers.update(zip(self._keys, incoming, strict=True))
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_prepared": None}  # type: ignore[no-any-return, no-untyped-call]
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, layout={self.layout}, stored={len(self.values)}, {self.precision}"
+        )
+
+
+class NarrowSparseLinear(NarrowLinear, SparseLinear):
+    """One on a sparse kernel."""
+
+    def to_sparse(self, layout: torch.layout | None = None) -> Tensor:
+        return SparseLinear.from_sparse(self._matrix().to_sparse(), layout="layouts:csr").to_sparse(layout)
+
+
+def narrow_stand_in(linear: Any, weight: Rounded, option: Option, dtype: torch.dtype) -> NarrowLinear:
+    return (NarrowLinear if option.layout is None else NarrowSparseLinear)(linear, weight, option, dtype)

@@ -1,0 +1,146 @@
+"""What `sparseframe bench` does: times a saved model against its dense twins at each precision."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from sparseframe import huggingface, input_filters, layers
+from sparseframe.batch import Batch, evaluating, scores_of
+from sparseframe.checkpoint.loading import load
+from sparseframe.errors import CheckpointError, ConfigError, SparseframeError, describe, located
+from sparseframe.pipeline.batches import make_batches
+from sparseframe.pipeline.config import DataTable, MeasureTable, ModelTable
+from sparseframe.pipeline.datafiles import read_data
+from sparseframe.pipeline.samples import sample_batches, timing_batch
+from sparseframe.pipeline.sources import load_source
+from sparseframe.reports import Progress, Report, counted, no_progress
+from sparseframe.sparse.compressed import densified
+from sparseframe.timing import median_seconds, with_dynamic_int8, with_onednn
+
+SAVED = "saved model"
+
+
+@attrs.frozen(kw_only=True)
+class Timing:
+    """The median `ms` of one call. `speedup` is the saved model's over it, and `difference` that of their outputs."""
+
+    name: str
+    ms: float
+    speedup: float
+    difference: float
+
+
+@attrs.frozen(kw_only=True)
+class BenchReport(Report):
+    """The saved model comes first. `notes` names the rivals that could not run."""
+
+    shape: tuple[int, ...]
+    threads: int
+    timings: tuple[Timing, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        width = max(len(timing.name) for timing in self.timings)
+        return "\n".join([
+            f"One call on an input of {' x '.join(map(str, self.shape))}, with {counted(self.threads, 'thread')}:",
+            f"{'':{width}}  {'MS':>9}  SPEED-UP  OUTPUTS DIFFER BY",
+            f"{SAVED:{width}}  {self.timings[0].ms:9.3f}",
+            *(f"{t.name:{width}}  {t.ms:9.3f}  {t.speedup:8.2f}  {t.difference:.2%}" for t in self.timings[1:]),
+            *self.notes,
+        ])  # fmt: skip
+
+
+def bench_folder(
+    path: Path,
+    *,
+    batch_size: int,
+    sequence_length: int,
+    threads: int | None,
+    seconds: float,
+    factory: str | None,
+    inputs: Path | None,
+    progress: Progress,
+) -> BenchReport:
+    """The arguments are the command's."""
+    if threads is not None:
+        torch.set_num_threads(threads)
+    fresh = None if factory is None else load_source(ModelTable(factory=factory), Path.cwd()).model
+    try:
+        model = load(path, fresh, progress=progress)
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace("load(folder, model=...)", "--factory MODULE:FUNCTION")) from error
+    with evaluating(model):
+        try:
+            batch = _batch(model, inputs, MeasureTable(batch_size=batch_size, sequence_length=sequence_length))
+            batch.run(model)
+        except Exception as error:
+            if inputs is None:
+                raise ConfigError(f"the model's inputs cannot be guessed ({describe(error)}): give --inputs") from error
+            if isinstance(error, SparseframeError):
+                raise
+            raise ConfigError(f"{inputs}: the model fails on it: {describe(error)}") from error
+        return bench(model, batch, seconds, progress)
+
+
+def bench(model: nn.Module, batch: Batch, seconds: float, progress: Progress = no_progress) -> BenchReport:
+    """The rivals have the model's own weights, zeros included, and its quantized embeddings."""
+    dense = _cast(densified(model), torch.float32)
+    for module in dense.modules():
+        input_filters.remove(module)
+    wide, half = _cast_batch(batch, torch.float32), _cast_batch(batch, torch.bfloat16)
+    rivals: dict[str, tuple[Callable[[], nn.Module | None], Batch]] = {
+        "dense float32": (lambda: dense, wide),
+        "dense float32, oneDNN": (lambda: with_onednn(dense, wide.run), wide),
+        "dense bfloat16": (lambda: _cast(dense, torch.bfloat16), half),
+        "dense int8, dynamic": (lambda: with_dynamic_int8(dense), wide),
+    }
+    calls, ours = {SAVED: functools.partial(batch.run, model)}, scores_of(batch.run(model), model)[0]
+    differences, notes = {SAVED: 0.0}, []
+    for done, (name, (make, own)) in enumerate(rivals.items()):
+        progress("time", done, len(rivals) + 1)
+        try:
+            if (rival := make()) is None:
+                notes.append(f"Not run: {name}, which this torch does not offer for the model.")
+                continue
+            theirs = scores_of(own.run(rival), model)[0]
+        except Exception as error:  # a model's code may not get on with torch's own layers or dtypes
+            notes.append(f"Not run: {name}, which fails with {describe(error)}")
+            continue
+        calls[name] = functools.partial(own.run, rival)
+        differences[name] = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
+    times = median_seconds(calls, seconds, least_rounds=3)
+    progress("time", len(rivals) + 1, len(rivals) + 1)
+    timings = [
+        Timing(name=n, ms=1e3 * t, speedup=t / times[SAVED], difference=differences[n]) for n, t in times.items()
+    ]
+    return BenchReport(shape=batch.shape, threads=torch.get_num_threads(), timings=tuple(timings), notes=tuple(notes))
+
+
+def _batch(model: Any, inputs: Path | None, table: MeasureTable) -> Batch:
+    if inputs is not None:
+        with located(inputs):
+            if inputs.suffix.lower() != ".safetensors":
+                raise ConfigError("--inputs takes a .safetensors file")
+            data = read_data(inputs, "text", None, labelled=False)
+            return make_batches(data, model, None, DataTable(batch_size=table.batch_size), table.batch_size)[0]
+    batch = sample_batches(model, None)[0][0]
+    if huggingface.is_model(model) and "input_ids" in batch.kwargs:
+        return timing_batch([batch], model, None, table)
+    return Batch(tuple(x[torch.arange(table.batch_size) % len(x)] for x in batch.args))
+
+
+def _cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    return layers.detached_twin(model)[0].to(dtype)
+
+
+def _cast_batch(batch: Batch, dtype: torch.dtype) -> Batch:
+    args, kwargs = tree_map_only(
+        Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (batch.args, batch.kwargs)
+    )
+    return Batch(args, kwargs, batch.labels)
