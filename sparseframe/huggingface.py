@@ -65,6 +65,18 @@ def decodes(model: Any) -> bool:
     return is_model(model) and model.config.is_encoder_decoder and not is_classifier(model)
 
 
+def settle(model: nn.Module, *, for_inference: bool) -> None:
+    """RWKV scales its own weights at its first call in eval mode, and back in training mode. Do either now.
+
+    A twin that shares the weights, or a model that is loaded from them, would not know, and scale them once more.
+    """
+    rwkv: Any = getattr(sys.modules.get("transformers.models.rwkv.modeling_rwkv"), "RwkvModel", ())
+    for module in [module for module in model.modules() if isinstance(module, rwkv)]:
+        training, module.training = module.training, not for_inference
+        module._rescale_layers()
+        module.training = training
+
+
 def head_modules(model: Any) -> set[nn.Module]:
     """The output embedding, the pooler, and all that a task class adds around its base model."""
     heads = set(model.modules()) - set(model.base_model.modules())

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparseframe import huggingface
+
 
 def linear_types() -> tuple[type[nn.Module], ...]:
     """The layer types that can be compressed. A model can hold a Conv1D only if transformers has been imported."""
@@ -81,6 +83,7 @@ def _rebound(value: Any, copies: Mapping[nn.Module, nn.Module]) -> Any:
 
 def detached_twin(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
     """A `twin` with frozen parameters of its own on the same memory, and those by the id of the model's."""
+    huggingface.settle(model, for_inference=True)
     clone = twin(model)
     copies = {id(p): nn.Parameter(_differentiable(p.detach()), requires_grad=False) for p in model.parameters()}
     for module in clone.modules():

@@ -118,6 +118,7 @@ def test_nan_and_infinity_show_in_their_own_rows(kernel, precision):
     if kernel in INTEGER_KERNELS and not precision.activations:
         return pytest.skip("it takes only int8 inputs")
     linear, x = pruned_linear(40, 70, "2:4"), torch.randn(4, 70)
+    linear.weight[20:] = 0
     layer = on_kernel(linear, kernel, precision)
     clean = layer(x)
     x[0, 3], x[1, 69], x[2, 30] = torch.nan, torch.inf, -torch.inf

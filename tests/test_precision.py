@@ -60,6 +60,10 @@ def test_every_layer_gets_the_precision_and_survives_saving(tmp_path, precision)
     for same in sf.load(tmp_path, empty), copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert torch.equal(same(x), model(x))
     assert sf.load(tmp_path, copy.deepcopy(model))[0].precision == precision
+    (empty := copy.deepcopy(model).to("meta")).load_state_dict(model.state_dict(), assign=True)
+    assert torch.equal(empty(x), model(x))
+    sf.save(dense, tmp_path)
+    assert all(parameter.requires_grad for parameter in sf.load(tmp_path, model).parameters())
 
 
 @pytest.mark.parametrize(
@@ -135,6 +139,36 @@ def test_a_layer_with_outliers_keeps_float_inputs(tmp_path):
     assert [layer.precision for layer in sf.load(tmp_path, Branches()).children()] == [BOTH, INT8, INT8]
 
 
+def test_outliers_are_seen_at_any_place_of_a_sequence():
+    model, x = nn.Sequential(nn.Linear(64, 32)), torch.randn(4, 128, 64)
+    x[:, 1::2, 0] = 3000
+    assert "outliers" in sf.compress(model, **BOTH_ARGUMENTS, data=[x]).layers[0].note
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        lambda model, data: sf.compress(model, weights="bfloat16"),
+        lambda model, data: sf.compress(model, weights="int8"),
+        lambda model, data: sf.compress(model, **BOTH_ARGUMENTS, data=data, exclude="*.attention.output"),
+        lambda model, data: sf.sparsify_activations(model, 0.01, data=data),
+    ],
+)
+@torch.no_grad()
+def test_a_model_that_rescales_its_own_weights(tmp_path, verb):
+    config = hf.RwkvConfig(vocab_size=16, hidden_size=32, num_hidden_layers=3, rescale_every=1)
+    model, ids = hf.RwkvForCausalLM(config).eval(), torch.randint(16, (1, 4))
+    for parameter in model.parameters():
+        parameter.normal_(std=0.2)
+    wanted = copy.deepcopy(model)(ids).logits
+    verb(model, [ids])
+    assert difference(found := model(ids).logits, wanted) < 0.05
+    sf.save(model, tmp_path)
+    assert torch.equal(model(ids).logits, found)
+    for loaded in sf.load(tmp_path), sf.load(tmp_path, model):
+        torch.testing.assert_close(loaded(ids).logits, found)
+
+
 @pytest.mark.parametrize("weights", [None, "bfloat16", "int8"])
 def test_a_bfloat16_model_stays_bfloat16(tmp_path, weights):
     def build():
@@ -178,7 +212,8 @@ def test_compressed_layers_can_be_narrowed_once():
         sf.compress(each, weights="int8")
     assert torch.equal(model(x), direct(x))
     assert all("rounding twice" in note for note in actions(sf.compress(model, weights="bfloat16"), "skipped").values())
-    assert sf.compress(model, **BOTH_ARGUMENTS).layers[0].precision == str(BOTH)
+    again = sf.compress(model, **BOTH_ARGUMENTS).layers[0]
+    assert (again.precision, again.note.split(";")[0]) == (str(BOTH), "it had int8 weights")
     with pytest.raises(sf.ConfigError, match="recover before compress"):
         sf.recover(model, mlp(), [x], steps=1)
 
@@ -291,6 +326,11 @@ def test_calibrated_blocks_through_a_pipeline_and_bench(tmp_path):
     assert found["shape"] == [1, 4] and all(
         t["speedup"] == pytest.approx(t["ms"] / found["timings"][0]["ms"]) for t in found["timings"]
     )
+
+
+def test_a_model_without_parameters_is_measured():
+    sf.compress(model := nn.Sequential(nn.Linear(24, 8, bias=False)), weights="int8")
+    assert sf.Pipeline([sf.Compress(rows=1)]).run(model).latency.shape == (64, 24)
 
 
 def test_bench_takes_a_factory_and_inputs(tmp_path):

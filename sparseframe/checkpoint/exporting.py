@@ -15,6 +15,7 @@ from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, Expor
 from sparseframe.checkpoint.saving import check_tokenizer, keeps_tokenizer
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import some
+from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import quantized_weights
 from sparseframe.reports import SaveReport
 from sparseframe.sparse.compressed import densified
@@ -31,6 +32,9 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
     dense = densified(model)
     notes, state = _fold_filters(dense), _float_state(dense)
+
+    if rounding := [n for n, m in model.named_modules() if isinstance(m, NarrowLinear) and m.precision.activations]:
+        notes += (f"Plain weights cannot round the inputs of {some(rounding)}: the export takes them as floats.",)
 
     def write(staging: Path) -> dict[str, Any]:
         if huggingface.is_model(dense):

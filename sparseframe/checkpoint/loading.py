@@ -20,7 +20,7 @@ from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, ke
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
 from sparseframe.layer_masks import Slot
 from sparseframe.narrow.choice import options
-from sparseframe.narrow.linear import narrow_stand_in
+from sparseframe.narrow.linear import NarrowLinear, narrow_stand_in
 from sparseframe.quantized import Origin, QuantizedWeight, module_name
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.checked import find_layout
@@ -49,6 +49,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
             find_layout(layout)
         with torch.inference_mode(False):
             model = _empty_model(path, reader.manifest, record.files) if model is None else model
+            huggingface.settle(model, for_inference=False)
             with _restored_on_error(model):
                 return _fill(model, reader, progress or no_progress)
 
@@ -213,7 +214,8 @@ def _device(item: Item) -> torch.device:
 
 def _dense_shell(layer: CompressedLinear) -> nn.Module:
     shell: nn.Module = layers.empty_linear(layer.in_features, layer.out_features, transposed=layer.transposed)
-    shell.requires_grad_(layer.weight.requires_grad).train(layer.training).register_parameter("bias", layer.bias)
+    is_trained = layer.values.requires_grad or isinstance(layer, NarrowLinear)  # which was frozen by no user
+    shell.requires_grad_(is_trained).train(layer.training).register_parameter("bias", layer.bias)
     return shell
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor, nn
 
-from sparseframe import sharding
+from sparseframe import huggingface, sharding
 from sparseframe.errors import CheckpointError
 from sparseframe.quantized import QuantizedWeight, module_name, quantized_weights
 from sparseframe.sparse.compressed import CompressedLinear
@@ -45,6 +45,7 @@ def saveable_state(model: nn.Module) -> State:
     """`dense_state`, once it is clear that every tensor has values."""
     check_model(model)
     sharding.settle(model)
+    huggingface.settle(model, for_inference=False)
     state = dense_state(model)
     for key, item in state.items():
         tensor = as_tensor(item)

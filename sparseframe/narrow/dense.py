@@ -75,7 +75,7 @@ class DenseLayout(NarrowLayout):
             if rows <= _FEW_ROWS and outputs >= LANES:
                 job(rows, thread_count())(x.data_ptr(), y.data_ptr(), values.data_ptr(), bias.data_ptr())
                 return
-            x = rounding.rounded(x) if rounds else x
+            x = rounding.rounded(x)[0] if rounds else x
             matrix, step = values.view(outputs, inputs), max(LANES, _WIDENED_AT_ONCE // inputs)
             for band in (slice(first, first + step) for first in range(0, outputs, step)):
                 y[..., band] = product(x, widened(matrix[band], scales[band], precision), bias[band])

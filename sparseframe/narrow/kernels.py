@@ -40,15 +40,19 @@ DENSE_SCRATCH = TALLEST * (_SQUARE + LANES)
 
 
 @subroutine
-def _rounded(x: Floats, count: int, codes: Any, result: Floats) -> None:
+def _rounded(x: Floats, count: int, codes: Any, result: Floats) -> float:
     step = round_row(x, count, codes, 0)
     for k in range(count):
         result[k] = np.float32(codes[k]) * step
+    return step
 
 
 @functools.cache
 def rounder(as_floats: bool) -> Kernel:
-    """Writes a task's `share` of the rows as codes and their steps, or `as_floats`, as the product of the two."""
+    """Writes a task's `share` of the rows as codes and their steps, or `as_floats`, as the product of the two.
+
+    In that case `codes` is a flag, which a row that is not finite sets.
+    """
 
     def round_rows(
         task: int,
@@ -62,7 +66,10 @@ def rounder(as_floats: bool) -> Kernel:
     ) -> None:
         for r in range(task * share, min(rows, (task + 1) * share)):
             if as_floats:
-                _rounded(advance(x, r * inputs), inputs, retyped(scratch, codes), advance(result, r * inputs))
+                if np.isnan(
+                    _rounded(advance(x, r * inputs), inputs, retyped(scratch, codes), advance(result, r * inputs))
+                ):
+                    codes[0] = 1  # type: ignore[index]
             else:
                 result[r] = round_row(advance(x, r * inputs), inputs, advance(codes, r * inputs), 0)
 

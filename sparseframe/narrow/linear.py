@@ -110,6 +110,11 @@ class NarrowLinear(CompressedLinear):
         self._seen = fingerprint(self._buffers.values())
         return known
 
+    def _rescale(self, factor: float) -> None:
+        key = "scales" if self.precision.weights == "int8" else "values"
+        with torch.inference_mode(False):
+            self._buffers[key] = getattr(self, key) * factor
+
     def _like(self) -> Tensor:
         return self._float
 
@@ -131,9 +136,10 @@ class NarrowLinear(CompressedLinear):
                 incoming = [
                     state_dict.get(prefix + key, own) for key, own in zip(self._keys, self._tensors(), strict=True)
                 ]
-                incoming = [tensor.detach().to(self.values.device, copy=True) for tensor in incoming]
+                device = (incoming[0] if self.values.is_meta else self.values).device
+                incoming = [tensor.detach().to(device, copy=True) for tensor in incoming]
                 prepared(incoming, self._form)
-            self._buffers.update(zip(self._keys, incoming, strict=True))
+            self._buffers.update(zip(self._keys, incoming, strict=True), _float=self._float.new_empty(0, device=device))
         nn.Module._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

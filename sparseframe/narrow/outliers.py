@@ -33,13 +33,15 @@ def input_errors(
     """
     twin, errors = layers.detached_twin(model)[0], dict[nn.Module, list[Tensor]]()
     twins = dict(zip(model.modules(), twin.modules(), strict=True))
+    generator = torch.Generator().manual_seed(0)  # a fixed stride would see the same places of every text
 
     def watch(layer: nn.Module, x: Tensor) -> Tensor:
         rows = padding.dropped_from(x, x.dim() - 1, names[layer]).reshape(-1, x.shape[-1]).float()
         if not rows.isfinite().all():
             raise TensorError(f"{names[layer]}: its input holds NaN or infinity on the data")
+        rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")[:_ROWS_OF_A_BATCH]]
         if len(rows):
-            errors.setdefault(layer, []).append(_errors(rows[:: -(-len(rows) // _ROWS_OF_A_BATCH)], any_matrix(layer)))
+            errors.setdefault(layer, []).append(_errors(rows, any_matrix(layer)))
         return x
 
     for module in twins.values():

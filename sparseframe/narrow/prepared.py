@@ -104,8 +104,10 @@ class Prepared:
         shape[-1] = self._outputs
         y = x.new_empty(*shape)
         if 0 not in shape:
-            x = rounding.rounded(x.contiguous()) if self._needs_rounding else x.contiguous()
+            x, has_nan = rounding.rounded(x.contiguous()) if self._needs_rounding else (x.contiguous(), False)
             forward(x, self._values, self._no_bias if bias is None else bias.contiguous(), y)
+            if has_nan:  # also where an output stores no weight, as the integer kernels have it
+                y.masked_fill_(x[..., :1].isnan(), torch.nan)
         return y
 
     def _plain(self, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """Rounds contiguous float32 rows on the CPU as `round_inputs` does, in one pass."""
 
 import functools
+from array import array
 from collections.abc import Callable
 
 import torch
@@ -9,22 +10,18 @@ from torch import Tensor
 _VALUES_PER_TASK = 2**15
 
 
-def rounded(x: Tensor) -> Tensor:
-    """The codes times their steps."""
-    result = torch.empty_like(x)
-    _run(x, result.data_ptr(), 0)
-    return result
+def rounded(x: Tensor) -> tuple[Tensor, bool]:
+    """The codes times their steps, and whether any row has become NaN."""
+    result, flag = torch.empty_like(x), array("b", [0])
+    _job(x.numel(), x.shape[-1], True, _thread_count()())(x.data_ptr(), result.data_ptr(), flag.buffer_info()[0])
+    return result, bool(flag[0])
 
 
 def as_codes(x: Tensor) -> tuple[Tensor, Tensor]:
     """The int8 codes of a matrix, and a column of steps."""
     codes, steps = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), 1)
-    _run(x, steps.data_ptr(), codes.data_ptr())
+    _job(x.numel(), x.shape[-1], False, _thread_count()())(x.data_ptr(), steps.data_ptr(), codes.data_ptr())
     return codes, steps
-
-
-def _run(x: Tensor, result: int, codes: int) -> None:
-    _job(x.numel(), x.shape[-1], not codes, _thread_count()())(x.data_ptr(), result, codes)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Inputs to measure with when the user gives none, and the batch that a text model is timed on."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -52,9 +53,14 @@ def sample_batches(model: Any, tokenizer: Any) -> tuple[list[Batch], str]:
             64,
             first[0].in_features if isinstance(first[0], CompressedLinear) else layers.matrix(first[0]).shape[1],
         ]
-    return [
-        Batch((torch.randn(size, generator=generator).to(next(model.parameters())),))
-    ] if size else [], "random inputs"
+    return [Batch((torch.randn(size, generator=generator).to(*_kind(model)),))] if size else [], "random inputs"
+
+
+def _kind(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """A model of narrow layers may have no parameter."""
+    weights = (layer.weight for layer in model.modules() if isinstance(layer, CompressedLinear))
+    first = next(chain(model.parameters(), weights))
+    return first.device, first.dtype
 
 
 def timing_batch(batches: list[Batch], model: nn.Module, tokenizer: Any, table: MeasureTable) -> Batch:

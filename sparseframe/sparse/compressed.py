@@ -37,7 +37,7 @@ class CompressedLinear(nn.Module):
         if is_compiling():
             return self._dense_weight()
         shape = (self.in_features, self.out_features) if self.transposed else (self.out_features, self.in_features)
-        return WeightView(shape, self._like(), self._dense_weight)
+        return WeightView(shape, self._like(), self._dense_weight, getattr(self, "_rescale", None))
 
     def to_dense(self) -> nn.Module:
         """A dense copy, of the kind that this layer was made from: nn.Linear or GPT-2's Conv1D."""

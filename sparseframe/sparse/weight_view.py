@@ -4,6 +4,7 @@ Model code reads a Linear's weight for its dtype, device or shape (T5 does on ev
 The view answers the first kind for free, and builds the dense matrix only for the second, without keeping it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,13 +40,21 @@ class WeightView(Tensor):
 
     stored: Tensor
     build: Callable[[], Tensor]
+    rescale: Callable[[float], None] | None
 
     @staticmethod
-    def __new__(cls, shape: tuple[int, ...], values: Tensor, build: Callable[[], Tensor]) -> "WeightView":
+    def __new__(
+        cls,
+        shape: tuple[int, ...],
+        values: Tensor,
+        build: Callable[[], Tensor],
+        rescale: Callable[[float], None] | None = None,
+    ) -> "WeightView":
+        """`rescale` multiplies the weight by a positive number, if doing so to `values` would not."""
         view = Tensor._make_wrapper_subclass(
             cls, shape, dtype=values.dtype, device=values.device, requires_grad=values.requires_grad
         )
-        view.stored, view.build = values, build
+        view.stored, view.build, view.rescale = values, build, rescale
         return view
 
     @classmethod
@@ -56,10 +65,15 @@ class WeightView(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in ("data", "detach"):
-            return cls(args[0].shape, args[0].stored.detach(), lambda: args[0].build().detach())
-        if name in ("mul_", "div_") and len(args) == 2 and isinstance(args[1], int | float) and args[0].stored.numel():
-            func(args[0].stored, args[1], **kwargs)  # scaling keeps the zeros; RWKV does it before inference
-            return args[0]
+            return cls(args[0].shape, args[0].stored.detach(), lambda: args[0].build().detach(), args[0].rescale)
+        if name in ("mul_", "div_") and len(args) == 2 and isinstance(args[1], int | float):
+            # Scaling keeps the zeros. RWKV does it before inference.
+            if args[0].stored.numel():
+                func(args[0].stored, args[1], **kwargs)
+                return args[0]
+            if args[0].rescale and 0 < args[1] < math.inf and not kwargs:
+                args[0].rescale(args[1] if name == "mul_" else 1 / args[1])
+                return args[0]
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         if isinstance(kwargs.get("out"), cls) or (
             in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls)

@@ -135,7 +135,7 @@ def compress(
         layers=tuple(reports),
         bytes_before=before,
         bytes_after=memory_bytes(model, masks=False),
-        notes=unchecked if activations and data is None else (),
+        notes=unchecked if activations and data is None and replacements else (),
     )
 
 
@@ -154,7 +154,7 @@ def read_rows(rows: object) -> tuple[int, ...] | None:
     """One row count, or several."""
     if rows is None:
         return None
-    counts = tuple(rows) if isinstance(rows, Iterable) else (rows,)
+    counts = tuple(rows) if isinstance(rows, Iterable) and getattr(rows, "ndim", 1) != 0 else (rows,)
     if not counts or not all(
         isinstance(c, Integral) and not isinstance(c, bool) and 1 <= int(c) <= MAX_ROWS for c in counts
     ):

@@ -36,6 +36,7 @@ class Narrowing:
             if _weights_of(self.precision or weight.precision) != _weights_of(weight.precision):
                 return f"it has {weight.precision} already, and rounding twice would add up"
             precision = self._precision(linear, notes) if self.precision else weight.precision
+            notes += [f"it had {weight.precision}"] * (precision != weight.precision)
         else:
             precision, matrix = self._precision(linear, notes), any_matrix(linear).detach()
             is_sparse = is_pruned(int(matrix.count_nonzero()), matrix.numel())
