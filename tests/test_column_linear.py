@@ -130,7 +130,7 @@ def test_fixed_channels_are_dropped_in_any_dtype_and_other_strategies_need_float
     sf.sparsify_activations(model, 0.5, "channels", [x := torch.randn(9, 16).bfloat16()], include="0")
     sf.sparsify_activations(model, 0.5, "threshold", [x], include="1")
     expected, report = model(x), sf.compress(model)
-    assert list(actions(report, "compressed")) == ["0"] and "take float32" in actions(report, "skipped")["1"]
+    assert list(actions(report, "compressed")) == ["0"] and "only float32 kernels" in actions(report, "skipped")["1"]
     torch.testing.assert_close(model(x), expected)
 
 

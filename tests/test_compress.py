@@ -65,8 +65,8 @@ def test_layers_that_a_swap_would_change_stay_dense():
 
 
 def test_a_dtype_without_a_kernel_stays_dense():
-    model = nn.Sequential(pruned_linear(768, 768, 0.9)).bfloat16()
-    assert "bfloat16" in sf.compress(model).layers[0].note
+    model = nn.Sequential(pruned_linear(768, 768, 0.9)).half()
+    assert "it is torch.float16" in sf.compress(model).layers[0].note
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

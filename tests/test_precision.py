@@ -162,7 +162,8 @@ def test_a_model_that_rescales_its_own_weights(tmp_path, verb):
         parameter.normal_(std=0.2)
     wanted = copy.deepcopy(model)(ids).logits
     verb(model, [ids])
-    assert difference(found := model(ids).logits, wanted) < 0.05
+    found = model(ids).logits
+    assert difference(found, wanted) < 0.05
     sf.save(model, tmp_path)
     assert torch.equal(model(ids).logits, found)
     for loaded in sf.load(tmp_path), sf.load(tmp_path, model):

@@ -35,7 +35,7 @@ Targets = tuple[Tensor, dict[str, list[Tensor]]]
 def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     """Returns the count of steps. The journal gets the state now and then, and the result."""
     student, team, clock = run.student, run.data.team, run.clock
-    optimizer, steps, fraction = Optimizer(student.trained, student.masks, _RATE * run.pace), 0, 0.0
+    optimizer, steps, fraction = Optimizer(student.trained, student, _RATE * run.pace), 0, 0.0
     if saved is not None:
         for key, tensor in optimizer.state.items():
             tensor.copy_(saved[0].pop(key))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from sparseframe.recovery.student import Student
 from sparseframe.training.zeroing import zero_outside
 
 _BETAS = 0.9, 0.99
@@ -22,11 +23,12 @@ class Optimizer:
     A pruned weight never gets a gradient, so it stays zero exactly. `state` is all that a resumed run needs.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], masks: Mapping[str, Tensor], rate: float) -> None:
-        self._parameters, self._masks, self.state = parameters, masks, dict[str, Tensor]()
+    def __init__(self, parameters: Mapping[str, nn.Parameter], student: Student, rate: float) -> None:
+        self._parameters, self._masks, self.state = parameters, student.masks, dict[str, Tensor]()
+        self._channels = {key: student.channels(key) for key in parameters}
         for key, parameter in parameters.items():
             size = parameter.detach().norm() / max(1, int(parameter.count_nonzero())) ** 0.5
-            is_vector = key not in masks and not key.endswith("values")
+            is_vector = key not in self._masks and not key.endswith("values")
             self.state[f"rate/{key}"] = rate * size.clamp(min=_LEAST_SIZE * is_vector)
             self.state[f"step/{key}"] = torch.zeros((), dtype=torch.float32, device="cpu")
             self.state |= {f"{name}/{key}": torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -53,17 +55,20 @@ class Optimizer:
             squares = self.state[f"exp_avg_sq/{key}"].lerp_(gradient.square_(), 1 - _BETAS[1])
             divisor = torch.add(squares, _EPSILON**2, out=gradient).sqrt_()
             for axis in range(2 if parameter.dim() >= 2 else 0):
-                divisor.mul_(_stiffness(squares, axis))
+                divisor.mul_(_stiffness(squares.sum([k for k in range(squares.dim()) if k != axis], keepdim=True)))
+            for channels, length in self._channels[key]:
+                divisor.mul_(
+                    _stiffness(squares.new_zeros(length).index_add_(0, channels, squares)).index_select(0, channels)
+                )
             correction = math.sqrt(1 - _BETAS[1] ** count) / (1 - _BETAS[0] ** count)
             parameter.addcdiv_(mean, divisor, value=-pace * correction * float(self.state[f"rate/{key}"]))
             parameter.grad = None
 
 
-def _stiffness(squares: Tensor, axis: int) -> Tensor:
-    """The size of each channel's gradients over the median channel's.
+def _stiffness(sums: Tensor) -> Tensor:
+    """The size of each channel's gradients over the median channel's, from the sums of their squares.
 
     Adam moves all weights equally far. On the few channels with huge activations, that is mostly noise in the output.
     """
-    sums = squares.sum([other for other in range(squares.dim()) if other != axis], keepdim=True)
     typical = sums.where(sums > 0, math.nan).nanmedian().nan_to_num(1.0)
     return (sums / typical).sqrt_().clamp_(min=1 / _MOST_BOOST)

@@ -73,7 +73,7 @@ class Reconstruction:
     def _train(self, run: Run, students: Stream, teachers: Stream, deadline: float) -> int:
         position, team, steps = students.position, run.data.team, 0
         parameters = {key: self._student.trained[key] for key in self.keys[position]}
-        optimizer, targets = Optimizer(parameters, self._student.masks, _RATE * run.pace), teachers.shelves[-1]
+        optimizer, targets = Optimizer(parameters, self._student, _RATE * run.pace), teachers.shelves[-1]
 
         def learn(index: int, call: Call) -> None:
             with torch.enable_grad():

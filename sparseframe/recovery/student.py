@@ -62,6 +62,14 @@ class Student:
         inside = set(map(id, block.parameters()))
         return [key for key, parameter in self.trained.items() if id(parameter) in inside]
 
+    def channels(self, key: str) -> list[tuple[Tensor, int]]:
+        """For the values of a sparse layer: the output of each and then its input, with the count of either kind."""
+        layer = self.model.get_submodule(key.rpartition(".")[0])
+        if not isinstance(layer, SparseLinear) or layer.values is not self.trained[key]:
+            return []
+        found, inputs = layer._places(), layer.in_features
+        return [((found // inputs).int(), layer.out_features + 1), ((found % inputs).int(), inputs)]
+
     def load(self, tensors: dict[str, Tensor]) -> None:
         for key in self.trained.keys() & tensors.keys():
             self.trained[key].data.copy_(tensors[key])
