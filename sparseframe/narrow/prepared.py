@@ -13,7 +13,7 @@ from sparseframe.errors import PluginError, TensorError
 from sparseframe.narrow import rounding
 from sparseframe.narrow.dense import DenseLayout
 from sparseframe.records import build
-from sparseframe.sparse.checked import find_layout, fingerprint, uses_kernels
+from sparseframe.sparse.checked import allocate, find_layout, fingerprint, result_form, uses_kernels
 from sparseframe.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.sparse.precision import Precision, round_inputs, widened
 
@@ -90,10 +90,10 @@ class Prepared:
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` outside autograd, computed in float32 and returned in the dtype of `x`."""
-        shape = [*x.shape]
+        shape = x.shape
         if not shape or shape[-1] != self._inputs or x.layout is not _STRIDED:
             raise TensorError(
-                f"the layer takes dense input of {self._inputs} features, not {x.layout} of the shape {shape}"
+                f"the layer takes dense input of {self._inputs} features, not {x.layout} of the shape {[*shape]}"
             )
         if bias is not None and bias.shape != self._bias_shape:
             raise TensorError(f"the layer has {self._outputs} outputs, and its bias has the shape {list(bias.shape)}")
@@ -101,8 +101,7 @@ class Prepared:
             return self.linear(x.float(), None if bias is None else bias.float()).to(x.dtype)
         if not (x.is_cpu and (bias is None or bias.is_cpu)) or (forward := self._forward) is None:
             return self._plain(x, bias)
-        shape[-1] = self._outputs
-        y = x.new_empty(*shape)
+        y = allocate(*result_form(shape, self._outputs))
         if 0 not in shape:
             x, has_nan = rounding.rounded(x.contiguous()) if self._needs_rounding else (x.contiguous(), False)
             forward(x, self._values, self._no_bias if bias is None else bias.contiguous(), y)

@@ -6,6 +6,7 @@ other tensors on each call.
 
 import functools
 import hashlib
+import math
 import os
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -26,6 +27,8 @@ from sparseframe.sparse.precision import Precision
 _address, _writes = Tensor.data_ptr, attrgetter("_version")
 # Autograd forbids writes to a view that an operator returns.
 _shaped: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
+# What compiled graphs allocate with. It skips the dispatcher, which takes as long as a small product.
+allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -54,6 +57,13 @@ def check_packed(layout: Layout, packed: PackedWeight) -> None:
         if index.device != values.device or index.layout != torch.strided:
             raise TensorError(f"{name} must be a dense tensor on the device of the values, {values.device}")
     layout.check(packed)
+
+
+@functools.lru_cache(1024)
+def result_form(shape: torch.Size, outputs: int) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    """The arguments of `allocate` for the float32 result of an input of that shape."""
+    sizes = *shape[:-1], outputs
+    return sizes, tuple(math.prod(max(1, size) for size in sizes[k + 1 :]) for k in range(len(sizes))), torch.float32
 
 
 def fingerprint(indices: Collection[Any]) -> list[int]:
@@ -100,9 +110,9 @@ class Checked:
         """`x @ weight.T + bias`, outside autograd. Kernels serve the CPU up to float32, and plain torch the rest."""
         if x.layout is not torch.strided:
             raise TensorError(f"a sparse layer takes dense input, not a tensor of layout {x.layout}")
-        shape = [*x.shape]
+        shape = x.shape
         if not shape or shape[-1] != self.inputs:
-            raise TensorError(f"the layer takes {self.inputs} input features, and the input has the shape {shape}")
+            raise TensorError(f"the layer takes {self.inputs} input features, and the input has the shape {[*shape]}")
         if bias is not None and bias.shape != self.bias_shape:
             raise TensorError(f"the layer has {self.outputs} outputs, and its bias has the shape {list(bias.shape)}")
         native = (
@@ -113,10 +123,9 @@ class Checked:
             and values.shape == self.values_shape
             and (bias is None or (bias.dtype is torch.float32 and bias.is_cpu))
         )
-        shape[-1] = self.outputs
         if not native or (forward := self._forward) is None:
-            return _shaped(self._other_linear(x, values, bias, inference), shape)
-        y = x.new_empty(*shape)
+            return _shaped(self._other_linear(x, values, bias, inference), [*shape[:-1], self.outputs])
+        y = allocate(*result_form(shape, self.outputs))
         if 0 not in shape:
             forward(x.contiguous(), values.contiguous(), self._no_bias if bias is None else bias.contiguous(), y)
         return y
