@@ -16,7 +16,7 @@ import transformers
 from safetensors import safe_open
 
 import sparseframe as sf
-from sparseframe import layers
+from sparseframe.model import layers
 from sparseframe.timing import median_seconds, with_onednn
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from sparseframe.checkpoint.exporting import export
     from sparseframe.checkpoint.loading import load
     from sparseframe.checkpoint.saving import save
-    from sparseframe.layer_types import register_layer_type
+    from sparseframe.model.layer_types import register_layer_type
     from sparseframe.pipeline.runner import Pipeline
     from sparseframe.pipeline.steps import Compress, Prune, Quantize, Recover, SparsifyActivations
     from sparseframe.quantized import QuantizedWeight, Rewrite
@@ -88,7 +88,7 @@ _LAZY = {
     "prune": "verbs.pruning",
     "quantize": "verbs.quantization",
     "recover": "verbs.recovery",
-    "register_layer_type": "layer_types",
+    "register_layer_type": "model.layer_types",
     "remove_masks": "verbs.upkeep",
     "save": "checkpoint.saving",
     "sparsify_activations": "verbs.activations",

@@ -9,8 +9,8 @@ import attrs
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from sparseframe import layer_masks
 from sparseframe.errors import some
+from sparseframe.model import layer_masks
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units of work that are done, and their total."""

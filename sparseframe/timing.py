@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe import layers
+from sparseframe.model import layers
 
 
 class OneDnnLinear(nn.Module):

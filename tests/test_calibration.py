@@ -10,9 +10,9 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
-from sparseframe import layers
 from sparseframe.calibration import data as data_module
 from sparseframe.calibration import shelf
+from sparseframe.model import layers
 from support import LargestTensor, Mixed, actions, mlp, plugin, snapshot
 
 FAMILIES = ["llama", "gpt2", "qwen_with_sliding_window", "gemma", "opt", "classifier", "deep_t5", "vit", "mixtral"]

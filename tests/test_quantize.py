@@ -15,8 +15,8 @@ from torch.nn import functional
 
 import sparseframe as sf
 import tiny_models
-from sparseframe.checkpoint import survey
 from sparseframe.reports import no_progress
+from sparseframe.verbs import survey
 from sparseframe_quantization import operators, rows
 from support import actions, mlp, plugin, run, snapshot
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparseframe.activations.aggregate import aggregated
 from sparseframe.activations.filters import Features, feature_index
 from sparseframe.errors import ConfigError, located
-from sparseframe.input_filters import InputHook
+from sparseframe.model.input_filters import InputHook
 
 _collectors: weakref.WeakValueDictionary[int, "Collector"] = weakref.WeakValueDictionary()
 

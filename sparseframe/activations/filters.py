@@ -13,7 +13,7 @@ from sparseframe.activations.rule import InputRule
 from sparseframe.errors import PatternError, PluginError, TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy
-from sparseframe.input_filters import InputFilter
+from sparseframe.model.input_filters import InputFilter
 from sparseframe.patterns import NM, Blocks, Pattern, Unstructured
 
 Features = tuple[tuple[int, ...], ...]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe import layers
 from sparseframe.activations import products
 from sparseframe.activations.filters import MaskFilter
 from sparseframe.errors import TensorError
-from sparseframe.input_filters import InputFilter, on_nested
+from sparseframe.model import layers
+from sparseframe.model.input_filters import InputFilter, on_nested
 from sparseframe.sparse.compressed import CompressedLinear, filtered, is_transformed, is_watched
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from sparseframe import input_filters
 from sparseframe.activations.collector import Collector, as_list, read_features
 from sparseframe.activations.filters import MaskFilter, check_mask_shape
 from sparseframe.errors import ConfigError, TensorError, located, some, suggest
-from sparseframe.input_filters import InputHook
+from sparseframe.model import input_filters
+from sparseframe.model.input_filters import InputHook
 
 Function = Callable[..., Any]
 _FUNCTIONS = "aggregate_fn", "reduce_fn", "mask_fn"

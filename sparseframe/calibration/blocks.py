@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sparseframe import layer_types
-from sparseframe.batch import evaluating
+from sparseframe.model import layer_types
+from sparseframe.model.batch import evaluating
 from sparseframe.sparse.compressed import CompressedLinear
 
 Call = Callable[[], Any]

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparseframe import sharding
-from sparseframe.batch import Batch, each_batch
 from sparseframe.calibration.padding import regrouped
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
+from sparseframe.model import sharding
+from sparseframe.model.batch import Batch, each_batch
 from sparseframe.team import Team
 
 MAX_BATCHES = 2**18

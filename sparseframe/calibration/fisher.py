@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe.batch import Batch, has_logits, scores_of
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.padding import Padding
+from sparseframe.model.batch import Batch, has_logits, scores_of
 
 
 def spread_sample(data: Data, count: int) -> list[Batch]:

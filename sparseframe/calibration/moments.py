@@ -6,15 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from sparseframe.axes import Axes
-from sparseframe.batch import Batch
 from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.products import product
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Stop
 from sparseframe.calibration.uses import Input, Inputs, Uses
 from sparseframe.errors import TensorError
-from sparseframe.layer_masks import Slot
+from sparseframe.model.axes import Axes
+from sparseframe.model.batch import Batch
+from sparseframe.model.layer_masks import Slot
 from sparseframe.team import Team
 
 MAX_INPUTS = 2**16  # of a weight with a Hessian, which then takes 16 GiB

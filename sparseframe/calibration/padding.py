@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface
-from sparseframe.batch import Batch
+from sparseframe.model import huggingface
+from sparseframe.model.batch import Batch
 
 TOKENS = 512  # in a regrouped batch, unless one text has more
 _IGNORED = -100  # the label of padding

@@ -8,11 +8,11 @@ from typing import Any
 import attrs
 from torch import Tensor, nn
 
-from sparseframe.batch import Batch
 from sparseframe.calibration.blocks import Call, intercepted
 from sparseframe.calibration.data import explained
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
+from sparseframe.model.batch import Batch
 
 Watch = Callable[[Batch], AbstractContextManager[Any]]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sparseframe.axes import Axes
+from sparseframe.model.axes import Axes
 
 
 @attrs.frozen(eq=False)

@@ -8,13 +8,13 @@ import attrs
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe import huggingface, input_filters, layer_masks, layers
 from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
 from sparseframe.checkpoint.saving import check_tokenizer, keeps_tokenizer
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import some
+from sparseframe.model import huggingface, input_filters, layer_masks, layers
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import quantized_weights
 from sparseframe.reports import SaveReport

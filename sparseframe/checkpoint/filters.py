@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from sparseframe.activations.filters import MaskFilter, Strategy, StrategyFilter
 from sparseframe.checkpoint.manifest import Filter
 from sparseframe.errors import CheckpointError, PluginError
-from sparseframe.input_filters import InputFilter
+from sparseframe.model.input_filters import InputFilter
 from sparseframe.patterns import NM, parse_pattern
 from sparseframe.sparse.compressed import all_filters
 

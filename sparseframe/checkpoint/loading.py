@@ -10,7 +10,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface, input_filters, layer_types, layers
 from sparseframe.activations.linear import ColumnLinear
 from sparseframe.checkpoint import filters, narrow
 from sparseframe.checkpoint.folder import file_errors, folder_path
@@ -18,7 +17,8 @@ from sparseframe.checkpoint.manifest import Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
 from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
-from sparseframe.layer_masks import Slot
+from sparseframe.model import huggingface, input_filters, layer_types, layers
+from sparseframe.model.layer_masks import Slot
 from sparseframe.narrow.choice import options
 from sparseframe.narrow.linear import NarrowLinear, narrow_stand_in
 from sparseframe.quantized import Origin, QuantizedWeight, module_name

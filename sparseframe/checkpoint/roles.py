@@ -11,13 +11,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from sparseframe import layer_masks
 from sparseframe.checkpoint.manifest import Role
 from sparseframe.errors import TensorError
+from sparseframe.model import layer_masks
 from sparseframe.narrow.linear import NarrowLinear
+from sparseframe.selection import select, spared
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import SparseLinear
-from sparseframe.verbs.selection import select, spared
 
 UNKNOWN = "not a weight that can be pruned"
 

@@ -8,7 +8,6 @@ import attrs
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe import huggingface, layer_masks, layers
 from sparseframe.checkpoint import encoding, filters, narrow, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, Quantized, SparseWeight, TransformersModel
@@ -23,13 +22,14 @@ from sparseframe.checkpoint.state import (
     unsaved_buffers,
 )
 from sparseframe.errors import CheckpointError, ConfigError, located
-from sparseframe.layer_masks import Slot
+from sparseframe.model import huggingface, layer_masks, layers
+from sparseframe.model.layer_masks import Slot
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import QuantizedWeight
 from sparseframe.reports import Progress, SaveReport, no_progress
+from sparseframe.selection import select
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.sparse.linear import SparseLinear, entries
-from sparseframe.verbs.selection import select
 
 
 def save(

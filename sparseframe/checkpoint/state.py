@@ -5,11 +5,11 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface, sharding
 from sparseframe.errors import CheckpointError
+from sparseframe.model import huggingface, sharding
 from sparseframe.quantized import QuantizedWeight, module_name, quantized_weights
+from sparseframe.selection import check_model
 from sparseframe.sparse.compressed import CompressedLinear
-from sparseframe.verbs.selection import check_model
 
 Item = Tensor | CompressedLinear | QuantizedWeight
 State = dict[str, Item]

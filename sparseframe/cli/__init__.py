@@ -59,8 +59,8 @@ def run(config: str, as_json: bool, traceback: bool) -> None:
 def inspect(path: Path, axis: int | None, as_json: bool, traceback: bool) -> None:
     """Show the density, pattern and bytes of each weight in PATH: a checkpoint, or a safetensors file or folder."""
     with _reporting(traceback), ProgressBars(log=False) as progress:
-        from sparseframe.checkpoint import survey
         from sparseframe.cli import tables
+        from sparseframe.verbs import survey
 
         found = survey.inspect(path.expanduser(), axis, progress)
     click.echo(_as_json(found.to_dict()) if as_json else tables.inspection(found))
@@ -90,8 +90,8 @@ def check(
     The exit status is 0 if they have, 1 if one has not, and 2 if they could not be checked.
     """
     with _reporting(traceback, exit_code=2), ProgressBars(log=False) as progress:
-        from sparseframe.checkpoint import survey
         from sparseframe.cli import tables
+        from sparseframe.verbs import survey
 
         found = survey.check(path.expanduser(), pattern, checker, axis, include or None, exclude, progress)
     click.echo(_as_json(found.to_dict()) if as_json else tables.verdict(found))

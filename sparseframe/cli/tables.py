@@ -1,7 +1,7 @@
 """What `sparseframe inspect` and `sparseframe check` print."""
 
-from sparseframe.checkpoint.survey import Inspection, Verdict
 from sparseframe.reports import counted, format_bytes, note_lines
+from sparseframe.verbs.survey import Inspection, Verdict
 
 
 def inspection(found: Inspection) -> str:

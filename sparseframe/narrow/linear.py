@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe import layers
 from sparseframe.errors import TensorError, located
-from sparseframe.input_filters import on_nested
+from sparseframe.model import layers
+from sparseframe.model.input_filters import on_nested
 from sparseframe.narrow import operators
 from sparseframe.narrow.choice import Option, Rounded
 from sparseframe.narrow.prepared import Prepared, prepared

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe import input_filters, layers
 from sparseframe.activations.collector import Collector
-from sparseframe.batch import evaluating
 from sparseframe.calibration.data import explained, prepare
 from sparseframe.calibration.fisher import spread_sample
 from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.products import FastProducts, product
 from sparseframe.errors import TensorError
+from sparseframe.model import input_filters, layers
+from sparseframe.model.batch import evaluating
 from sparseframe.reports import Progress
 from sparseframe.sparse.compressed import any_matrix
 from sparseframe.sparse.precision import round_inputs

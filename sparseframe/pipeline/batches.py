@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface
-from sparseframe.batch import Batch
 from sparseframe.errors import ConfigError, suggest
+from sparseframe.model import huggingface
+from sparseframe.model.batch import Batch
 from sparseframe.pipeline.config import DataTable
 from sparseframe.pipeline.datafiles import Row, Tensors, Texts
 

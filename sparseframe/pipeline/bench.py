@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from sparseframe import huggingface, input_filters, layers
-from sparseframe.batch import Batch, evaluating, scores_of
 from sparseframe.checkpoint.loading import load
 from sparseframe.errors import CheckpointError, ConfigError, SparseframeError, describe, located
+from sparseframe.model import huggingface, input_filters, layers
+from sparseframe.model.batch import Batch, evaluating, scores_of
 from sparseframe.pipeline.batches import make_batches
 from sparseframe.pipeline.config import DataTable, MeasureTable, ModelTable
 from sparseframe.pipeline.datafiles import read_data

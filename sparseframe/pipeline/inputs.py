@@ -8,10 +8,10 @@ from typing import Any
 
 import attrs
 
-from sparseframe import huggingface
-from sparseframe.batch import Batch, each_batch
 from sparseframe.calibration.data import collected
 from sparseframe.errors import ConfigError, located
+from sparseframe.model import huggingface
+from sparseframe.model.batch import Batch, each_batch
 from sparseframe.pipeline.batches import make_batches
 from sparseframe.pipeline.config import DataTable, resolve
 from sparseframe.pipeline.datafiles import Tensors, Texts, read_data

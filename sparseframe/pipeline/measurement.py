@@ -8,9 +8,9 @@ import attrs
 import torch
 from torch import nn
 
-from sparseframe import input_filters
-from sparseframe.batch import Batch, evaluating
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
+from sparseframe.model import input_filters
+from sparseframe.model.batch import Batch, evaluating
 from sparseframe.pipeline.config import MeasureTable
 from sparseframe.pipeline.quality import Quality, check_batches, measure_quality
 from sparseframe.pipeline.samples import sample_batches, timing_batch

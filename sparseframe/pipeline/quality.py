@@ -9,9 +9,9 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface
-from sparseframe.batch import Batch, scores_of
 from sparseframe.errors import ConfigError
+from sparseframe.model import huggingface
+from sparseframe.model.batch import Batch, scores_of
 from sparseframe.reports import Progress
 
 _IGNORED = -100  # the label of a position that does not count

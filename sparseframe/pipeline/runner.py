@@ -25,9 +25,9 @@ from sparseframe.pipeline.steps import Context, Prune, Quantize, Recover, Sparsi
 from sparseframe.records import build
 from sparseframe.recovery import journal
 from sparseframe.reports import Progress, QuantizeReport, memory_bytes, no_progress
+from sparseframe.selection import check_model
 from sparseframe.team import Team, launched
 from sparseframe.verbs.pruning import model_sparsity
-from sparseframe.verbs.selection import check_model
 
 
 class Pipeline:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparseframe import huggingface, layers
-from sparseframe.batch import Batch
+from sparseframe.model import huggingface, layers
+from sparseframe.model.batch import Batch
 from sparseframe.pipeline.batches import context_length, make_batches, token_batch
 from sparseframe.pipeline.config import DataTable, MeasureTable
 from sparseframe.pipeline.datafiles import Row, Texts

@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 from torch import nn
 
-from sparseframe import huggingface
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.manifest import MANIFEST
 from sparseframe.errors import ConfigError, describe, located
+from sparseframe.model import huggingface
 from sparseframe.pipeline.config import ModelTable, resolve
 
 

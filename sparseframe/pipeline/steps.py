@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Literal
 import attrs
 from torch import nn
 
-from sparseframe.batch import Batch
 from sparseframe.errors import ConfigError, located, suggest
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
+from sparseframe.model.batch import Batch
 from sparseframe.patterns import Pattern, Patterns, each_pattern, parse_pattern, parse_patterns
 from sparseframe.quantized import Origin, Rewrite
 from sparseframe.records import READ, build
 from sparseframe.reports import Progress, Report
+from sparseframe.selection import read_globs
 from sparseframe.verbs import activations, compression, planning, pruning, quantization, recovery, sites
 from sparseframe.verbs.algorithms import find_spec
 from sparseframe.verbs.pruners import BoundPruner
-from sparseframe.verbs.selection import read_globs
 
 _GIVE_DATA = "set data.calibration in the file, or pass data to run"
 

@@ -5,12 +5,12 @@ import statistics
 
 from torch import Tensor, nn
 
-from sparseframe.batch import Batch
 from sparseframe.calibration.data import Data, explained
 from sparseframe.calibration.fisher import real_scores
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
 from sparseframe.errors import ConfigError
+from sparseframe.model.batch import Batch
 from sparseframe.recovery import losses
 from sparseframe.recovery.budget import Clock, batch_at
 

@@ -8,7 +8,6 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.batch import Batch
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
 from sparseframe.calibration.data import explained
 from sparseframe.calibration.fisher import real_scores
@@ -16,6 +15,7 @@ from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
 from sparseframe.errors import ConfigError
+from sparseframe.model.batch import Batch
 from sparseframe.recovery import losses
 from sparseframe.recovery.budget import batch_at, schedule
 from sparseframe.recovery.journal import Entry

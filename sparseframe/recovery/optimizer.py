@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.recovery.student import Student
-from sparseframe.training.zeroing import zero_outside
+from sparseframe.sparse.zeroing import zero_outside
 
 _BETAS = 0.9, 0.99
 _EPSILON = 1e-12  # the gradients of a mean relative error are far below Adam's usual 1e-8

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sparseframe import layer_masks, layers
 from sparseframe.calibration.blocks import find_blocks
 from sparseframe.errors import ConfigError, some
+from sparseframe.model import layer_masks, layers
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.sparse.checked import scatter, uses_kernels
 from sparseframe.sparse.linear import SparseLinear

@@ -9,9 +9,9 @@ from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled,
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from sparseframe import input_filters, layers
 from sparseframe.errors import TensorError
-from sparseframe.input_filters import InputFilter
+from sparseframe.model import input_filters, layers
+from sparseframe.model.input_filters import InputFilter
 from sparseframe.sparse.weight_view import READ_ONLY, WeightView
 
 _Module = TypeVar("_Module", bound=nn.Module)

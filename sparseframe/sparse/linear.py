@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe import layers
 from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
-from sparseframe.input_filters import filters, on_nested
+from sparseframe.model import layers
+from sparseframe.model.input_filters import filters, on_nested
 from sparseframe.sparse import choice, operators
 from sparseframe.sparse.checked import Checked, check_packed, checked, find_layout, fingerprint, scatter
 from sparseframe.sparse.compressed import CompressedLinear, filtered, is_transformed, is_watched

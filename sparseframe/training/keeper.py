@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn, optim
 from torch.utils.hooks import RemovableHandle
 
-from sparseframe import huggingface, layer_masks, sharding
 from sparseframe.errors import ConfigError, some
+from sparseframe.model import huggingface, layer_masks, sharding
 from sparseframe.reports import PruneReport
+from sparseframe.selection import check_model, select
+from sparseframe.sparse.zeroing import zero_outside
 from sparseframe.training import optimizers, ranks, state
 from sparseframe.training.schedule import Gradual, check_schedule, follow, prepare
-from sparseframe.training.zeroing import zero_outside
 from sparseframe.verbs.commit import commit
-from sparseframe.verbs.selection import check_model, select
 from sparseframe.verbs.upkeep import not_adoptable
 
 _keepers: weakref.WeakKeyDictionary[optim.Optimizer, dict[str, "MaskKeeper"]] = weakref.WeakKeyDictionary()

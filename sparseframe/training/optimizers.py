@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from sparseframe import sharding
 from sparseframe.errors import ConfigError
+from sparseframe.model import sharding
 
 _ELEMENTWISE = {
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from sparseframe import layer_masks, sharding
 from sparseframe.errors import ConfigError, some
+from sparseframe.model import layer_masks, sharding
 
 
 def agree(model: nn.Module) -> None:

@@ -8,14 +8,14 @@ import attrs
 import torch
 from torch import nn
 
-from sparseframe import layer_masks
 from sparseframe.errors import ConfigError
+from sparseframe.model import layer_masks
 from sparseframe.patterns import NM, Pattern, Patterns, parse_patterns
 from sparseframe.reports import PruneReport, no_progress
+from sparseframe.selection import read_globs
 from sparseframe.verbs.planning import Rule, plan_layers
 from sparseframe.verbs.pruners import BoundPruner
 from sparseframe.verbs.pruning import Scope, bind_pruners, carry_out, require_data
-from sparseframe.verbs.selection import read_globs
 from sparseframe.verbs.upkeep import not_adoptable
 
 

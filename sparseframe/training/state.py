@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from sparseframe import layer_masks
 from sparseframe.checkpoint.encoding import from_bits, to_bits
 from sparseframe.errors import CheckpointError, located, suggest
+from sparseframe.model import layer_masks
 from sparseframe.training.schedule import Gradual
 
 

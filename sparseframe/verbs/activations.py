@@ -10,22 +10,22 @@ import attrs
 from attrs.validators import ge, optional
 from torch import nn
 
-from sparseframe import input_filters
 from sparseframe.activations.filters import Strategy, StrategyFilter
 from sparseframe.activations.trial import Site, Trial
 from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, prepare
 from sparseframe.calibration.fisher import spread_sample
 from sparseframe.errors import ConfigError, PatternError
+from sparseframe.model import input_filters
 from sparseframe.patterns import NM, PatternLike, Unstructured, parse_pattern
 from sparseframe.records import build
 from sparseframe.recovery.budget import Clock
 from sparseframe.recovery.comparison import Comparison
 from sparseframe.reports import ActivationReport, LayerReport, Progress, no_progress
+from sparseframe.selection import Globs
 from sparseframe.team import Team
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.fitting import Fitting, is_empty
-from sparseframe.verbs.selection import Globs
 from sparseframe.verbs.sites import plan_sites, require_some
 
 Scope = Literal["layer", "sensitivity"]

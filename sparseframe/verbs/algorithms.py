@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseframe.axes import Axes
 from sparseframe.errors import PatternError, PluginError, TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Checker, MaskAlgorithm, PatternSpec
+from sparseframe.model.axes import Axes
 from sparseframe.patterns import NM, Pattern, Unstructured
 
 _Spec = TypeVar("_Spec", bound=PatternSpec)

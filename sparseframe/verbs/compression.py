@@ -12,16 +12,17 @@ import torch
 from attrs.validators import ge, le
 from torch import Tensor, nn
 
-from sparseframe import input_filters, layer_masks, layers, sharding
 from sparseframe.activations.linear import ColumnLinear
 from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
+from sparseframe.model import input_filters, layer_masks, layers, sharding
 from sparseframe.narrow import choice as narrow_choice
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.narrow.outliers import input_errors
 from sparseframe.records import build
 from sparseframe.reports import CompressReport, LayerReport, Progress, memory_bytes, no_progress
+from sparseframe.selection import Candidate, Globs, is_pruned, select, weight_problem
 from sparseframe.sparse import choice
 from sparseframe.sparse.checked import find_layout
 from sparseframe.sparse.compressed import CompressedLinear
@@ -29,7 +30,6 @@ from sparseframe.sparse.linear import stand_in
 from sparseframe.sparse.precision import Precision
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.narrowing import Narrowing
-from sparseframe.verbs.selection import Candidate, Globs, is_pruned, select, weight_problem
 from sparseframe.verbs.tuning import Tuner
 
 MAX_ROWS = 10**9

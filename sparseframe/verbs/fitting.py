@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from sparseframe.activations.filters import Strategy, StrategyFilter, blamed
 from sparseframe.activations.trial import Site, Sums, Trial
-from sparseframe.batch import Batch
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.fisher import spread_sample
 from sparseframe.errors import TensorError
+from sparseframe.model.batch import Batch
 from sparseframe.patterns import NM, Unstructured
 from sparseframe.reports import Progress
 from sparseframe.verbs.sensitivity import LEAST_KEPT, cheapest

@@ -7,9 +7,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from sparseframe import sharding
-from sparseframe.axes import Axes
 from sparseframe.errors import TensorError
+from sparseframe.model import sharding
+from sparseframe.model.axes import Axes
 from sparseframe.patterns import PatternLike, parse_pattern
 from sparseframe.verbs.algorithms import BoundAlgorithm, BoundChecker
 

@@ -11,9 +11,9 @@ from torch import nn
 
 from sparseframe.narrow import choice
 from sparseframe.narrow.linear import NarrowLinear, narrow_stand_in
+from sparseframe.selection import is_pruned
 from sparseframe.sparse.compressed import all_filters, any_matrix
 from sparseframe.sparse.precision import Precision, round_weight
-from sparseframe.verbs.selection import is_pruned
 from sparseframe.verbs.tuning import Tuner
 
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import attrs
 from torch import nn
 
-from sparseframe import layer_masks
-from sparseframe.axes import Axes
 from sparseframe.errors import ConfigError
+from sparseframe.model import layer_masks
+from sparseframe.model.axes import Axes
 from sparseframe.patterns import NM, Blocks, Pattern, Patterns
 from sparseframe.reports import LayerReport, note_lines
-from sparseframe.verbs.selection import Candidate, Globs, matches, select, spared, type_problem, weight_problem
+from sparseframe.selection import Candidate, Globs, matches, select, spared, type_problem, weight_problem
 
 
 @attrs.frozen

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparseframe.axes import Axes
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.errors import PluginError, TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Pruner
+from sparseframe.model.axes import Axes
 from sparseframe.patterns import NM, Pattern
 from sparseframe.verbs.algorithms import BoundAlgorithm, check_shape, refuse_nan
 

@@ -7,21 +7,21 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe import layer_masks, sharding
 from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, prepare
 from sparseframe.errors import ConfigError, PatternError, TensorError, some, suggest
-from sparseframe.layer_masks import Slot
+from sparseframe.model import layer_masks, sharding
+from sparseframe.model.layer_masks import Slot
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
 from sparseframe.quantized import quantized_weights
 from sparseframe.reports import LayerReport, Progress, PruneReport, memory_bytes, no_progress
+from sparseframe.selection import Candidate, Globs
 from sparseframe.sparse.compressed import CompressedLinear
 from sparseframe.team import Team
 from sparseframe.verbs.commit import Undo, commit
 from sparseframe.verbs.planning import Plan, Rule, plan_layers
 from sparseframe.verbs.pruners import BoundPruner
-from sparseframe.verbs.selection import Candidate, Globs
 from sparseframe.verbs.sensitivity import sensitive_shares
 from sparseframe.verbs.solving import UNREACHED, Solution, solve
 from sparseframe.verbs.threshold import global_shares

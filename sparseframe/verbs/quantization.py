@@ -11,8 +11,8 @@ from sparseframe.calibration.data import explained, prepare
 from sparseframe.errors import ConfigError, PluginError, located
 from sparseframe.quantized import Origin, QuantizedWeight, Rewrite
 from sparseframe.reports import LayerReport, Progress, QuantizeReport, memory_bytes, no_progress
+from sparseframe.selection import Globs, apply_globs, check_model
 from sparseframe.team import Team
-from sparseframe.verbs.selection import Globs, apply_globs, check_model
 
 _Keys = tuple[str, ...]
 

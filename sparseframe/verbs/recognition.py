@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparseframe.axes import Axes
+from sparseframe.model.axes import Axes
 from sparseframe.patterns import NM
+from sparseframe.selection import LEAST_SPARSITY
 from sparseframe.verbs.algorithms import BoundChecker
-from sparseframe.verbs.selection import LEAST_SPARSITY
 
 _LARGEST_GROUP = 32
 _SAMPLE = 2**16  # values from which candidates are drawn; the whole weight then confirms one

@@ -9,12 +9,12 @@ import attrs
 from attrs.validators import ge, gt, le, optional
 from torch import nn
 
-from sparseframe import layer_masks
 from sparseframe.calibration.blocks import plainly, unwrapped
 from sparseframe.calibration.data import Data, digest, prepare
 from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import folder_path
 from sparseframe.errors import ConfigError, TensorError, located, some
+from sparseframe.model import layer_masks
 from sparseframe.records import build
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan
@@ -24,9 +24,9 @@ from sparseframe.recovery.reconstruction import Reconstruction
 from sparseframe.recovery.run import Run
 from sparseframe.recovery.student import Student, wide, widened
 from sparseframe.reports import Progress, RecoverReport, no_progress
+from sparseframe.selection import check_model
 from sparseframe.team import Team
 from sparseframe.verbs.commit import commit
-from sparseframe.verbs.selection import check_model
 
 _ROUNDING = 1e-6
 _LEAST_DENSITY = 0.05

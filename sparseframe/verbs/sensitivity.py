@@ -13,17 +13,17 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe import layers
 from sparseframe.calibration.data import Data, explained
 from sparseframe.calibration.fisher import random_loss, spread_sample
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
 from sparseframe.errors import TensorError
+from sparseframe.model import layers
 from sparseframe.patterns import NM, Blocks, Pattern, Unstructured
 from sparseframe.reports import Progress
+from sparseframe.selection import Candidate
 from sparseframe.verbs.planning import Rule
 from sparseframe.verbs.pruners import BoundPruner
-from sparseframe.verbs.selection import Candidate
 from sparseframe.verbs.solving import solve
 
 _BATCHES = 16  # backward passes

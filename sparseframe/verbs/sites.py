@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparseframe import layer_types, layers
 from sparseframe.activations.linear import ColumnLinear
 from sparseframe.activations.trial import Site
 from sparseframe.errors import ConfigError
+from sparseframe.model import layer_types, layers
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.reports import LayerReport, note_lines
+from sparseframe.selection import Candidate, Globs, select, spared, weight_problem
 from sparseframe.sparse.compressed import any_matrix
 from sparseframe.sparse.linear import SparseLinear
-from sparseframe.verbs.selection import Candidate, Globs, select, spared, weight_problem
 
 
 def plan_sites(model: nn.Module, include: Globs, exclude: Globs) -> dict[str, Site | str]:

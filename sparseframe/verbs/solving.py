@@ -7,15 +7,15 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe import sharding
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import located
+from sparseframe.model import sharding
 from sparseframe.patterns import Pattern
 from sparseframe.reports import Progress, counted
+from sparseframe.selection import Candidate
 from sparseframe.verbs.pruners import BoundPruner
-from sparseframe.verbs.selection import Candidate
 
 UNREACHED = "no sample reached it, or it is not used in a plain product; prune it by magnitude, or add data"
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseframe import sharding
 from sparseframe.errors import located
+from sparseframe.model import sharding
 from sparseframe.patterns import Pattern, Unstructured
+from sparseframe.selection import Candidate
 from sparseframe.verbs.planning import Rule
 from sparseframe.verbs.pruners import BoundPruner
-from sparseframe.verbs.selection import Candidate
 
 _DIGIT = 16  # bits
 _PIECE = 2**20  # scores

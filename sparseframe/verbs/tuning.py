@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from sparseframe import input_filters, layers
 from sparseframe.errors import ConfigError
+from sparseframe.model import input_filters, layers
 from sparseframe.timing import median_seconds
 
 _SECONDS = 0.1  # for each row count

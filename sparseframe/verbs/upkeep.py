@@ -5,13 +5,11 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from sparseframe import layer_masks, sharding
 from sparseframe.errors import ConfigError
-from sparseframe.layer_masks import Slot
+from sparseframe.model import layer_masks, sharding
+from sparseframe.model.layer_masks import Slot
 from sparseframe.reports import LayerReport, MaskReport, counted, note_lines
-from sparseframe.verbs.commit import commit
-from sparseframe.verbs.masks import CheckResult
-from sparseframe.verbs.selection import (
+from sparseframe.selection import (
     LEAST_SPARSITY,
     Candidate,
     Globs,
@@ -20,6 +18,8 @@ from sparseframe.verbs.selection import (
     type_problem,
     weight_problem,
 )
+from sparseframe.verbs.commit import commit
+from sparseframe.verbs.masks import CheckResult
 
 
 def adopt_masks(model: nn.Module, *, include: Globs = None, exclude: Globs = None) -> MaskReport:

@@ -8,10 +8,10 @@ import attrs
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from sparseframe import huggingface, layer_types, sharding
-from sparseframe.axes import Axes
 from sparseframe.errors import ConfigError, TensorError, located, suggest
-from sparseframe.layer_masks import Slot
+from sparseframe.model import huggingface, layer_types, sharding
+from sparseframe.model.axes import Axes
+from sparseframe.model.layer_masks import Slot
 from sparseframe.sparse.compressed import CompressedLinear
 
 Globs = str | Sequence[str] | None

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import attrs
 from torch import Tensor, nn
 
-from sparseframe import layers
-from sparseframe.axes import Axes
 from sparseframe.errors import ConfigError
+from sparseframe.model import layers
+from sparseframe.model.axes import Axes
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 

@@ -9,15 +9,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from sparseframe.axes import Axes
 from sparseframe.checkpoint.stored import Stored, stored_tensors
 from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.model.axes import Axes
 from sparseframe.patterns import parse_pattern
 from sparseframe.reports import LayerReport, Progress, Report, note_lines
+from sparseframe.selection import Globs, apply_globs
 from sparseframe.verbs.algorithms import BoundChecker
 from sparseframe.verbs.planning import too_small
 from sparseframe.verbs.recognition import recognize
-from sparseframe.verbs.selection import Globs, apply_globs
 
 
 @attrs.frozen(kw_only=True)

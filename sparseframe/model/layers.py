@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface
+from sparseframe.model import huggingface
 
 
 def linear_types() -> tuple[type[nn.Module], ...]:

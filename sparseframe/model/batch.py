@@ -8,8 +8,8 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe import huggingface
 from sparseframe.errors import ConfigError
+from sparseframe.model import huggingface
 
 
 @attrs.frozen(eq=False)
