@@ -16,7 +16,7 @@ from sparseframe.errors import (
     SparseframeError,
     TensorError,
 )
-from sparseframe.host.hookspecs import hookimpl
+from sparseframe.host.hookspecs import PLUGIN_API_VERSION, hookimpl
 from sparseframe.host.registry import Registry, default_registry
 from sparseframe.host.specs import (
     ActivationStrategy,
@@ -30,6 +30,7 @@ from sparseframe.patterns import NM, Blocks, Unstructured
 
 if TYPE_CHECKING:
     from sparseframe import asp as asp
+    from sparseframe import testing as testing
     from sparseframe.activations.rule import InputRule
     from sparseframe.activations.sparsifier import ActivationSparsifier
     from sparseframe.calibration.statistics import Statistics
@@ -97,6 +98,7 @@ _LAZY = {
 
 __all__ = [
     "NM",
+    "PLUGIN_API_VERSION",
     "ActivationSparsifier",
     "ActivationStrategy",
     "Blocks",
@@ -159,8 +161,8 @@ __all__ = [
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        if name == "asp":
-            return importlib.import_module(f"{__name__}.asp")
+        if name in ("asp", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

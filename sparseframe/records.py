@@ -3,6 +3,7 @@
 Nothing is coerced: "false" is not a bool and 2.7 is not an int. Every error names the key's whole path.
 """
 
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -63,6 +64,8 @@ def _convert(kind: Any, value: object, path: str) -> Any:
             raise _mismatch(path, "a table", value)
         return {key: _convert(parts[1] if parts else Any, item, _join(path, key)) for key, item in value.items()}
     if kind is float and type(value) is int:
+        if abs(value) > sys.float_info.max:
+            raise ConfigError(f"{path}: the number is too large")
         return float(value)
     if not isinstance(value, origin) or (isinstance(value, bool) and kind is int):
         raise _mismatch(path, _WORDS.get(kind, getattr(kind, "__name__", str(kind))), value)

@@ -1,5 +1,6 @@
 """What the verbs return. A report prints as a few lines, and `to_dict()` gives all of it, ready for JSON."""
 
+import abc
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,7 +11,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from sparseframe.errors import some
+from sparseframe.markup import element, table
 from sparseframe.model import layer_masks
+from sparseframe.text import counted, format_bytes
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the units of work that are done, and their total."""
@@ -20,10 +23,23 @@ def no_progress(stage: str, done: int, total: int) -> None:
     """The callback of those who do not watch."""
 
 
-class Report:
-    """The base of the reports."""
+class Report(abc.ABC):
+    """The base of the reports. A prompt shows the text, and a notebook adds a table of the layers."""
 
     kind: ClassVar[str]
+
+    @abc.abstractmethod
+    def __str__(self) -> str: ...
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        rows = [attrs.asdict(layer) for layer in getattr(self, "layers", ())]
+        keys = [key for key in attrs.fields_dict(LayerReport) if any(row[key] is not None for row in rows)]
+        cells = table((key.replace("_", " ") for key in keys), ([_cell(key, row[key]) for key in keys] for row in rows))
+        details = [element("details", element("summary", counted(len(rows), "layer")), cells)] if rows else []
+        return element("div", element("pre", str(self), style="white-space: pre-wrap"), *details)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers."""
@@ -46,7 +62,7 @@ class LayerReport:
     error: float | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class PruneReport(Report):
     """`sparsity` is the share of zeros in the pruned weights, and `model_sparsity` in all of the model's parameters."""
 
@@ -79,7 +95,7 @@ class PruneReport(Report):
         ])  # fmt: skip
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class RecoverReport(Report):
     """`blocks` were rebuilt in `block_steps` each, on average, and then `steps` of distillation followed.
 
@@ -106,7 +122,7 @@ class RecoverReport(Report):
         ])  # fmt: skip
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class ActivationReport(Report):
     """What was measured on `data`, with every token sparsified; without any data, those fields are None.
 
@@ -137,7 +153,7 @@ class ActivationReport(Report):
         ])  # fmt: skip
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class MaskReport(Report):
     """The masks that were "adopted", "applied" or "removed". A layer's `sparsity` is that of its mask."""
 
@@ -150,7 +166,7 @@ class MaskReport(Report):
         return "\n".join([f"{self.action.capitalize()} {counted(count, 'mask')}.", *note_lines(self.layers)])
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class CompressReport(Report):
     """The bytes are those of all parameters and buffers in memory, masks aside.
 
@@ -176,7 +192,7 @@ class CompressReport(Report):
         ])  # fmt: skip
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class QuantizeReport(Report):
     """`model` is the result. A layer's `error` is the norm of the change in its weight, over the weight's norm."""
 
@@ -203,7 +219,7 @@ class QuantizeReport(Report):
         ])  # fmt: skip
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class SaveReport(Report):
     """The files that were written, and the bytes of the weight files among them, beside those of dense weights."""
 
@@ -235,21 +251,11 @@ def memory_bytes(module: nn.Module, *, masks: bool = True) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def format_bytes(count: float) -> str:
-    """Decimal units.
-
-    >>> format_bytes(267_832_558), format_bytes(512)
-    ('267.8 MB', '512 B')
-    """
-    for unit, size in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def _plain(instance: object, field: object, value: object) -> object:
     return str(value) if isinstance(value, Path) else value
+
+
+def _cell(key: str, value: Any) -> str:
+    if isinstance(value, int | float):
+        return format_bytes(value) if key.startswith("bytes") else f"{value:.1%}"
+    return str(value or "")

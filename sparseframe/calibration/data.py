@@ -52,7 +52,7 @@ def prepare(model: nn.Module, data: object, team: Team, name: str = "data") -> D
                 raise ConfigError(
                     "there is no batch in it, or only padding" + "; an iterator can be read only once" * _is_spent(data)
                 )
-        return digest(_contents(batches)), len(batches)
+        return digest(contents(batches)), len(batches)
 
     samples = (p.detach().flatten()[:_COMPARED] for p in model.parameters() if not nn.parameter.is_lazy(p))
     if team.size > 1 and len(set(team.gather(lambda: digest(samples)))) > 1:
@@ -96,7 +96,7 @@ def collected(data: object) -> Iterator[Batch]:
     """The batches, checked against the limits, in a form that can be kept."""
     size = 0
     for count, batch in enumerate(each_batch(data), 1):
-        tensors = [value for value in _contents([batch]) if isinstance(value, Tensor)]
+        tensors = [value for value in contents([batch]) if isinstance(value, Tensor)]
         size += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if count > MAX_BATCHES or size > MAX_BYTES:
             raise ConfigError(f"it is larger than the limit of {MAX_BATCHES:,} batches or {MAX_BYTES // 2**30} GiB")
@@ -119,7 +119,7 @@ def _mapped(batch: Batch, function: Callable[[Tensor], Tensor]) -> Batch:
     return Batch(*tree_map_only(Tensor, function, (batch.args, dict(batch.kwargs), batch.labels)))
 
 
-def _contents(batches: Iterable[Batch]) -> Iterator[Any]:
+def contents(batches: Iterable[Batch]) -> Iterator[Any]:
     return (leaf for batch in batches for leaf in tree_leaves((batch.args, list(batch.kwargs.items()), batch.labels)))
 
 

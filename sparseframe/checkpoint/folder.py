@@ -24,6 +24,7 @@ from sparseframe.checkpoint.manifest import EXPORT_RECORD, MANIFEST, WEIGHTS, ch
 from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
 
 MAX_RECORD_BYTES = 64 * 2**20
+RUN_PREFIX = "sparseframe-run-"  # of the files about how the weights were made, which never outlive those
 
 
 @attrs.frozen(kw_only=True)
@@ -61,7 +62,8 @@ def publish(
             names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
             files = {name: digest(staging / name) for name in names}
             _refuse_foreign(folder, (name for name in names if not _holds(folder / name, files[name])), owned)
-            listed = (owned if keep_earlier else {}) | files
+            listed = {name: own for name, own in owned.items() if keep_earlier and not name.startswith(RUN_PREFIX)}
+            listed |= files
             text = json.dumps(content | {"files": listed, "staging": staging.name}, indent=1)
             (staging / record_name).write_text(text + "\n", encoding="utf-8")
             for name in names:
@@ -78,6 +80,19 @@ def publish(
             if _holds(folder / name, owned[name]):
                 (folder / name).unlink()
     return [record_name, *names]
+
+
+def annotate(folder: Path, record_name: str, texts: dict[str, str]) -> None:
+    """Replace the files about the run, whose names start with `RUN_PREFIX`, and keep all else."""
+
+    def write(staging: Path) -> dict[str, Any]:
+        if (record := _read(folder / record_name)) is None:
+            raise CheckpointError(f"{record_name} is gone")
+        for name, text in texts.items():
+            (staging / name).write_text(text.rstrip() + "\n", encoding="utf-8", errors="replace")
+        return record.content
+
+    publish(folder, record_name, write, keep_earlier=True)
 
 
 def check_writable(folder: Path, record_name: str, names: Iterable[str]) -> None:
@@ -99,6 +114,21 @@ def opened(folder: Path, record_name: str) -> Iterator[Record]:
             raise CheckpointError(f"it has no {record_name}, so sparseframe.save did not write it")
         _complete(folder, record)
         yield record
+
+
+def stays_inside(folder: Path, name: str) -> bool:
+    """The file itself may be a link, as in the cache of the Hugging Face hub, but no folder on the way to it."""
+    parts = name.split("/")
+    if len(name) > 1024 or re.search(r"[\\:\0\ud800-\udfff]", name) or any(part in ("", ".", "..") for part in parts):
+        return False
+    return not any(folder.joinpath(*parts[:k]).is_symlink() for k in range(1, len(parts)))
+
+
+def regular(path: Path) -> Path:
+    """Reading a pipe or a device might never end."""
+    if path.exists() and not path.is_file():
+        raise CheckpointError(f"{path.name} is not an ordinary file")
+    return path
 
 
 def digest(path: Path) -> str:
@@ -129,19 +159,17 @@ def _read(path: Path) -> Record | None:
             raise CheckpointError("it is not a JSON object")
         check_version(content)
         files, staging = content.pop("files", None), content.pop("staging", None)
-        if not isinstance(files, dict) or not all(_stays_inside(name) for name in files):
+        if not isinstance(files, dict) or not all(stays_inside(path.parent, name) for name in files):
             raise CheckpointError("files must list names inside the folder")
         if not isinstance(staging, str) or not re.fullmatch(rf"{re.escape(_staging_prefix(path.name))}\w+", staging):
             raise CheckpointError("staging does not name a staging folder")
+        if not all(stays_inside(path.parent / staging, name) for name in files):
+            raise CheckpointError("its staging folder links to another folder")
     return Record(files=files, staging=staging, content=content)
 
 
 def _staging_prefix(record_name: str) -> str:
     return f".{Path(record_name).stem}-staging-"
-
-
-def _stays_inside(name: str) -> bool:
-    return not re.search(r"[\\:\0]", name) and all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def _complete(folder: Path, record: Record) -> None:

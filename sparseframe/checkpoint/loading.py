@@ -2,9 +2,8 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -15,8 +14,11 @@ from sparseframe.checkpoint import filters, narrow
 from sparseframe.checkpoint.folder import file_errors, folder_path
 from sparseframe.checkpoint.manifest import Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
+from sparseframe.checkpoint.rebuilding import rebuilt
 from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import ActivationStrategy, LayoutHandler, QuantizationRewrite, Spec
 from sparseframe.model import huggingface, input_filters, layer_types, layers
 from sparseframe.model.layer_masks import Slot
 from sparseframe.narrow.choice import options
@@ -44,27 +46,30 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
         file_errors("cannot read"),
         checkpoint_reader(path) as (reader, record),
     ):
-        weights: list[Any] = [*reader.manifest.sparse.values(), *reader.manifest.narrow.values()]
-        for layout in {weight.layout for weight in weights if weight.layout}:
-            find_layout(layout)
+        _check_plugins(reader.manifest)
         with torch.inference_mode(False):
-            model = _empty_model(path, reader.manifest, record.files) if model is None else model
+            model = rebuilt(path, reader, record.files) if model is None else model
             huggingface.settle(model, for_inference=False)
             with _restored_on_error(model):
                 return _fill(model, reader, progress or no_progress)
 
 
-def _empty_model(path: Path, manifest: Manifest, files: Collection[str]) -> nn.Module:
-    if manifest.transformers is None:
-        raise CheckpointError(
-            "transformers cannot rebuild its model, so pass a fresh instance: load(folder, model=...)"
-        )
-    for name in "config.json", "generation_config.json":
-        if name in files and not (path / name).is_file():
-            raise CheckpointError(f"{name} is missing")
-    if huggingface.config_digest(path) != manifest.transformers.config:
-        raise CheckpointError("config.json is not what was saved; restore it, or build the model and pass it as model=")
-    return huggingface.empty_model(path, manifest.transformers.architecture, manifest.transformers.attention)
+def _check_plugins(manifest: Manifest) -> None:
+    """Names all that are missing, at once."""
+    weights: list[Any] = [*manifest.sparse.values(), *manifest.narrow.values()]
+    needs: list[tuple[type[Spec], str]] = [(LayoutHandler, weight.layout) for weight in weights if weight.layout]
+    needs += [(ActivationStrategy, each.strategy) for own in manifest.filters.values() for each in own if each.strategy]
+    needs += [(QuantizationRewrite, weight.rewrite) for weight in manifest.quantized.values()]
+    registry, missing = default_registry(), dict[str, list[str]]()
+    for kind, name in dict.fromkeys(needs):
+        provider, _, own = name.rpartition(":")
+        status = getattr(registry.plugins.get(provider), "status", "not installed")
+        if provider and status != "loaded":
+            missing.setdefault(f'the plugin "{provider}" is {status}', []).append(f'{kind.kind} "{own}"')
+        else:
+            registry.get(kind, name)
+    if missing:
+        raise PluginError("; ".join(f"{who}, and the checkpoint needs its {some(own)}" for who, own in missing.items()))
 
 
 def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:

@@ -32,8 +32,7 @@ class SparseWeight:
 
     def __attrs_post_init__(self) -> None:
         full = self.full_shape
-        if min(full or self.shape) < 0:
-            raise CheckpointError("a shape cannot be negative")
+        _check_shape(full or self.shape)
         if full is not None and (self.transposed or self.layout or (*full[:1], math.prod(full[1:])) != self.shape):
             raise CheckpointError(f"full_shape {list(full)} does not go with the other fields")
 
@@ -60,6 +59,7 @@ class Narrow:
     rows: tuple[int, ...] | None
 
     def __attrs_post_init__(self) -> None:
+        _check_shape(self.shape)
         if not all(1 <= number < 2**63 for number in (*self.shape, *(self.rows or ()))):
             raise CheckpointError("sizes and row counts must be positive")
 
@@ -115,6 +115,9 @@ class Quantized:
     bits: int
     options: dict[str, Any]
 
+    def __attrs_post_init__(self) -> None:
+        _check_shape(self.shape)
+
 
 @attrs.frozen(kw_only=True)
 class TransformersModel:
@@ -167,3 +170,10 @@ def check_version(record: dict[str, Any]) -> None:
         raise CheckpointError(
             f"it has format version {version}, and this sparseframe knows up to {VERSION}: upgrade it"
         )
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    if min(shape, default=0) < 0:
+        raise CheckpointError("a shape cannot be negative")
+    if len(shape) > 64 or math.prod(max(size, 1) for size in shape) >= 2**56:
+        raise CheckpointError("the shape is larger than any tensor")

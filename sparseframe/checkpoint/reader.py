@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sparseframe.checkpoint import encoding, narrow
-from sparseframe.checkpoint.folder import Record, digest, file_errors, opened
+from sparseframe.checkpoint.folder import Record, digest, file_errors, opened, regular
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
 from sparseframe.errors import CheckpointError, located, some
 from sparseframe.narrow.choice import Rounded
@@ -22,6 +22,8 @@ from sparseframe.sparse.precision import widened
 # The rounding of a dense product depends on the weight's alignment, so tensors are copied to torch's own memory.
 # Embedding tables are spared, since a copy of one would be the peak of the whole load.
 _LARGEST_COPY = 32 * 2**20
+# A few bytes can claim any shape. These bound the dense values where no model of the caller's vouches for them.
+_FREE_VALUES, _VALUES_PER_BYTE = 2**26, 128
 
 
 class Reader:
@@ -30,7 +32,8 @@ class Reader:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.manifest = manifest
         with file_errors(f"{path.name} is missing, truncated or damaged"):
-            self._file: Any = safe_open(path, "pt", backend="pread")
+            self._file: Any = safe_open(regular(path), "pt", backend="pread")
+        self.most_values = _FREE_VALUES + _VALUES_PER_BYTE * path.stat().st_size
         names = set(self._file.keys())
         parts = {f"{key}:{part}" for key, weight in manifest.sparse.items() for part in encoding.PARTS[weight.encoding]}
         parts |= {f"{key}:mask" for key, kind in manifest.masks.items() if kind == "bits"}
@@ -59,6 +62,13 @@ class Reader:
 
     def __exit__(self, *error: object) -> None:
         self._file.__exit__(None, None, None)
+
+    def check_expansion(self, advice: str) -> None:
+        count = sum(math.prod(max(size, 1) for size in self.shapes[key]) for key in self.stored)
+        if count > self.most_values:
+            raise CheckpointError(
+                f"its weights stand for more than {self.most_values:,} values, the limit at this file size, {advice}"
+            )
 
     def tensor(self, name: str) -> Tensor:
         return self._file.get_tensor(name).clone()  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """The verb `save`."""
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,14 @@ def save(
     return SaveReport(
         path=path, files=tuple(files), weight_bytes=size, dense_bytes=dense_bytes(state), notes=tuple(notes)
     )
+
+
+def stored_bytes(model: nn.Module) -> Counter[str]:
+    """What `save` would write for each key of the dense model, and for each layer's filters."""
+    state, sizes = saveable_state(model), Counter[str]()
+    for name, tensor in _encode(model, state, no_progress)[1].items():
+        sizes[name if name in state else name.rpartition(":")[0]] += tensor.nbytes
+    return sizes
 
 
 def keeps_tokenizer(model: nn.Module, tokenizer: object, folder: Path) -> bool:

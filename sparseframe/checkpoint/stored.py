@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sparseframe.checkpoint import roles
-from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, file_errors, opened
+from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, file_errors, opened, regular, stays_inside
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, MANIFEST, WEIGHTS, ExportRecord, Role
 from sparseframe.checkpoint.reader import checkpoint_reader
 from sparseframe.errors import CheckpointError, located, some
@@ -53,6 +53,7 @@ def stored_tensors(path: Path) -> Iterator[Stored]:
 @contextmanager
 def _checkpoint(folder: Path) -> Iterator[Stored]:
     with checkpoint_reader(folder) as (reader, _):
+        reader.check_expansion("so only load(folder, model=...) opens it")
         shapes = {key: reader.shapes[key] for key in reader.stored}
         found = _roles(shapes, reader.manifest.roles)
         found |= {key: attrs.evolve(found[key], pruned=True) for key in reader.manifest.masks if key in found}
@@ -80,7 +81,7 @@ def _plain(path: Path) -> Iterator[Stored]:
         files: dict[str, Any] = {}
         for name in names:
             with file_errors(f"{name} is missing, truncated or not a safetensors file"):
-                file: Any = stack.enter_context(safe_open(folder / name, "pt", backend="pread"))
+                file: Any = stack.enter_context(safe_open(regular(folder / name), "pt", backend="pread"))
             if twice := sorted(files.keys() & set(file.keys())):
                 raise CheckpointError(f"several of its files hold {some(twice)}; name one file")
             files |= dict.fromkeys(file.keys(), file)
@@ -111,13 +112,16 @@ def _files(path: Path) -> tuple[list[str], set[str]]:
         return names, set()
     if not path.name.endswith(_INDEX):
         return [path.name], set()
-    if path.stat().st_size > MAX_RECORD_BYTES:
+    if regular(path).stat().st_size > MAX_RECORD_BYTES:
         raise CheckpointError(f"{path.name} is larger than the limit of {MAX_RECORD_BYTES // 2**20} MiB")
     try:
         weight_map = json.loads(path.read_bytes())["weight_map"]
-        return sorted({str(name) for name in weight_map.values()}), set(weight_map)
+        names = sorted({str(name) for name in weight_map.values()})
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path.name} is not JSON with a weight_map") from error
+    if outside := [name for name in names if not stays_inside(path.parent, name)]:
+        raise CheckpointError(f"{path.name} lists {outside[0]!r:.80}, which is not inside the folder")
+    return names, set(weight_map)
 
 
 def _roles(shapes: dict[str, tuple[int, ...]], known: dict[str, Role]) -> dict[str, Role]:

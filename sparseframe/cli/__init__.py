@@ -1,22 +1,25 @@
 """The `sparseframe` command. Results go to stdout; progress, warnings and errors go to stderr."""
 
-import contextlib
-import json
 import os
+import shlex
 import sys
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import attrs
 import click
 
 from sparseframe.cli import listing
+from sparseframe.cli.console import quieten_transformers, reporting, show
 from sparseframe.cli.progress import ProgressBars
-from sparseframe.errors import PluginWarning, QualityError, SparseframeError, describe
+from sparseframe.errors import QualityError
 from sparseframe.host.registry import default_registry
+from sparseframe.text import as_json
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+_factory_option = click.option(
+    "--factory", metavar="MODULE:FUNCTION", help="Makes a fresh instance, if transformers cannot."
+)
+_json_option = click.option("--json", is_flag=True, help="Print JSON instead of a table.")
 _axis_option = click.option("--axis", type=int, help="Group along this axis, not along each layer's inputs.")
 _traceback_option = click.option("--traceback", is_flag=True, help="Show where an error came from.")
 
@@ -28,27 +31,69 @@ def main() -> None:
 
 
 @main.command()
+@click.argument("model")
+@click.option("--output", "-o", type=Path, default="pipeline.toml", show_default=True, help="The file to write.")
+@click.option("--calibration", metavar="FILE", help="Typical inputs. With them, the pipeline keeps far more quality.")
+@click.option("--evaluation", metavar="FILE", help="Examples to measure quality on.")
+@click.option("--text-column", metavar="NAME", help='The column of those files that holds the text, if not "text".')
+@_traceback_option
+def init(model: str, output: Path, traceback: bool, **data: Any) -> None:
+    """Write a commented pipeline for MODEL: a Hugging Face name, a folder, or MODULE:FUNCTION."""
+    quieten_transformers()
+    with reporting(traceback):
+        from sparseframe.pipeline.starter import write_starter
+
+        write_starter(model, output.expanduser(), **data)
+    click.echo(f"Wrote {output}. Next: sparseframe run {shlex.quote(str(output))}")
+
+
+@main.command()
 @click.argument("config")
+@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Such as steps.0.pattern=0.9. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="Show the layers, patterns and expected bytes, and write nothing.")
+@click.option("--html", type=Path, metavar="FILE", help="Also write a report with each layer's error and mask.")
 @_json_option
 @_traceback_option
-def run(config: str, as_json: bool, traceback: bool) -> None:
+def run(config: str, changes: tuple[str, ...], dry_run: bool, html: Path | None, json: bool, traceback: bool) -> None:
     """Run the pipeline in the TOML file CONFIG, and report size, quality and speed.
 
-    The exit status is 1 at an error, and 3 if the result was saved but is past the file's quality gate.
+    The exit status is 1 at an error, 3 if the result was saved but is past the file's quality gate, and 130 at Ctrl-C.
     """
-    _quieten_transformers()
+    quieten_transformers()
     speaks = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
-    with _reporting(traceback), ProgressBars() as progress:
+    with reporting(traceback), ProgressBars(log=not dry_run) as bars:
+        from sparseframe.pipeline.overrides import read_assignment
         from sparseframe.pipeline.runner import Pipeline
 
+        overrides = dict(map(read_assignment, changes))
+        overrides |= {"output.html": str(html.expanduser().absolute())} if html else {}
+        pipeline, status = Pipeline.from_toml(config, overrides), 0
         try:
-            report = Pipeline.from_toml(config).run(progress=progress if speaks else None)
+            report = (pipeline.dry_run if dry_run else pipeline.run)(progress=bars if speaks else None)
         except QualityError as error:
-            report = error.report
+            report, status = error.report, 3
             click.echo(f"Error: {error}" if speaks else None, err=True, nl=speaks)
     if speaks:
-        click.echo(_as_json(report.to_dict()) if as_json else str(report))
-        sys.exit(3 if report.gate_failures else 0)
+        show(report, json)
+        sys.exit(status)
+
+
+@main.command()
+@click.argument("path", type=Path)
+@click.argument("destination", type=Path)
+@_factory_option
+@_json_option
+@_traceback_option
+def export(path: Path, destination: Path, factory: str | None, json: bool, traceback: bool) -> None:
+    """Write the checkpoint in PATH to the folder DESTINATION as plain dense weights, which need no sparseframe."""
+    quieten_transformers()
+    with reporting(traceback), ProgressBars(log=False) as progress:
+        from sparseframe.checkpoint import exporting
+        from sparseframe.pipeline.sources import load_checkpoint
+
+        source = load_checkpoint(path.expanduser(), factory, progress)
+        report = exporting.export(source.model, destination, tokenizer=source.tokenizer)
+    show(attrs.evolve(report, notes=(*source.notes, *report.notes)), json)
 
 
 @main.command()
@@ -56,14 +101,13 @@ def run(config: str, as_json: bool, traceback: bool) -> None:
 @_axis_option
 @_json_option
 @_traceback_option
-def inspect(path: Path, axis: int | None, as_json: bool, traceback: bool) -> None:
+def inspect(path: Path, axis: int | None, json: bool, traceback: bool) -> None:
     """Show the density, pattern and bytes of each weight in PATH: a checkpoint, or a safetensors file or folder."""
-    with _reporting(traceback), ProgressBars(log=False) as progress:
-        from sparseframe.cli import tables
+    with reporting(traceback), ProgressBars(log=False) as progress:
         from sparseframe.verbs import survey
 
         found = survey.inspect(path.expanduser(), axis, progress)
-    click.echo(_as_json(found.to_dict()) if as_json else tables.inspection(found))
+    show(found, json)
 
 
 @main.command()
@@ -82,19 +126,18 @@ def check(
     include: tuple[str, ...],
     exclude: tuple[str, ...],
     axis: int | None,
-    as_json: bool,
+    json: bool,
     traceback: bool,
 ) -> None:
     """Check that the weights in PATH have a pattern. Embeddings and output heads count only if included.
 
     The exit status is 0 if they have, 1 if one has not, and 2 if they could not be checked.
     """
-    with _reporting(traceback, exit_code=2), ProgressBars(log=False) as progress:
-        from sparseframe.cli import tables
+    with reporting(traceback, exit_code=2), ProgressBars(log=False) as progress:
         from sparseframe.verbs import survey
 
         found = survey.check(path.expanduser(), pattern, checker, axis, include or None, exclude, progress)
-    click.echo(_as_json(found.to_dict()) if as_json else tables.verdict(found))
+    show(found, json)
     sys.exit(0 if found.ok else 1)
 
 
@@ -104,55 +147,27 @@ def check(
 @click.option("--sequence-length", type=click.IntRange(1, 2**20), default=128, show_default=True, help="For text.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="By default, as many as torch uses.")
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=5.0, show_default=True, help="For all the rounds.")
-@click.option("--factory", metavar="MODULE:FUNCTION", help="Makes a fresh instance, if transformers cannot.")
+@_factory_option
 @click.option("--inputs", type=Path, help="A safetensors file of the model's arguments, if they cannot be guessed.")
 @_json_option
 @_traceback_option
-def bench(path: Path, as_json: bool, traceback: bool, **options: Any) -> None:
+def bench(path: Path, json: bool, traceback: bool, **options: Any) -> None:
     """Time the checkpoint in PATH against the same model with dense float32, bfloat16 and int8 layers."""
-    _quieten_transformers()
-    with _reporting(traceback), ProgressBars(log=False) as progress:
+    quieten_transformers()
+    with reporting(traceback), ProgressBars(log=False) as progress:
         from sparseframe.pipeline.bench import bench_folder
 
         found = bench_folder(path.expanduser(), progress=progress, **options)
-    click.echo(_as_json(found.to_dict()) if as_json else str(found))
+    show(found, json)
 
 
 @main.command()
+@click.argument("name", required=False)
 @_json_option
 @_traceback_option
-def plugins(as_json: bool, traceback: bool) -> None:
-    """List what the installed plugins offer, the plugins that are broken, and names that clash."""
-    with _reporting(traceback):
-        found = listing.collect(default_registry())
-    click.echo(_as_json(found) if as_json else listing.render(found))
-
-
-@contextlib.contextmanager
-def _reporting(traceback: bool, exit_code: int = 1) -> Iterator[None]:
-    """Keep stdout for the result, whatever a plugin or factory prints, and make warnings and errors one line."""
-    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
-        warnings.simplefilter("default", PluginWarning)
-        try:
-            yield
-        except Exception as error:
-            if traceback:
-                raise
-            ours = isinstance(error, SparseframeError)
-            failure = click.ClickException(str(error) if ours else f"{describe(error)} (--traceback shows where)")
-            failure.exit_code = exit_code  # type: ignore[misc]
-            raise failure from error
-
-
-def _quieten_transformers() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-def _as_json(data: Any) -> str:
-    # JSON has no NaN or infinity, which a ruined model can produce.
-    finite = json.loads(json.dumps(data), parse_constant=lambda _: None)
-    return json.dumps(finite, indent=2)
+def plugins(name: str | None, json: bool, traceback: bool) -> None:
+    """List what the installed plugins offer, those that are broken, and names that clash; or the options of NAME."""
+    with reporting(traceback):
+        registry = default_registry()
+        found: Any = listing.collect(registry) if name is None else listing.specs_called(registry, name)
+    click.echo(as_json(found) if json else listing.render(found) if name is None else listing.render_specs(found))

@@ -14,6 +14,9 @@ from sparseframe.host.specs import (
     Spec,
 )
 
+PLUGIN_API_VERSION = 1
+"""Rises when plugins gain something. A plugin states the least that it needs as `SPARSEFRAME_PLUGIN_API`."""
+
 PROJECT = "sparseframe"
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)

@@ -136,6 +136,11 @@ def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
 
 def _collect(plugin: object) -> tuple[Spec, ...]:
     """All of a plugin's specs. A manager of its own means that nothing of a broken plugin stays behind."""
+    needed, ours = getattr(plugin, "SPARSEFRAME_PLUGIN_API", 1), hookspecs.PLUGIN_API_VERSION
+    if type(needed) is not int or needed < 1:
+        raise PluginError(f"SPARSEFRAME_PLUGIN_API must be a whole number from 1, not {needed!r:.40}")
+    if needed > ours:
+        raise PluginError(f"it needs version {needed} of the plugin API, and this sparseframe has {ours}: upgrade it")
     manager = pluggy.PluginManager(hookspecs.PROJECT)
     manager.add_hookspecs(hookspecs)
     manager.register(plugin)

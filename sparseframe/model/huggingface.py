@@ -168,7 +168,7 @@ def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Modu
     ):
         options = {"attn_implementation": attention} if attention else {}
         model = _model_class(class_name)._from_config(_config(str(folder)), **options)
-        if model.can_generate() and (folder / "generation_config.json").exists():
+        if model.can_generate() and (folder / "generation_config.json").is_file():
             model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
     return model.eval()  # type: ignore[no-any-return]
 

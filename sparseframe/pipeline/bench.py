@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from sparseframe.checkpoint.loading import load
-from sparseframe.errors import CheckpointError, ConfigError, SparseframeError, describe, located
+from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.model import huggingface, input_filters, layers
 from sparseframe.model.batch import Batch, evaluating, scores_of
 from sparseframe.pipeline.batches import make_batches
-from sparseframe.pipeline.config import DataTable, MeasureTable, ModelTable
+from sparseframe.pipeline.config import DataTable, MeasureTable
 from sparseframe.pipeline.datafiles import read_data
 from sparseframe.pipeline.samples import sample_batches, timing_batch
-from sparseframe.pipeline.sources import load_source
-from sparseframe.reports import Progress, Report, counted, no_progress
+from sparseframe.pipeline.sources import load_checkpoint
+from sparseframe.reports import Progress, Report, no_progress
 from sparseframe.sparse.compressed import densified
+from sparseframe.text import counted
 from sparseframe.timing import median_seconds, with_dynamic_int8, with_onednn
 
 SAVED = "saved model"
@@ -36,7 +36,7 @@ class Timing:
     difference: float
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class BenchReport(Report):
     """The saved model comes first. `notes` names the rivals that could not run."""
 
@@ -70,11 +70,7 @@ def bench_folder(
     """The arguments are the command's."""
     if threads is not None:
         torch.set_num_threads(threads)
-    fresh = None if factory is None else load_source(ModelTable(factory=factory), Path.cwd()).model
-    try:
-        model = load(path, fresh, progress=progress)
-    except CheckpointError as error:
-        raise CheckpointError(str(error).replace("load(folder, model=...)", "--factory MODULE:FUNCTION")) from error
+    model = load_checkpoint(path, factory, progress).model
     with evaluating(model):
         try:
             batch = _batch(model, inputs, MeasureTable(batch_size=batch_size, sequence_length=sequence_length))

@@ -34,6 +34,7 @@ class Texts:
 
     rows: list[Row]
     whole: str
+    notes: tuple[str, ...] = ()
 
 
 @attrs.frozen(eq=False)
@@ -42,6 +43,7 @@ class Tensors:
 
     inputs: dict[str, Tensor]
     labels: Tensor | None
+    notes: tuple[str, ...] = ()
 
 
 def read_data(path: Path, text_column: str, label_column: str | None, *, labelled: bool) -> Texts | Tensors:
@@ -54,18 +56,19 @@ def read_data(path: Path, text_column: str, label_column: str | None, *, labelle
     content = read_text(path, MAX_TEXT_BYTES)
     if not content.strip():
         raise ConfigError("the file is empty")
+    notes: list[str] = []
     if suffix == ".txt":
         if labelled and label_column:
             raise ConfigError(f'a .txt file has no columns, so none is "{label_column}"')
         rows = [Row(number, line.strip()) for number, line in _lines(content)]
     else:
-        records = _json_records(content) if suffix == ".jsonl" else _table_records(content, suffix, text_column)
+        records = _json_records(content) if suffix == ".jsonl" else _table_records(content, suffix, text_column, notes)
         rows = [_row(line, record, text_column, label_column, labelled) for line, record in records]
     if not rows:
         raise ConfigError("the file holds no examples")
     if len(lines := {row.label is None: row.line for row in reversed(rows)}) > 1:
         raise ConfigError(f"line {lines[True]} has no label, and line {lines[False]} has one")
-    return Texts(rows, content if suffix == ".txt" else "\n\n".join(row.text for row in rows))
+    return Texts(rows, content if suffix == ".txt" else "\n\n".join(row.text for row in rows), tuple(notes))
 
 
 def _lines(content: str) -> Iterator[tuple[int, str]]:
@@ -101,11 +104,17 @@ def _json_records(content: str) -> Iterator[tuple[int, dict[str, object]]]:
         yield number, {_plain(key): value for key, value in record.items()}
 
 
-def _table_records(content: str, suffix: str, text_column: str) -> Iterator[tuple[int, dict[str, object]]]:
+def _table_records(
+    content: str, suffix: str, text_column: str, notes: list[str]
+) -> Iterator[tuple[int, dict[str, object]]]:
     delimiter, header_line, header = _find_header(content, "\t" if suffix == ".tsv" else ",;\t", text_column)
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ConfigError(f'line {header_line}: two columns are called "{repeated[0]}"')
+    if delimiter == "\t":
+        _refuse_broken_cells(content)
     for line, cells in _cells(content, delimiter):
+        if line < header_line and any(cell.strip() for cell in cells):
+            notes.append(f"line {line} is above the header, and was taken for a title.")
         if line > header_line and any(cell.strip() for cell in cells):
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ConfigError(f"line {line} has {len(cells)} fields, and the header has {len(header)}")
@@ -138,6 +147,15 @@ def _cells(content: str, delimiter: str, *, strict: bool = True) -> Iterable[tup
             line = reader.line_num + 1
     except csv.Error as error:
         raise ConfigError(f"line {line} has an unmatched quote: {error}") from error
+
+
+def _refuse_broken_cells(content: str) -> None:
+    for cell in re.finditer(r'(?<![^\t\n])"(?:[^"\t]|"")*+"(?![^\t\n])', content):
+        if "\n" in cell[0]:
+            first, last = (content.count("\n", 0, place) + 1 for place in cell.span())
+            raise ConfigError(
+                f"lines {first} to {last} may be one quoted cell or several rows; save the file as .csv or .jsonl"
+            )
 
 
 def _unquoted(cell: str) -> str:

@@ -50,7 +50,7 @@ class Measurement:
     ) -> None:
         """`copied` is a copy of the model in eval mode, if the run has made one anyway."""
         self.notes: list[str] = []
-        self.model, self._table, self._before = model, table, None
+        self.model, self._table, self.before = model, table, None
         if not (table.quality or table.latency):
             return
         try:
@@ -63,7 +63,7 @@ class Measurement:
             self.notes.append("Quality and latency were not measured: give data, since the inputs cannot be guessed.")
             return
         try:
-            self._before = copy.deepcopy(model).eval() if copied is None else copied
+            self.before = copy.deepcopy(model).eval() if copied is None else copied
         except Exception as error:
             self.notes.append(f"Quality and latency were not measured: the model cannot be copied ({describe(error)}).")
 
@@ -77,32 +77,37 @@ class Measurement:
             self._timed = timing_batch(inputs.batches, self.model, tokenizer, self._table)
             self._timed.run(self.model)
 
+    @property
+    def batches(self) -> list[Batch]:
+        """Those that are measured on. There are some if there is a `before`."""
+        return self._inputs.batches
+
     def metrics(self) -> list[str]:
         """The names of the measures that `quality` will give."""
-        if self._before is None or not self._table.quality:
+        if self.before is None or not self._table.quality:
             return []
-        first = measure_quality(self._before, self._before, self._inputs.batches[:1], "", no_progress)
+        first = measure_quality(self.before, self.before, self._inputs.batches[:1], "", no_progress)
         return [quality.metric for quality in first]
 
     def quality(self, progress: Progress) -> tuple[Quality, ...]:
-        if self._before is None or not self._table.quality:
+        if self.before is None or not self._table.quality:
             return ()
         with evaluating(self.model), located(self._inputs.name):
-            return measure_quality(self._before, self.model, self._inputs.batches, self._inputs.name, progress)
+            return measure_quality(self.before, self.model, self._inputs.batches, self._inputs.name, progress)
 
     def latency(self, progress: Progress) -> Latency | None:
-        if self._before is None or not self._table.latency:
+        if self.before is None or not self._table.latency:
             return None
         if not all(parameter.is_cpu for parameter in self.model.parameters()):
             self.notes.append("Latency was not measured: the model is not on the CPU.")
             return None
         progress("time", 0, 1)
-        was_compressed = any(isinstance(m, CompressedLinear) or all_filters(m) for m in self._before.modules())
-        dense = densified(self._before) if was_compressed else self._before
+        was_compressed = any(isinstance(m, CompressedLinear) or all_filters(m) for m in self.before.modules())
+        dense = densified(self.before) if was_compressed else self.before
         for module in dense.modules():
             input_filters.remove(module)
         rivals = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
-        models = rivals | {"before": self._before if was_compressed else None, "after": self.model}
+        models = rivals | {"before": self.before if was_compressed else None, "after": self.model}
         with evaluating(self.model):
             calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
             seconds = median_seconds(calls, _TIMING_SECONDS)

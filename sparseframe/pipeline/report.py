@@ -1,6 +1,7 @@
 """The report of a whole run, and its table."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -8,10 +9,11 @@ from torch import nn
 
 from sparseframe.pipeline.measurement import Latency
 from sparseframe.pipeline.quality import Quality
-from sparseframe.reports import CompressReport, PruneReport, Report, SaveReport, counted, format_bytes
+from sparseframe.reports import CompressReport, PruneReport, Report, SaveReport
+from sparseframe.text import columns, counted, format_bytes
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class PipelineReport(Report):
     """The changed `model`, each step's report, and the measurements. Sparsity and bytes are the whole model's."""
 
@@ -25,25 +27,37 @@ class PipelineReport(Report):
     latency: Latency | None
     saved: SaveReport | None
     exported: SaveReport | None
+    html: Path | None = None
     notes: tuple[str, ...]
     gate_failures: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"steps": [{"kind": step.kind, **step.to_dict()} for step in self.steps]}
 
-    def __str__(self) -> str:
-        compressed = any(isinstance(s, CompressReport) and any(layer.layout for layer in s.layers) for s in self.steps)
-        steps = [s.summary() if isinstance(s, PruneReport) and compressed else str(s) for s in self.steps]
-        files = [
-            f"{verb} {report.path}" for verb, report in (("Saved", self.saved), ("Exported", self.exported)) if report
-        ]
-        rows = [("", "before", "after", ""), *self._rows()]
-        widths = [max(len(row[k]) for row in rows) for k in range(3)]
-        table = [f"{a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {d}".rstrip() for a, b, c, d in rows]
-        failures = [f"Past the gate: {failure}." for failure in self.gate_failures]
-        return "\n".join([*steps, *self.notes, *files, "", *table, *failures]).lstrip("\n")
+    def portable(self) -> dict[str, Any]:
+        """`to_dict` without the paths, for a folder that may be moved or published."""
+        found = self.to_dict()
+        for table in filter(None, (found["saved"], found["exported"])):
+            del table["path"]
+        return {key: value for key, value in found.items() if key != "html"}
 
-    def _rows(self) -> Iterator[tuple[str, str, str, str]]:
+    def __str__(self) -> str:
+        paths = {"Saved": self.saved and self.saved.path, "Exported": self.exported and self.exported.path}
+        files = [f"{verb} {path}" for verb, path in (paths | {"Reported in": self.html}).items() if path]
+        table = columns([("", "before", "after", ""), *self.rows()], right=(1, 2))
+        failures = [f"Past the gate: {failure}." for failure in self.gate_failures]
+        return "\n".join([*self.step_lines(), *files, "", *table, *failures]).lstrip("\n")
+
+    def step_lines(self) -> list[str]:
+        """What each step did, and the notes."""
+        compressed = any(isinstance(s, CompressReport) and any(layer.layout for layer in s.layers) for s in self.steps)
+        return [
+            *(s.summary() if isinstance(s, PruneReport) and compressed else str(s) for s in self.steps),
+            *self.notes,
+        ]
+
+    def rows(self) -> Iterator[tuple[str, str, str, str]]:
+        """Each measure's name, its text before and after, and a remark."""
         pruned = [step for step in self.steps if isinstance(step, PruneReport)]
         remark = f"{pruned[-1].sparsity:.1%} in the pruned layers" if len(set(map(_pruned_names, pruned))) == 1 else ""
         yield "sparsity", f"{self.sparsity_before:.1%}", f"{self.sparsity_after:.1%}", remark

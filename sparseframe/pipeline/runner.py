@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,21 @@ import attrs
 from torch import nn
 
 from sparseframe.checkpoint.exporting import export
-from sparseframe.checkpoint.folder import check_writable, folder_path
-from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, MANIFEST, WEIGHTS
-from sparseframe.checkpoint.saving import check_tokenizer, save
-from sparseframe.errors import ConfigError, QualityError, describe, located
-from sparseframe.pipeline.config import Config, MeasureTable, read_config, resolve
-from sparseframe.pipeline.gate import Gate
-from sparseframe.pipeline.inputs import Supply, read_files
-from sparseframe.pipeline.measurement import Measurement
+from sparseframe.checkpoint.folder import annotate
+from sparseframe.checkpoint.saving import save
+from sparseframe.errors import ConfigError, QualityError, located
+from sparseframe.pipeline import page, record
+from sparseframe.pipeline.config import Config, read_config
+from sparseframe.pipeline.destinations import Destinations
+from sparseframe.pipeline.preparation import Given, Prepared, prepare, seeded
+from sparseframe.pipeline.rehearsal import DryRunReport, rehearse
 from sparseframe.pipeline.report import PipelineReport
-from sparseframe.pipeline.sources import Source, load_source
-from sparseframe.pipeline.steps import Context, Prune, Quantize, Recover, SparsifyActivations, Step, read_step
+from sparseframe.pipeline.resuming import FinishedSteps, discard, interrupt_deferred
+from sparseframe.pipeline.steps import Step, read_step
 from sparseframe.records import build
-from sparseframe.recovery import journal
-from sparseframe.reports import Progress, QuantizeReport, memory_bytes, no_progress
-from sparseframe.selection import check_model
+from sparseframe.reports import Progress, QuantizeReport, Report, SaveReport, memory_bytes, no_progress
 from sparseframe.team import Team, launched
+from sparseframe.text import as_json
 from sparseframe.verbs.pruning import model_sparsity
 
 
@@ -40,20 +39,22 @@ class Pipeline:
     ('SparseLinear', True)
     """
 
-    def __init__(self, steps: Iterable[Step], *, gate: Mapping[str, float] | None = None) -> None:
-        """`gate` has the keys of a pipeline file's `[gate]` table."""
+    def __init__(
+        self, steps: Iterable[Step], *, gate: Mapping[str, float] | None = None, seed: int | None = None
+    ) -> None:
+        """`gate` and `seed` are those of a pipeline file."""
         self.steps = list(steps) if isinstance(steps, Iterable) else [steps]
-        self._config, self._base = Config(gate=build(Gate, gate or {}, "gate")), Path()
+        self._config, self._base = build(Config, {"gate": gate or {}, "seed": seed}), Path()
         self._file: str | os.PathLike[str] | None = None
         for index, step in enumerate(self.steps):
             if not isinstance(step, Step):
                 raise ConfigError(f"steps[{index}]: expected a step, such as Prune or Compress, not {step!r:.80}")
 
     @classmethod
-    def from_toml(cls, path: str | os.PathLike[str]) -> "Pipeline":
-        """Read and check a pipeline file. No model is loaded yet."""
+    def from_toml(cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> "Pipeline":
+        """Read and check a pipeline file, without loading a model. `overrides` look like {"steps[0].pattern": 0.9}."""
         with located(path):
-            config = read_config(Path(path))
+            config = read_config(Path(path), overrides or {})
             if not config.steps:
                 raise ConfigError("there is no [[steps]] table")
             pipeline = cls(read_step(table, f"steps[{index}]") for index, table in enumerate(config.steps))
@@ -68,6 +69,7 @@ class Pipeline:
         evaluation: Iterable[Any] | None = None,
         tokenizer: Any = None,
         output: str | os.PathLike[str] | None = None,
+        html: str | os.PathLike[str] | None = None,
         measure: bool = True,
         progress: Progress | None = None,
     ) -> PipelineReport:
@@ -75,59 +77,53 @@ class Pipeline:
 
         A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments. "labels" in the
         `evaluation` batches give accuracy or perplexity; otherwise outputs are compared with the model's earlier ones.
+        `output` is the checkpoint's folder, and `html` a file for a report with each layer's error and mask.
         Measuring keeps a second copy of the model. If a step fails, the steps before it stay applied. A result past the
         gate is saved, and then raises `QualityError`. Under torchrun, the ranks share the work and rank 0 writes.
         """
-        with self._in_file(), launched() as team:
-            return self._run(model, data, evaluation, tokenizer, output, measure, progress or no_progress, team)
+        inputs: dict[str, Any] = {"model": model, "data": data, "evaluation": evaluation, "tokenizer": tokenizer}
+        given, progress = Given(**inputs, output=output, html=html, measure=measure), progress or no_progress
+        with self._in_file(), launched() as team, seeded(self._config.seed):
+            prepared = prepare(self.steps, self._config, self._base, given, progress, team)
+            report = self._run(prepared, given, progress, team)
+            if report.gate_failures:
+                folder = next(iter(prepared.destinations.folders), None)
+                kept = f". The result is saved in {folder} all the same." if folder else ""
+                error = QualityError(f"the result is past the gate: {'; '.join(report.gate_failures)}{kept}")
+                error.report = report
+                raise error
+        return report
 
-    def _run(
-        self,
-        model: nn.Module | None,
-        data: Iterable[Any] | None,
-        evaluation: Iterable[Any] | None,
-        tokenizer: Any,
-        output: str | os.PathLike[str] | None,
-        measure: bool,
-        progress: Progress,
-        team: Team,
-    ) -> PipelineReport:
-        reading = self._check_steps(data is not None or self._config.data.calibration is not None)
-        check_tokenizer(tokenizer)
-        save_to, export_to = team.first(lambda: self._destinations(output))
-        files = read_files(self._config.data, self._base)
-        source = self._source(model, tokenizer, progress)
-        model, tokenizer = source.model, source.tokenizer
-        for index, step in enumerate(self.steps):
-            with located(f"steps[{index}]"):
-                step.check_model(model)
-        supply = Supply(source=source, table=self._config.data, files=files, data=data, evaluation=evaluation)
-        batches = {
-            k: supply.recovery if isinstance(self.steps[k], Recover | Quantize) else supply.calibration for k in reading
-        }
-        other = supply.for_evaluation if any(isinstance(step, SparsifyActivations) for step in self.steps) else None
-        teacher = self._teacher(model)
-        table = self._config.measure if measure and not team.rank else MeasureTable(quality=False, latency=False)
-        inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None
-        measurement, gate = Measurement(model, tokenizer, inputs, table, teacher), self._config.gate
-        team.first(lambda: gate.check(measurement.metrics() if gate.limits else ()))
-        sparsity, size = model_sparsity(model), memory_bytes(model)
+    def dry_run(
+        self, model: nn.Module | None = None, data: Iterable[Any] | None = None, *, progress: Progress | None = None
+    ) -> DryRunReport:
+        """Make the checks of `run`, and report each weight's expected pattern and bytes. Nothing is changed or written.
 
-        reports, beside = [], save_to or export_to
-        folders = {k: Path(f"{beside.absolute()}.progress", f"step-{k}") for k in reading} if beside else {}
-        for index, step in enumerate(self.steps):
-            context = Context(
-                data=batches.get(index), evaluation=other, teacher=teacher, folder=folders.get(index), progress=progress
+        A copy of the model is pruned by magnitude in place of any slow method, so this takes seconds.
+        """
+        given = Given(model=copy.deepcopy(model), data=data)
+        with self._in_file(), seeded(self._config.seed):
+            return rehearse(
+                self.steps, prepare(self.steps, self._config, self._base, given, progress or no_progress, Team())
             )
-            with located(f"steps[{index}]"):
-                reports.append(done := step.apply(model, context))
-            if isinstance(done, QuantizeReport):
-                model = measurement.model = done.model
-        saved = team.first(lambda: save(model, save_to, tokenizer=tokenizer, progress=progress) if save_to else None)
-        exported = team.first(lambda: export(model, export_to, tokenizer=tokenizer) if export_to else None)
-        team.first(lambda: _discard_progress(folders.values()))
-        quality, latency = team.first(lambda: (measurement.quality(progress), measurement.latency(progress)))
-        unsaved = ["Nothing was saved: the file has no [output] path."] if self._file and not beside else []
+
+    def _run(self, prepared: Prepared, given: Given, progress: Progress, team: Team) -> PipelineReport:
+        model, places, measurement = prepared.source.model, prepared.destinations, prepared.measurement
+        sparsity, size = model_sparsity(model), memory_bytes(model)
+        finished = FinishedSteps(places.progress if team.size == 1 else None, model, self.steps, prepared.contexts)
+        saved = exported = None
+        try:
+            model, reports = self._apply(prepared, finished)
+            measurement.model = model
+            with interrupt_deferred():
+                saved, exported = team.first(lambda: self._save(model, prepared, given, progress))
+            quality, latency = team.first(lambda: (measurement.quality(progress), measurement.latency(progress)))
+        except KeyboardInterrupt as stop:
+            if written := saved or exported:
+                stop.add_note(f"The result is saved in {written.path}, and was not measured.")
+            elif places.progress and any(places.progress.rglob("*.safetensors")):
+                stop.add_note(f"Finished work is kept in {places.progress}: the same command goes on from it.")
+            raise
         report = PipelineReport(
             model=model,
             steps=tuple(reports),
@@ -139,71 +135,75 @@ class Pipeline:
             latency=latency,
             saved=saved,
             exported=exported,
+            html=places.html,
             notes=(
-                *source.notes,
-                *supply.notes,
+                *prepared.notes,
+                *finished.notes,
                 *measurement.notes,
                 *(note for each in (saved, exported) if each for note in each.notes),
-                *unsaved,
+                *self._remarks(places),
             ),
-            gate_failures=gate.failures(quality),
+            gate_failures=self._config.gate.failures(quality),
         )
-        if report.gate_failures:
-            kept = f". The result is saved in {beside} all the same." if beside else ""
-            error = QualityError(f"the result is past the gate: {'; '.join(report.gate_failures)}{kept}")
-            error.report = report
-            raise error
+        team.first(lambda: self._publish(report, prepared, given))
         return report
 
-    def _check_steps(self, has_data: bool) -> list[int]:
-        """Returns the numbers of the steps that read data."""
-        reading = []
-        for index, step in enumerate(self.steps):
-            step.check(f"steps[{index}]")
-            with located(f"steps[{index}]"):
-                if isinstance(step, Recover) and not any(isinstance(other, Prune) for other in self.steps[:index]):
-                    raise ConfigError("recover must follow a prune step, since its teacher is the model before that")
-                reading += [index] if step.reads_data(has_data) and has_data else []
-        return reading
+    def _apply(self, prepared: Prepared, finished: FinishedSteps) -> tuple[nn.Module, list[Report]]:
+        model, reports = finished.resume(prepared.source.model)
+        for index in range(len(reports), len(self.steps)):
+            with located(f"steps[{index}]"), seeded(self._config.seed):  # anew, so that resuming makes no difference
+                reports.append(done := self.steps[index].apply(model, prepared.contexts[index]))
+            model = done.model if isinstance(done, QuantizeReport) else model
+            finished.keep(model, reports)
+        return model, reports
+
+    def _save(
+        self, model: nn.Module, prepared: Prepared, given: Given, progress: Progress
+    ) -> tuple[SaveReport | None, SaveReport | None]:
+        places, tokenizer = prepared.destinations, prepared.source.tokenizer
+        saved = save(model, places.checkpoint, tokenizer=tokenizer, progress=progress) if places.checkpoint else None
+        exported = export(model, places.export, tokenizer=tokenizer) if places.export else None
+        self._record(places, given, {})
+        if places.progress:
+            discard(places.progress)
+        return saved, exported
+
+    def _publish(self, report: PipelineReport, prepared: Prepared, given: Given) -> None:
+        places, table = prepared.destinations, self._config.model if given.model is None else None
+        self._record(places, given, {record.REPORT: as_json(report.portable())})
+        if places.html:
+            name = (table and (table.name or table.factory)) or type(report.model).__name__
+            texts = self._resolved(places, given, places.html.parent), as_json(record.versions())
+            page.write(places.html, f"sparseframe: {name}", report, prepared.measurement, *texts)
+
+    def _record(self, places: Destinations, given: Given, more: dict[str, str]) -> None:
+        for folder, name in places.folders.items():
+            texts = {
+                record.PIPELINE: self._resolved(places, given, folder),
+                record.VERSIONS: as_json(record.versions()),
+            }
+            annotate(folder, name, texts | more)
+
+    def _resolved(self, places: Destinations, given: Given, folder: Path) -> str:
+        """What the caller passed in Python is left out, and named."""
+        passed = [name for name in ("model", "data", "evaluation") if getattr(given, name) is not None]
+        files: dict[str, Any] = {"calibration" if name == "data" else name: None for name in passed if name != "model"}
+        paths = [str(path.absolute()) if path else None for path in (places.checkpoint, places.export, places.html)]
+        config = attrs.evolve(
+            self._config,
+            model=None if "model" in passed else self._config.model,
+            data=attrs.evolve(self._config.data, **files),
+            output=attrs.evolve(self._config.output, path=paths[0], export=paths[1], html=paths[2]),
+        )
+        comment = f"# Passed from Python, and not recorded: {', '.join(passed)}.\n" if passed else ""
+        return comment + record.resolved_pipeline(config, self.steps, self._base, folder)
+
+    def _remarks(self, places: Destinations) -> Iterator[str]:
+        if self._file and not places.folders:
+            yield "Nothing was saved: the file has no [output] path."
+        for index, step in enumerate(self.steps if self._config.seed is not None else ()):
+            if key := next((key for key in ("minutes", "tune") if getattr(step, key, None)), None):
+                yield f"steps[{index}].{key} goes by the clock, so the seed does not make that step repeatable."
 
     def _in_file(self) -> AbstractContextManager[None]:
         return located(self._file) if self._file else nullcontext()
-
-    def _destinations(self, output: str | os.PathLike[str] | None) -> tuple[Path | None, Path | None]:
-        table = self._config.output
-        save_to = folder_path(output) if output is not None else resolve(self._base, table.path) if table.path else None
-        export_to = resolve(self._base, table.export) if table.export else None
-        if save_to:
-            check_writable(save_to, MANIFEST, [WEIGHTS, "config.json"])
-        if export_to:
-            check_writable(export_to, EXPORT_RECORD, [EXPORT_WEIGHTS, "config.json"])
-        source = resolve(self._base, name) if (name := self._config.model and self._config.model.name) else None
-        folders = [folder.resolve() for folder in (source, save_to, export_to) if folder]
-        if len(set(folders)) < len(folders):
-            raise ConfigError("model.name, output.path and output.export must be different folders")
-        return save_to, export_to
-
-    def _source(self, model: nn.Module | None, tokenizer: Any, progress: Progress) -> Source:
-        if model is not None:
-            check_model(model)
-            return Source(model, tokenizer)
-        if self._config.model is None:
-            raise ConfigError("there is no model: add a [model] table, or pass one to run")
-        progress("load", 0, 1)
-        source = load_source(self._config.model, self._base)
-        progress("load", 1, 1)
-        return source if tokenizer is None else attrs.evolve(source, tokenizer=tokenizer)
-
-    def _teacher(self, model: nn.Module) -> nn.Module | None:
-        if not any(isinstance(step, Recover) for step in self.steps):
-            return None
-        try:
-            return copy.deepcopy(model).eval()
-        except Exception as error:
-            raise ConfigError(f"recover needs a copy of the model as its teacher: {describe(error)}") from error
-
-
-def _discard_progress(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        journal.discard(folder)
-        journal.discard(folder.parent)

@@ -12,9 +12,10 @@ from torch import nn
 
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.manifest import MANIFEST
-from sparseframe.errors import ConfigError, describe, located
+from sparseframe.errors import CheckpointError, ConfigError, describe, located
 from sparseframe.model import huggingface
 from sparseframe.pipeline.config import ModelTable, resolve
+from sparseframe.reports import Progress
 
 
 @attrs.frozen(eq=False)
@@ -30,9 +31,21 @@ def load_source(table: ModelTable, base: Path) -> Source:
     """`base` is the folder that paths and the factory's module are looked up in first."""
     if table.factory:
         with located("model.factory"):
-            return _from_factory(table.factory, base)
+            return _from_factory(table.factory, resolve(base, table.factory_path or "."))
     with located("model.name"):
         return _from_name(table, base)
+
+
+def load_checkpoint(path: Path, factory: str | None, progress: Progress) -> Source:
+    """For a command's PATH and --factory."""
+    fresh = None if factory is None else load_source(ModelTable(factory=factory), Path.cwd())
+    try:
+        model = load(path, fresh and fresh.model, progress=progress)  # type: ignore[arg-type]
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace("load(folder, model=...)", "--factory MODULE:FUNCTION")) from error
+    if huggingface.is_model(model) and (fresh is None or fresh.tokenizer is None):
+        return _with_preprocessor(model, str(path), [])
+    return Source(model, fresh and fresh.tokenizer)
 
 
 def _from_name(table: ModelTable, base: Path) -> Source:
@@ -51,6 +64,10 @@ def _from_name(table: ModelTable, base: Path) -> Source:
             model = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
         if table.dtype is None and (stored := huggingface.stored_dtype(name)) not in (None, "float32"):
             notes.append(f'The model is stored as {stored} and was loaded as float32; dtype = "auto" keeps it.')
+    return _with_preprocessor(model, name, notes)
+
+
+def _with_preprocessor(model: nn.Module, name: str, notes: list[str]) -> Source:
     try:
         return Source(model, huggingface.find_preprocessor(name, model), tuple(notes))
     except ConfigError as error:

@@ -36,6 +36,7 @@ class Context:
     evaluation: list[Batch] | None
     teacher: nn.Module | None
     folder: Path | None
+    seed: int
     progress: Progress
 
 
@@ -59,6 +60,14 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def apply(self, model: nn.Module, context: Context) -> Report:
         """Call the verb."""
+
+    def rehearse(self, model: nn.Module, context: Context) -> Report | None:
+        """Quickly give the layers the patterns and forms that `apply` would, though not its values."""
+        return self.apply(model, attrs.evolve(context, data=context.data and context.data[:1], evaluation=None))
+
+    def table(self) -> dict[str, Any]:
+        """Its `[[steps]]` table, with the defaults."""
+        return {"kind": self.kind, **attrs.asdict(self, recurse=False)}  # type: ignore[arg-type]
 
 
 @attrs.frozen
@@ -97,6 +106,15 @@ class Prune(Step):
     def apply(self, model: nn.Module, context: Context) -> Report:
         return pruning.prune(model, **attrs.asdict(self, recurse=False), data=context.data, progress=context.progress)
 
+    def rehearse(self, model: nn.Module, context: Context) -> Report:
+        scope: pruning.Scope = "global" if self.scope == "global" else "layer"
+        quick = attrs.evolve(self, method="magnitude", options=None, scope=scope)
+        return quick.apply(model, attrs.evolve(context, data=None))
+
+    def table(self) -> dict[str, Any]:
+        options = default_registry().get(Pruner, self.method).read_options(self.options)
+        return super().table() | {"options": options or None}
+
     def _pruner(self) -> BoundPruner:
         names = self.method, self.algorithm, self.options, self.algorithm_options
         return next(iter(pruning.bind_pruners(self.pattern, self.scope, *names).values()))
@@ -125,8 +143,11 @@ class Recover(Step):
         """The masks that it needs come from earlier steps."""
 
     def apply(self, model: nn.Module, context: Context) -> Report:
-        given = attrs.asdict(context, recurse=False, filter=attrs.filters.exclude("evaluation"))
-        return recovery.recover(model, **attrs.asdict(self), **given)
+        given = attrs.asdict(context, recurse=False, filter=attrs.filters.exclude("evaluation", "seed"))
+        return recovery.recover(model, **attrs.asdict(attrs.evolve(self, seed=self.seed + context.seed)), **given)
+
+    def rehearse(self, model: nn.Module, context: Context) -> None:
+        """It changes only values."""
 
 
 @attrs.frozen
@@ -157,6 +178,9 @@ class SparsifyActivations(Step):
     def apply(self, model: nn.Module, context: Context) -> Report:
         given: dict[str, Any] = {"data": context.data, "evaluation": context.evaluation, "progress": context.progress}
         return activations.sparsify_activations(model, **attrs.asdict(self, recurse=False) | given)
+
+    def rehearse(self, model: nn.Module, context: Context) -> Report | None:
+        return Step.rehearse(attrs.evolve(self, scope="layer"), model, context)
 
     def _arguments(self) -> tuple[Any, Any]:
         settings = {"strategy": self.strategy, "scope": self.scope, "max_tokens": self.max_tokens}
@@ -194,6 +218,9 @@ class Compress(Step):
         arguments = attrs.asdict(self, recurse=False)
         return compression.compress(model, **arguments, data=context.data, progress=context.progress)
 
+    def rehearse(self, model: nn.Module, context: Context) -> Report | None:
+        return Step.rehearse(attrs.evolve(self, tune=False), model, context)
+
 
 @attrs.frozen
 class Quantize(Step):
@@ -221,6 +248,9 @@ class Quantize(Step):
     def apply(self, model: nn.Module, context: Context) -> Report:
         arguments = attrs.asdict(self, recurse=False)
         return quantization.quantize(model, **arguments, data=context.data, progress=context.progress)
+
+    def table(self) -> dict[str, Any]:
+        return super().table() | {"options": Origin.of(self.rewrite, self.bits, self.options).options or None}
 
     def _rewrite(self) -> Rewrite:
         return Origin.of(self.rewrite, self.bits, self.options).make()

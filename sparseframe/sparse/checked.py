@@ -28,7 +28,7 @@ _address, _writes = Tensor.data_ptr, attrgetter("_version")
 # Autograd forbids writes to a view that an operator returns.
 _shaped: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
 # What compiled graphs allocate with. It skips the dispatcher, which takes as long as a small product.
-allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu
+allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _HALVES = torch.float16, torch.bfloat16
 
 

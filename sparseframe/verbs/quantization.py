@@ -9,6 +9,7 @@ from torch import nn
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import explained, prepare
 from sparseframe.errors import ConfigError, PluginError, located
+from sparseframe.model import layer_masks
 from sparseframe.quantized import Origin, QuantizedWeight, Rewrite
 from sparseframe.reports import LayerReport, Progress, QuantizeReport, memory_bytes, no_progress
 from sparseframe.selection import Globs, apply_globs, check_model
@@ -66,6 +67,9 @@ def quantize(
         progress("quantize", len(chosen), len(chosen))
         if weights:
             model = made.install(model, {key: weight for keys, weight in weights.items() for key in keys})
+        for slot in layer_masks.masks(model) if isinstance(model, nn.Module) else ():
+            if any(slot.key in keys for keys in weights):
+                slot.set_mask(None)
     return QuantizeReport(
         model=model,
         rewrite=rewrite,

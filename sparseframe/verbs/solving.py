@@ -13,8 +13,9 @@ from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import located
 from sparseframe.model import sharding
 from sparseframe.patterns import Pattern
-from sparseframe.reports import Progress, counted
+from sparseframe.reports import Progress
 from sparseframe.selection import Candidate
+from sparseframe.text import counted
 from sparseframe.verbs.pruners import BoundPruner
 
 UNREACHED = "no sample reached it, or it is not used in a plain product; prune it by magnitude, or add data"

@@ -15,6 +15,7 @@ from sparseframe.model.axes import Axes
 from sparseframe.patterns import parse_pattern
 from sparseframe.reports import LayerReport, Progress, Report, note_lines
 from sparseframe.selection import Globs, apply_globs
+from sparseframe.text import columns, counted, format_bytes, printable
 from sparseframe.verbs.algorithms import BoundChecker
 from sparseframe.verbs.planning import too_small
 from sparseframe.verbs.recognition import recognize
@@ -35,7 +36,7 @@ class TensorReport:
     dense_bytes: int
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, repr=False)
 class Inspection(Report):
     """Every stored tensor, and the totals."""
 
@@ -45,8 +46,26 @@ class Inspection(Report):
     bytes: int
     dense_bytes: int
 
+    def __str__(self) -> str:
+        """A row for each matrix, one for all other tensors, and the total."""
+        rows = [("TENSOR", "SHAPE", "DTYPE", "PATTERN", "DENSITY", "BYTES")]
+        for tensor in self.tensors:
+            if tensor.pattern is not None:
+                along = f", axis {tensor.axis}" if tensor.axis != 1 and tensor.pattern[0].isdigit() else ""
+                about = tensor.name, " x ".join(map(str, tensor.shape)), tensor.dtype, tensor.pattern + along
+                rows.append((*about, f"{tensor.density:.1%}", format_bytes(tensor.bytes)))
+        if others := [tensor.bytes for tensor in self.tensors if tensor.pattern is None]:
+            rows.append((counted(len(others), "other tensor"), "", "", "", "", format_bytes(sum(others))))
+        rows.append(
+            ("total", "", "", "", "" if self.density is None else f"{self.density:.1%}", format_bytes(self.bytes))
+        )
+        lines = columns(rows, right=(4, 5))
+        if self.bytes != self.dense_bytes:
+            lines[-1] += f" ({format_bytes(self.dense_bytes)} dense)"
+        return "\n".join(lines)
 
-@attrs.frozen(kw_only=True)
+
+@attrs.frozen(kw_only=True, repr=False)
 class Verdict(Report):
     """Each matrix "passed", "failed" or was "skipped". `ok` means that none failed."""
 
@@ -54,6 +73,19 @@ class Verdict(Report):
     pattern: str
     ok: bool
     layers: tuple[LayerReport, ...]
+
+    def __str__(self) -> str:
+        """Each failure, the reasons for skips, and the count."""
+        failed = [f"  failed {layer.name}: {layer.note}" for layer in self.layers if layer.action == "failed"]
+        passed = sum(layer.action == "passed" for layer in self.layers)
+        skipped = note_lines(layer for layer in self.layers if layer.action == "skipped")
+        total = counted(passed + len(failed), "weight")
+        summary = (
+            f"OK: {self.pattern} holds in {total}."
+            if self.ok
+            else f"FAILED: {self.pattern} is broken in {len(failed)} of {total}."
+        )
+        return "\n".join(map(printable, [*failed, *skipped, summary]))
 
 
 def inspect(path: Path, axis: int | None, progress: Progress) -> Inspection:

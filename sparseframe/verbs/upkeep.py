@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sparseframe.errors import ConfigError
 from sparseframe.model import layer_masks, sharding
 from sparseframe.model.layer_masks import Slot
-from sparseframe.reports import LayerReport, MaskReport, counted, note_lines
+from sparseframe.reports import LayerReport, MaskReport, note_lines
 from sparseframe.selection import (
     LEAST_SPARSITY,
     Candidate,
@@ -18,6 +18,7 @@ from sparseframe.selection import (
     type_problem,
     weight_problem,
 )
+from sparseframe.text import counted
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.masks import CheckResult
 

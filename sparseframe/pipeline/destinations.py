@@ -1,0 +1,55 @@
+"""Where a run writes, checked before any work."""
+
+import os
+from pathlib import Path
+
+import attrs
+
+from sparseframe.checkpoint.folder import check_writable, folder_path
+from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, MANIFEST, WEIGHTS
+from sparseframe.errors import ConfigError, located
+from sparseframe.pipeline import page, record
+from sparseframe.pipeline.config import Config, resolve
+
+PathLike = str | os.PathLike[str]
+
+
+@attrs.frozen(kw_only=True)
+class Destinations:
+    """The checkpoint's folder, the export's, and the file of the HTML report."""
+
+    checkpoint: Path | None
+    export: Path | None
+    html: Path | None
+
+    @property
+    def folders(self) -> dict[Path, str]:
+        """Each one, with the name of its list of files."""
+        return {path: name for path, name in ((self.checkpoint, MANIFEST), (self.export, EXPORT_RECORD)) if path}
+
+    @property
+    def progress(self) -> Path | None:
+        """The folder for unfinished work."""
+        return next((Path(f"{path.absolute()}.progress") for path in self.folders), None)
+
+
+def checked_destinations(config: Config, base: Path, output: PathLike | None, html: PathLike | None) -> Destinations:
+    """`output` and `html` are the caller's, and override the file's."""
+
+    def chosen(given: PathLike | None, written: str | None) -> Path | None:
+        return folder_path(given) if given is not None else resolve(base, written) if written else None
+
+    table = config.output
+    found = Destinations(
+        checkpoint=chosen(output, table.path), export=chosen(None, table.export), html=chosen(html, table.html)
+    )
+    for folder, name in found.folders.items():
+        check_writable(folder, name, [WEIGHTS if name == MANIFEST else EXPORT_WEIGHTS, "config.json", *record.FILES])
+    source = chosen(None, config.model and config.model.name)  # type: ignore[arg-type]
+    folders = [folder.resolve() for folder in (source, found.checkpoint, found.export) if folder]
+    if len(set(folders)) < len(folders):
+        raise ConfigError("model.name, output.path and output.export must be different folders")
+    if found.html:
+        with located(found.html):
+            page.check_writable(found.html)
+    return found

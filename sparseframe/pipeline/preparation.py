@@ -1,0 +1,134 @@
+"""All that precedes the first step: the checks, the model, the data and the state to compare with."""
+
+import copy
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import nn
+
+from sparseframe.checkpoint.saving import check_tokenizer
+from sparseframe.errors import ConfigError, describe, located
+from sparseframe.pipeline.config import Config, MeasureTable
+from sparseframe.pipeline.destinations import Destinations, PathLike, checked_destinations
+from sparseframe.pipeline.inputs import Supply, read_files
+from sparseframe.pipeline.measurement import Measurement
+from sparseframe.pipeline.sources import Source, load_source
+from sparseframe.pipeline.steps import Context, Prune, Quantize, Recover, SparsifyActivations, Step
+from sparseframe.reports import Progress
+from sparseframe.selection import check_model
+from sparseframe.team import Team
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Given:
+    """The arguments of `Pipeline.run`, which override the file's tables."""
+
+    model: nn.Module | None = None
+    data: Iterable[Any] | None = None
+    evaluation: Iterable[Any] | None = None
+    tokenizer: Any = None
+    output: PathLike | None = None
+    html: PathLike | None = None
+    measure: bool = True
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Prepared:
+    """`contexts` has one for each step."""
+
+    source: Source
+    destinations: Destinations
+    contexts: list[Context]
+    measurement: Measurement
+    notes: tuple[str, ...]
+
+
+def prepare(
+    steps: Sequence[Step], config: Config, base: Path, given: Given, progress: Progress, team: Team
+) -> Prepared:
+    """Raises every error that can be known before the steps, those that need no model first."""
+    reading = _check_steps(steps, given.data is not None or config.data.calibration is not None)
+    check_tokenizer(given.tokenizer)
+    destinations = team.first(lambda: checked_destinations(config, base, given.output, given.html))
+    files = read_files(config.data, base)
+    source = _source(config, base, given, progress)
+    for index, step in enumerate(steps):
+        with located(f"steps[{index}]"):
+            step.check_model(source.model)
+    supply = Supply(source=source, table=config.data, files=files, data=given.data, evaluation=given.evaluation)
+    batches = {k: supply.recovery if isinstance(steps[k], Recover | Quantize) else supply.calibration for k in reading}
+    other = supply.for_evaluation if any(isinstance(step, SparsifyActivations) for step in steps) else None
+    teacher = _teacher(source.model) if any(isinstance(step, Recover) for step in steps) else None
+    table = config.measure if given.measure and not team.rank else MeasureTable(quality=False, latency=False)
+    inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None
+    measurement = Measurement(source.model, source.tokenizer, inputs, table, teacher)
+    team.first(lambda: config.gate.check(measurement.metrics() if config.gate.limits else ()))
+    contexts = [
+        Context(
+            data=batches.get(k),
+            evaluation=other,
+            teacher=teacher,
+            folder=destinations.progress and destinations.progress / f"step-{k}",
+            seed=config.seed or 0,
+            progress=progress,
+        )
+        for k in range(len(steps))
+    ]
+    titles = [f"data.{key}: {note}" for key, file in files.items() for note in file.notes]
+    notes = *source.notes, *titles, *supply.notes
+    return Prepared(source=source, destinations=destinations, contexts=contexts, measurement=measurement, notes=notes)
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """The generators of torch, NumPy and Python start from `seed`, and then go on where they were."""
+    if seed is None:
+        yield
+        return
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            torch.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
+def _check_steps(steps: Sequence[Step], has_data: bool) -> list[int]:
+    """Returns the numbers of the steps that read data."""
+    reading = []
+    for index, step in enumerate(steps):
+        step.check(f"steps[{index}]")
+        with located(f"steps[{index}]"):
+            if isinstance(step, Recover) and not any(isinstance(other, Prune) for other in steps[:index]):
+                raise ConfigError("recover must follow a prune step, since its teacher is the model before that")
+            reading += [index] if step.reads_data(has_data) and has_data else []
+    return reading
+
+
+def _source(config: Config, base: Path, given: Given, progress: Progress) -> Source:
+    if given.model is not None:
+        check_model(given.model)
+        return Source(given.model, given.tokenizer)
+    if config.model is None:
+        raise ConfigError("there is no model: add a [model] table, or pass one to run")
+    progress("load", 0, 1)
+    source = load_source(config.model, base)
+    progress("load", 1, 1)
+    return source if given.tokenizer is None else attrs.evolve(source, tokenizer=given.tokenizer)
+
+
+def _teacher(model: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(model).eval()
+    except Exception as error:
+        raise ConfigError(f"recover needs a copy of the model as its teacher: {describe(error)}") from error

@@ -1,0 +1,100 @@
+"""Keeps the model after each step that read data, so that a run that was stopped does not repeat it."""
+
+import json
+import shutil
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from sparseframe.calibration.data import contents, digest
+from sparseframe.checkpoint import filters
+from sparseframe.checkpoint.folder import RUN_PREFIX, annotate
+from sparseframe.checkpoint.loading import load
+from sparseframe.checkpoint.manifest import MANIFEST
+from sparseframe.checkpoint.saving import save
+from sparseframe.errors import CheckpointError, located
+from sparseframe.pipeline.record import versions
+from sparseframe.pipeline.steps import Context, Step
+from sparseframe.records import build
+from sparseframe.recovery import journal
+from sparseframe.reports import ActivationReport, CompressReport, PruneReport, QuantizeReport, RecoverReport, Report
+
+_FINISHED, _STEPS = "finished", f"{RUN_PREFIX}steps.json"
+_REPORTS = {cls.kind: cls for cls in (PruneReport, RecoverReport, ActivationReport, CompressReport, QuantizeReport)}
+
+
+class FinishedSteps:
+    """Made before the first step. Kept work serves a run with the same model, data, versions and steps up to there."""
+
+    def __init__(self, folder: Path | None, model: nn.Module, steps: Sequence[Step], contexts: list[Context]) -> None:
+        worth_it = [k for k, context in enumerate(contexts[:-1]) if context.data is not None and folder is not None]
+        self._folder, self._keys, self.notes = Path(folder or "", _FINISHED), dict[int, str](), list[str]()
+        if worth_it:
+            records, states = filters.encode(model)
+            about = [versions(), str(model), repr(records), contexts[0].seed]
+            key = digest([*about, *model.parameters(), *model.buffers(), *states.values()])
+            for k in range(worth_it[-1] + 1):
+                batches = [*(contexts[k].data or ()), *(contexts[k].evaluation or ())]
+                key = digest([key, repr(steps[k]), *contents(batches)])
+                self._keys |= {k + 1: key} if k in worth_it else {}
+
+    def resume(self, model: nn.Module) -> tuple[nn.Module, list[Report]]:
+        """The model after the steps that an earlier run finished, and their reports."""
+        if not self._keys or not (self._folder / _STEPS).is_file():
+            return model, []
+        with located(f"cannot go on from {self._folder}, so delete it"):
+            try:
+                kept = json.loads((self._folder / _STEPS).read_bytes())
+                if kept["key"] != self._keys.get(len(kept["reports"])):
+                    return model, []
+            except (KeyError, TypeError, ValueError) as error:
+                raise CheckpointError(f"{_STEPS} is damaged") from error
+            model = load(self._folder, model)
+            reports = [_report(kind, fields, model) for kind, fields in kept["reports"]]
+        self.notes.append(f"The steps up to steps[{len(reports) - 1}] were finished by an earlier run.")
+        return model, reports
+
+    def keep(self, model: nn.Module, reports: Sequence[Report]) -> None:
+        """Call it after each step."""
+        if len(reports) not in self._keys:
+            return
+        text = json.dumps({"key": self._keys[len(reports)], "reports": [(r.kind, r.to_dict()) for r in reports]})
+        try:
+            with interrupt_deferred():
+                save(model, self._folder)
+                annotate(self._folder, MANIFEST, {_STEPS: text})
+        except CheckpointError as error:
+            self.notes.append(f"The result of steps[{len(reports) - 1}] could not be kept for resuming: {error}")
+
+
+def discard(folder: Path) -> None:
+    """Remove a run's progress, and the folder if nothing else is in it."""
+    if (folder / _FINISHED / MANIFEST).is_file():
+        shutil.rmtree(folder / _FINISHED)
+    for step in [*folder.glob("step-*"), folder]:
+        journal.discard(step)
+
+
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """A first Ctrl-C takes effect when the block ends, and a second at once."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
+    try:
+        yield
+    finally:
+        was_pressed = signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler
+    if was_pressed:
+        raise KeyboardInterrupt
+
+
+def _report(kind: str, fields: dict[str, Any], model: nn.Module) -> Report:
+    return build(_REPORTS[kind], fields | ({"model": model} if kind == QuantizeReport.kind else {}))

@@ -1,0 +1,112 @@
+"""What `sparseframe init` writes: a commented pipeline that suits a model."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import tomli
+import tomli_w
+
+from sparseframe.checkpoint.folder import file_errors
+from sparseframe.errors import ConfigError
+from sparseframe.pipeline.config import FACTORY, Config, ModelTable, resolve
+from sparseframe.pipeline.preparation import Given, prepare
+from sparseframe.pipeline.record import relative
+from sparseframe.pipeline.sources import load_source
+from sparseframe.pipeline.steps import Compress, read_step
+from sparseframe.records import build
+from sparseframe.reports import no_progress
+from sparseframe.team import Team
+
+_TEMPLATE = """\
+# Paths are relative to this file. `sparseframe run FILE --dry-run` shows what it would do.
+seed = 0
+
+[model]
+{model}
+
+[data]
+# Inputs like those that the model will see, without labels: .txt, .csv, .tsv, .jsonl or .safetensors.
+{calibration}
+# Other examples, to measure quality on. A column called label gives accuracy.
+{evaluation}
+{text_column}
+
+[[steps]]
+kind = "prune"
+# Keep 2 of every 4 weights. Or a share of zeros, such as 0.8, which is faster and costs more quality.
+pattern = "2:4"
+# With calibration data, "admm" keeps far more quality than the default, "magnitude".
+{method}
+
+# Wins back quality from the dense model. It needs calibration data, and gains from more of that and of minutes.
+{recover}
+
+# Makes pruned linear layers smaller and faster. Add weights = "int8" for a quarter of the bytes.
+{compress}
+
+# Stores embedding tables, which pruning leaves alone, in 8 bits.
+# [[steps]]
+# kind = "quantize"
+
+# Exit with status 3 if too many predictions change.
+# [gate]
+# min_agreement = 0.9
+
+[output]
+{path}
+# A report with each layer's error and mask:
+{html}
+"""
+
+
+def write_starter(
+    name: str, file: Path, calibration: str | None, evaluation: str | None, text_column: str | None
+) -> None:
+    """Paths are from the working folder. The model is loaded, and the pipeline checked against it and the data."""
+    if file.exists():
+        raise ConfigError(f"{file} exists; choose another name with --output")
+    here, folder = Path.cwd(), file.absolute().parent
+    is_factory = bool(re.fullmatch(FACTORY, name))
+    source = load_source(build(ModelTable, {"factory" if is_factory else "name": name}), here)
+    if is_factory:
+        model = _key("factory", name) + ("" if folder == here else "\n" + _key("factory_path", relative(here, folder)))
+    else:
+        model = _key("name", relative(resolve(here, name), folder) if resolve(here, name).is_dir() else name)
+    try:
+        Compress().check_model(source.model)
+        has_linear = True
+    except ConfigError:
+        has_linear = False
+
+    def data(key: str, given: str | None, example: str) -> str:
+        return _key(key, relative(resolve(here, given), folder)) if given else _off(_key(key, example))
+
+    stem = re.sub(r"[^\w.-]+", "-", name.partition(":")[0] if is_factory else resolve(here, name).name) or "model"
+    stem += "-sparse" * (resolve(folder, f"out/{stem}") == resolve(here, name))
+    text = _TEMPLATE.format(
+        model=model,
+        calibration=data("calibration", calibration, "train.txt"),
+        evaluation=data("evaluation", evaluation, "test.csv"),
+        text_column=_key("text_column", text_column) if text_column else _off(_key("text_column", "text")),
+        method=_off('method = "admm"', unless=bool(calibration)),
+        recover=_off('[[steps]]\nkind = "recover"\nminutes = 5', unless=bool(calibration)),
+        compress=_off('[[steps]]\nkind = "compress"', unless=has_linear),
+        path=_key("path", f"out/{stem}"),
+        html=_off(_key("html", f"out/{stem}.html")),
+    )
+    config = build(Config, tomli.loads(text))
+    steps = [read_step(table, f"steps[{k}]") for k, table in enumerate(config.steps)]
+    prepare(steps, config, folder, Given(model=source.model, tokenizer=source.tokenizer), no_progress, Team())
+    with file_errors(f"cannot write {file}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as opened:
+            opened.write(text)
+
+
+def _key(key: str, value: str) -> str:
+    return tomli_w.dumps({key: value}).rstrip()
+
+
+def _off(lines: str, *, unless: bool = False) -> str:
+    return lines if unless else textwrap.indent(lines, "# ")

@@ -1,0 +1,63 @@
+"""What the checks share: the patterns to try, and how a failure is worded."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.checkpoint.loading import load
+from sparseframe.checkpoint.saving import save
+from sparseframe.errors import PatternError, PluginError, SparseframeError, describe
+from sparseframe.host.specs import Spec
+from sparseframe.patterns import NM, Blocks, Pattern, Unstructured
+
+PATTERNS: tuple[Pattern, ...] = NM(2, 4), NM(1, 4), NM(3, 8), Unstructured(0.5), Unstructured(0.9), Blocks(0.5, (4, 4))
+
+
+class Cases:
+    """A context for all the cases of one spec. `with cases(about)` runs one, from a fixed seed."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._who, self._passed, self._refusal = f'the {spec.kind} "{spec.name}"', False, "it takes no known pattern"
+
+    def __enter__(self) -> "Cases":
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is None and not self._passed:
+            raise PluginError(f"{self._who} refuses every case: {self._refusal}")
+
+    @contextmanager
+    def __call__(self, about: str) -> Iterator[None]:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                yield
+        except PatternError as error:
+            self._refusal = str(error)
+        except Exception as error:
+            cause = str(error) if isinstance(error, SparseframeError) else describe(error)
+            raise PluginError(f"{self._who} fails on {about}: {cause}") from error
+        else:
+            self._passed = True
+
+
+def expect(holds: object, promise: str) -> None:
+    if not holds:
+        raise PluginError(promise)
+
+
+def expect_close(found: Tensor, expected: Tensor, promise: str, tolerance: float = 1e-4) -> None:
+    """`tolerance` is a share of the expected tensor's norm."""
+    expect(found.shape == expected.shape, f"{promise}; its shape is {list(found.shape)}, not {list(expected.shape)}")
+    error, norm = (float(t.detach().norm()) for t in (found.double() - expected.double(), expected.double()))
+    expect(error <= tolerance * norm, f"{promise}; it is off by {error:.3g}, where the norm is {norm:.3g}")
+
+
+def reloaded(model: nn.Module, build: Callable[[], nn.Module]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, folder)
+        return load(folder, build())

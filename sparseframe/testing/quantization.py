@@ -1,0 +1,77 @@
+"""The check of quantization rewrites."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.errors import TensorError
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import QuantizationRewrite
+from sparseframe.model.batch import Batch, scores_of
+from sparseframe.quantized import Origin, QuantizedWeight, Rewrite, quantized_weights
+from sparseframe.testing.cases import Cases, expect, expect_close, reloaded
+from sparseframe.verbs.quantization import quantize
+
+
+def check_quantization_rewrite(
+    name: str, build: Callable[[], nn.Module], batch: Any, *, options: Mapping[str, Any] | None = None
+) -> None:
+    """At each width, the model shrinks, computes with the weights that `dequantize` gives, and is saved and loaded.
+
+    `build` makes a small model with weights of the rewrite's kind, and `batch` is an input for it.
+
+    >>> check_quantization_rewrite("embedding_bag", lambda: nn.EmbeddingBag(50, 32), torch.arange(6).view(2, 3))
+    """
+    spec = default_registry().get(QuantizationRewrite, name)
+    with Cases(spec) as case, torch.no_grad():
+        for bits in spec.bits:
+            with case(f"{bits} bits"):
+                _check_model(Origin.of(name, bits, options), build, Batch.of(batch))
+
+
+def _check_model(origin: Origin, build: Callable[[], nn.Module], batch: Batch) -> None:
+    def output(model: nn.Module) -> Tensor:
+        return scores_of(batch.run(model), model)[0]
+
+    dense, rewrite = build().eval(), origin.make()
+    trial = copy.deepcopy(dense)
+    chosen = [keys for keys, obstacle in rewrite.find(trial).items() if obstacle is None]
+    expect(chosen, "find must offer a weight of the model that build makes")
+    list(rewrite.quantize(trial, chosen, functools.partial(batch.run, trial)))
+    before, after = dense.state_dict(), trial.state_dict()
+    is_same = before.keys() == after.keys() and all(torch.equal(before[key], after[key]) for key in before)
+    expect(is_same, "find and quantize must not change the model")
+
+    report = quantize(trial, origin.rewrite, origin.bits, data=[batch], options=origin.options)
+    weights = quantized_weights(model := report.model)
+    expect(weights.keys() == {key for keys in chosen for key in keys}, "install must put each weight at NAME_quantized")
+    expect(report.bytes_after < report.bytes_before, "the model must become smaller")
+    for key, weight in weights.items():
+        # Rounding Gaussian values to b bits errs by about 1.5 / 2^b of their norm. Options may lose more on purpose.
+        tolerance = 1 if origin.options != Origin.of(origin.rewrite, origin.bits, None).options else 4 / 2**origin.bits
+        expect_close(floats := weight.dequantize(), before[key], f"dequantize must be close to {key}", tolerance)
+        expect(floats.dtype == before[key].dtype, f"dequantize must give the dtype of {key}")
+        before[key].copy_(floats)
+        _check_restore(rewrite, weight)
+    expect_close(y := output(model), output(dense), "the model must compute with the dequantized weights", 0.02)
+    expect_close(output(copy.deepcopy(model)), y, "a copy of the model must compute the same")
+    expect_close(output(reloaded(model, lambda: build().eval())), y, "a saved model must load as it was")
+
+
+def _check_restore(rewrite: Rewrite, weight: QuantizedWeight) -> None:
+    tensors = weight.state_dict()
+    largest = max(tensors, key=lambda key: tensors[key].nbytes)
+    for about, damaged in {
+        "is missing": {key: tensor for key, tensor in tensors.items() if key != largest},
+        "is cut short": tensors | {largest: tensors[largest][:-1]},
+        "has another dtype": tensors | {largest: tensors[largest].double()},
+    }.items():
+        try:
+            rewrite.restore(weight.shape, weight.dtype, damaged)
+        except TensorError:
+            continue
+        expect(False, f"restore must raise TensorError if {largest} {about}")
