@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint check benchmarks
+.PHONY: demo test lint wheel check benchmarks
 
 demo: $(READY)
 	$(BIN)/sparseframe run examples/distilbert.toml
@@ -18,7 +18,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-check: test lint
+wheel:
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' .ci/wheel
+
+check: test lint wheel
 
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/layers.py
@@ -29,6 +32,7 @@ benchmarks: $(READY)
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/activations.py
 	$(BIN)/python benchmarks/embeddings.py
+	$(BIN)/python benchmarks/scaling.py
 
 # torch goes in first, so that the range in pyproject.toml does not choose another release.
 $(READY): pyproject.toml

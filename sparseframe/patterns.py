@@ -104,7 +104,7 @@ def parse_pattern(pattern: object) -> Pattern:
     if isinstance(pattern, Pattern):
         return pattern
     if isinstance(pattern, numbers.Real) and not isinstance(pattern, bool):
-        return Unstructured(float(pattern))
+        return Unstructured(float(min(max(pattern, -1e300), 1e300)))  # type: ignore[type-var]  # or a huge int overflows
     if isinstance(pattern, str):
         if match := re.fullmatch(r"\s*(-?\d{1,9})\s*:\s*(-?\d{1,9})\s*", pattern):
             return NM(int(match[1]), int(match[2]))

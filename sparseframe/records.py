@@ -3,7 +3,6 @@
 Nothing is coerced: "false" is not a bool and 2.7 is not an int. Every error names the key's whole path.
 """
 
-import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -63,9 +62,9 @@ def _convert(kind: Any, value: object, path: str) -> Any:
         if not isinstance(value, Mapping):
             raise _mismatch(path, "a table", value)
         return {key: _convert(parts[1] if parts else Any, item, _join(path, key)) for key, item in value.items()}
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise ConfigError(f"{path}: the number is too large")
     if kind is float and type(value) is int:
-        if abs(value) > sys.float_info.max:
-            raise ConfigError(f"{path}: the number is too large")
         return float(value)
     if not isinstance(value, origin) or (isinstance(value, bool) and kind is int):
         raise _mismatch(path, _WORDS.get(kind, getattr(kind, "__name__", str(kind))), value)

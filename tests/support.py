@@ -121,3 +121,17 @@ def run_script(source, *arguments, **options):
     result = run("-c", textwrap.dedent(source), *arguments, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def every_kind():
+    """The model of checkpoints/version_1_every_kind, which must stay as it is."""
+    from transformers.pytorch_utils import Conv1D
+
+    linear = {name: nn.Linear(32, 16, bias=name != "csr") for name in ("nm", "csr", "masked", "trained", "dense")}
+    model = nn.ModuleDict(linear | {"indices": nn.Linear(256, 8), "half_nm": nn.Linear(32, 16).bfloat16()})
+    model.update({"conv1d": Conv1D(16, 32), "masked_conv1d": Conv1D(16, 32), "shared": model["nm"]})
+    model.update({"table": nn.Embedding(20, 32), "head": nn.Linear(32, 20), "bag": nn.EmbeddingBag(10, 16)})
+    model.update({"conv": nn.Conv2d(4, 4, 3), "norm": nn.BatchNorm2d(4), "lstm": nn.LSTM(4, 4)})
+    model["attention"], model["head"].weight = nn.MultiheadAttention(8, 2), model["table"].weight
+    model["norm"].register_buffer("unsaved", torch.ones(2), persistent=False)
+    return model

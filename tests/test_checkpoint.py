@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparseframe as sf
-from support import Mixed, compressed_mlp, mlp, run_script, snapshot
+from support import Mixed, compressed_mlp, every_kind, mlp, run_script, snapshot
 
 VERSION_1 = Path(__file__).parent / "checkpoints/version_1"
 
@@ -36,6 +36,18 @@ def test_version_1_loads(tmp_path):
     assert torch.equal(model[4].weight_mask, expected["4.weight"] != 0)
     for key, tensor in expected.items():
         assert torch.equal(getattr(model[int(key[0])], key[2:]), tensor)
+
+
+def test_version_1_loads_every_kind_of_layer(tmp_path):
+    model = sf.load(shutil.copytree(VERSION_1.with_name("version_1_every_kind"), tmp_path / "copy"), every_kind())
+    layouts = {name: layer.layout for name, layer in model.items() if isinstance(layer, sf.SparseLinear)}
+    assert layouts == dict.fromkeys(["nm", "half_nm", "conv1d", "shared"], "nm") | {"csr": "csr", "indices": "csr"}
+    assert (model["shared"], model["norm"].unsaved.dtype) == (model["nm"], torch.float16)
+    assert model["head"].weight is model["table"].weight
+    model.update({name: model[name].to_dense() for name in layouts})
+    found = dict(model.state_dict()) | {key: mask for key, mask in model.named_buffers() if key.endswith("_mask")}
+    expected = load_file(VERSION_1.with_name("version_1_every_kind_dense.safetensors"))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 def test_version_2_loads(tmp_path):

@@ -28,6 +28,12 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert [(row.text, row.label) for row in read(tmp_path, name, content).rows] == EXPECTED
 
 
+def test_a_row_above_the_header_is_named(tmp_path):
+    assert read(tmp_path, "a.csv", "\nMy reviews\nsentence,label\nx,1").notes == (
+        "line 2 is above the header, and was taken for a title.",
+    )
+
+
 def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):
     assert len(read(tmp_path, "a.tsv", 'sentence\tlabel\n"so it begins\t1\nand ends"\t0\n').rows) == 2
 
@@ -50,6 +56,7 @@ def test_labels_on_only_some_rows_are_refused(tmp_path, order):
         ("a.csv", "sentence,label\nx, y,1", "line 2 has 3 fields"),
         ("a.csv", 'sentence,label\n"x,1\ny,0', "line 2 has an unmatched quote"),
         ("a.jsonl", '{"sentence": "x", "label": 1}\n{', "line 2 is not valid JSON"),
+        ("a.tsv", 'sentence\tlabel\n"one\ntwo"\t1', "lines 2 to 3 may be one quoted cell"),
         ("a.csv", "", "empty"),
         ("a.txt", "x", "no columns"),
         ("a.xlsx", "x", "must end in"),

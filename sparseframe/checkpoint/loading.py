@@ -170,7 +170,10 @@ def _set_filters(modules: dict[str, nn.Module], reader: Reader) -> None:
             raise CheckpointError(f"the checkpoint sparsifies the input of {name}, which the model lacks")
         channels = layer.in_channels if isinstance(layer, layer_types.CONVOLUTIONS) else None
         channels = layers.matrix(layer).shape[1] if layers.is_linear(layer) else channels
+        axis = -1 - len(layer.kernel_size) if isinstance(layer, layer_types.CONVOLUTIONS) else -1
         with located(name):
+            if channels is not None and any(record.strategy and record.axis != axis for record in records):
+                raise CheckpointError(f"its input's strategy must be along axis {axis}, where the channels are")
             for each in filters.decode(name, records, reader.tensor, channels):
                 each.attach(layer)
 
