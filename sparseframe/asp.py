@@ -1,6 +1,6 @@
 """Paddle's mask utilities (`paddle.incubate.asp`): NumPy arrays in and out, on Paddle's axes.
 
-Here `n` is always the number kept of every `m`. docs/paddle.md lists the differences.
+Here `n` is always the number kept of every `m`. docs/migrating.md lists the differences.
 
 >>> create_mask(np.array([[1.0, -4.0, 2.0, 3.0]]), MaskAlgo.MASK_1D, n=1, m=4)
 array([[0., 1., 0., 0.]])

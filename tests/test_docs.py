@@ -1,13 +1,18 @@
 """The examples in the manual work."""
 
+import importlib
+import inspect
 import re
+import shutil
+import tomllib
 import types
 from pathlib import Path
 
 import pytest
-import torch
 
 import sparseframe as sf
+import tiny_models
+from support import mlp
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -24,7 +29,7 @@ def test_the_python_page(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["masks.md", "paddle.md", "autograd.md", "quality.md", "activations.md", "embeddings.md", "precision.md"]
+    "page", ["masks.md", "migrating.md", "autograd.md", "quality.md", "activations.md", "embeddings.md", "precision.md"]
 )
 def test_pages_that_assert_for_themselves(page):
     source = "\n".join(blocks(page, "python"))
@@ -40,11 +45,53 @@ def test_the_training_page(tmp_path, monkeypatch):
     assert sum(int((~mask).sum()) for mask in names["model"].buffers()) == 0.9 * (32 + 8) * 64
 
 
-def test_the_plugin_page(registry):
-    module = types.ModuleType("my_plugin")
-    exec(blocks("plugins.md", "python")[0], vars(module))
-    registry.register(module, "mine")
-    assert sf.create_mask(torch.arange(4.0), "2:4", "first").tolist() == [True, True, False, False]
+def test_the_tutorial(registry, tmp_path):
+    (source, tests), (project, pipeline) = blocks("tutorial.md", "python"), blocks("tutorial.md", "toml")
+    ((name, module_name),) = tomllib.loads(project)["project"]["entry-points"]["sparseframe"].items()
+    exec(source, vars(module := types.ModuleType(module_name)))
+    registry.register(module, name)
+    exec(tests, names := {})
+    names["test_it_conforms"]()
+    names["test_a_row_of_small_weights_survives"]()
+    (tmp_path / "fair.toml").write_text(pipeline)
+    assert sf.Pipeline.from_toml(tmp_path / "fair.toml").run(mlp(), measure=False).steps[0].method == "fair"
+
+
+def test_the_readme(tmp_path, monkeypatch):
+    """On a tiny model, and for a moment."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(DOCS.parent / "examples", "examples", ignore=shutil.ignore_patterns("plugin"))
+    for part in tiny_models.classifier(), tiny_models.tokenizer():
+        part.save_pretrained("tiny")
+    source = re.sub(r'"distilbert/\S+"', '"tiny"', blocks("../README.md", "python")[0])
+    exec(re.sub(r"minutes=\d+", "steps=2", source), names := {})
+    assert sf.calculate_density(names["model"].bert.encoder.layer[0].output.dense.weight) < 0.21
+
+
+def test_every_page_with_python_is_run():
+    source = Path(__file__).read_text()
+    assert [page.name for page in DOCS.glob("*.md") if blocks(page, "python") and f'"{page.name}"' not in source] == []
+
+
+@pytest.mark.parametrize("page", [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", ["sparseframe", "sparseframe.asp", "sparseframe.kernels", "sparseframe.testing"])
+def test_every_public_name_has_a_docstring(name):
+    module = importlib.import_module(name)
+    public = {name: getattr(module, name) for name in module.__all__}
+    for owner, cls in [(owner, cls) for owner, cls in public.items() if inspect.isclass(cls)]:
+        methods = {key: getattr(cls, key) for key in vars(cls) if not key.startswith("_")}
+        public |= {f"{owner}.{key}": method for key, method in methods.items() if inspect.isroutine(method)}
+    described = {key: item for key, item in public.items() if inspect.isclass(item) or inspect.isroutine(item)}
+    assert [key for key, item in described.items() if not inspect.getdoc(item)] == []
 
 
 def test_the_pipeline_page(tmp_path):
