@@ -4,6 +4,7 @@ import numbers
 import operator
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import attrs
@@ -104,7 +105,8 @@ def parse_pattern(pattern: object) -> Pattern:
     if isinstance(pattern, Pattern):
         return pattern
     if isinstance(pattern, numbers.Real) and not isinstance(pattern, bool):
-        return Unstructured(float(min(max(pattern, -1e300), 1e300)))  # type: ignore[type-var]  # or a huge int overflows
+        with suppress(OverflowError):
+            return Unstructured(float(pattern))
     if isinstance(pattern, str):
         if match := re.fullmatch(r"\s*(-?\d{1,9})\s*:\s*(-?\d{1,9})\s*", pattern):
             return NM(int(match[1]), int(match[2]))

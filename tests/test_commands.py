@@ -198,3 +198,30 @@ def test_plugins_shows_the_options_of_a_name():
     assert 'Did you mean "admm"' in command("plugins", "adm", status=1)
     script = "import sys, sparseframe.cli as c; c.main(['plugins', 'admm'], standalone_mode=False); print(*sys.modules)"
     assert "torch" not in run_script(script).split()
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"), [("1 1 2 3", 0.5), ("1.0 1.0 2.0 3.0", 0.5), ("0 1 1 2", 0.25), ("0 1 2 3", None)]
+)
+def test_classes_whose_names_are_numbers(labels, expected):
+    def always_one_star():
+        model = type(tiny := tiny_models.classifier())(
+            type(tiny.config)(**tiny_models.SIZE, id2label=dict(enumerate("123")))
+        )
+        model.classifier.bias.data[0] = 100
+        return model
+
+    Path("a.csv").write_text("text,label\n" + "".join(f"good film,{label}\n" for label in labels.split()))
+    command("init", pretrained(always_one_star), "--evaluation", "a.csv", status=int(expected is None))
+    if expected is not None:
+        quality = json.loads(command("run", "pipeline.toml", "--json", "--set", "measure.latency=false"))["quality"]
+        assert next(each["before"] for each in quality if each["metric"] == "accuracy") == expected
+
+
+def test_a_file_in_the_way_is_found_before_the_work():
+    Path("out").mkdir()
+    Path("out/tokenizer.json").write_text("mine")
+    model = tiny_models.classifier()
+    with pytest.raises(sf.CheckpointError, match=r"overwrite tokenizer\.json"):
+        sf.Pipeline([sf.Prune("2:4")]).run(model, tokenizer=tiny_models.tokenizer(), output="out")
+    assert sf.calculate_density(model.bert.encoder.layer[0].output.dense.weight) == 1

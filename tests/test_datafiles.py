@@ -21,6 +21,7 @@ def read(tmp_path, name, content, label_column="label"):
         ),
         ("a.csv", 'sentence,label\n"""Good, very"" good",1\ndull; bad,0\n'),
         ("a.csv", 'sep=;\nsentence;label\n"""Good, very"" good";1\n;\n"dull; bad";0\n'),
+        ("a.tsv", 'sentence;label\n"""Good, very"" good";1\n"dull; bad";0\n'),
         ("a.jsonl", '{"sentence": "\\"Good, very\\" good", "label": 1}\n\n{"Label": "0", "sentence": "dull; bad"}'),
     ],
 )
@@ -32,6 +33,12 @@ def test_a_row_above_the_header_is_named(tmp_path):
     assert read(tmp_path, "a.csv", "\nMy reviews\nsentence,label\nx,1").notes == (
         "line 2 is above the header, and was taken for a title.",
     )
+
+
+def test_lines_that_quotes_join_are_named(tmp_path):
+    found = read(tmp_path, "a.csv", '"Great" he said\nsentence,label\n"good,1\nbad,0\nthe 12",1\ngreat,1\n')
+    assert [row.line for row in found.rows] == [3, 6]
+    assert "at lines 3 to 5" in found.notes[1]
 
 
 def test_an_open_quote_in_a_tsv_swallows_no_row(tmp_path):

@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 import sparseframe as sf
 from support import mlp, run
@@ -80,3 +81,29 @@ def test_the_command_exits_with_one_line(file):
     result = run("-m", "sparseframe", "run", file, "--set", "model.factory=stopping:make")
     assert (result.returncode, result.stdout, result.stderr) == (130, "", "Interrupted.\n")
     assert not list(file.parent.glob("out*"))
+
+
+class Bent(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.function, self.second = nn.Linear(16, 16), function, nn.LazyLinear(8)
+        self.register_buffer("unsaved", torch.eye(2).to_sparse(), persistent=False)
+
+    def forward(self, x):
+        return self.second(self.function(self.first(x)))
+
+
+@pytest.mark.parametrize(("function", "resumes"), [(torch.relu, True), (torch.tanh, False)])
+def test_a_model_is_known_by_what_it_computes(tmp_path, function, resumes):
+    def stop(stage, *_):
+        if stage == "compress":
+            raise KeyboardInterrupt
+
+    pipeline, data = sf.Pipeline([sf.Prune(0.5, "admm"), sf.Compress()]), [torch.randn(64, 16)]
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.run(Bent(torch.relu), data, output=tmp_path / "out", measure=False, progress=stop)
+    (tmp_path / "out.progress/recovery-notes.txt").write_text("mine")
+    report = pipeline.run(Bent(function), data, output=tmp_path / "out", measure=False)
+    assert ("finished by an earlier run" in str(report)) == resumes
+    assert [path.name for path in (tmp_path / "out.progress").iterdir()] == ["recovery-notes.txt"]

@@ -31,7 +31,7 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.text += data
         if self.rows:
-            self.rows[-1].append(data)
+            self.rows[-1].append(self.rows[-1].pop() + data if self.tags[-1][0] == "wbr" else data)
 
     def row(self, name):
         return next(row for row in self.rows if row[0] == name)

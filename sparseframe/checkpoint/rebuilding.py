@@ -30,7 +30,7 @@ def rebuilt(path: Path, reader: Reader, files: Collection[str]) -> nn.Module:
         raise CheckpointError(f"transformers cannot rebuild its model, {_ADVICE}")
     for name in "config.json", "generation_config.json":
         if regular(path / name).exists():
-            _check_settings(path / name)
+            check_settings(path / name)
         elif name in files:
             raise CheckpointError(f"{name} is missing")
     if huggingface.config_digest(path) != origin.config:
@@ -45,7 +45,7 @@ def rebuilt(path: Path, reader: Reader, files: Collection[str]) -> nn.Module:
     return huggingface.empty_model(path, origin.architecture, origin.attention)
 
 
-def _check_settings(path: Path) -> None:
+def check_settings(path: Path) -> None:
     """transformers makes lists of these lengths as soon as it reads them."""
 
     def check(table: dict[str, object]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sparseframe.checkpoint import encoding, filters, narrow, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, Quantized, SparseWeight, TransformersModel
+from sparseframe.checkpoint.rebuilding import check_settings
 from sparseframe.checkpoint.state import (
     State,
     dense_bytes,
@@ -89,8 +90,9 @@ def _origin(model: nn.Module, state: State, staging: Path) -> TransformersModel 
         return None
     attention = huggingface.attention(model)
     try:
+        check_settings(staging / "config.json")
         rebuilt = huggingface.empty_model(staging, architecture, attention)
-    except ConfigError:
+    except (CheckpointError, ConfigError):
         return None
     if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
         return None

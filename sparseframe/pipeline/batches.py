@@ -29,9 +29,12 @@ def make_batches(
         return list(_windows(data.whole, tokenizer, length, table.batch_size or 1, limit))
     can_pad = tokenizer.pad_token is not None and getattr(getattr(model, "config", None), "pad_token_id", 0) is not None
     size, rows = (table.batch_size or _BATCH_SIZE) if can_pad else 1, data.rows[:limit]
-    if table.label_column and rows[0].label is not None and not huggingface.is_classifier(model):
+    classes = None
+    if rows[0].label is not None and huggingface.is_classifier(model):
+        classes = _classes(data.rows, getattr(getattr(model, "config", None), "id2label", None))
+    elif rows[0].label is not None and table.label_column:
         raise ConfigError(f"label_column is set, but {type(model).__name__} does not classify whole texts")
-    return [_sentences(rows[k : k + size], model, tokenizer, length) for k in range(0, len(rows), size)]
+    return [_sentences(rows[k : k + size], model, tokenizer, length, classes) for k in range(0, len(rows), size)]
 
 
 def context_length(model: nn.Module, tokenizer: Any) -> int:
@@ -75,20 +78,27 @@ def _windows(text: str, tokenizer: Any, length: int, size: int, limit: int | Non
             yield Batch((), {"input_ids": torch.stack(group)}, torch.stack(group))
 
 
-def _sentences(rows: list[Row], model: Any, tokenizer: Any, length: int) -> Batch:
+def _sentences(rows: list[Row], model: Any, tokenizer: Any, length: int, classes: dict[Row, int] | None) -> Batch:
     texts = [row.text for row in rows]
     inputs = tokenizer(texts, padding=len(rows) > 1, truncation=True, max_length=length, return_tensors="pt")
-    labelled = rows[0].label is not None and huggingface.is_classifier(model)
-    names = getattr(getattr(model, "config", None), "id2label", None)
-    return token_batch(model, inputs, torch.tensor([_class_of(row, names) for row in rows]) if labelled else None)
+    return token_batch(model, inputs, None if classes is None else torch.tensor([classes[row] for row in rows]))
 
 
-def _class_of(row: Row, names: Mapping[int, str] | None) -> int:
-    label = str(row.label)
-    known = {str(name).casefold(): int(number) for number, name in (names or {}).items()}
-    if label.casefold() in known:
-        return known[label.casefold()]
-    if (match := re.fullmatch(r"(\d{1,9})(\.0*)?", label)) and (names is None or int(match[1]) < len(names)):
-        return int(match[1])
-    choices = [*map(str, (names or {}).values()), *map(str, names or ())]
-    raise ConfigError(f'line {row.line}: "{label}" is not a class of the model. {suggest(label, choices)}')
+def _classes(rows: list[Row], names: Mapping[int, str] | None) -> dict[Row, int]:
+    """Where names are numbers too, as stars are, the whole file is read as names if it can be, and else as numbers."""
+    labels = {row: _spelt(row.label) for row in rows}
+    by_name = {_spelt(name): int(number) for number, name in (names or {}).items()}
+    numbers = {label: int(label) for label in labels.values() if re.fullmatch(r"[0-9]{1,9}", label)}
+    numbers = {label: number for label, number in numbers.items() if names is None or number < len(names)}
+    known = numbers | by_name
+    if any(known[label] != number for label, number in numbers.items()):
+        known = max(by_name, numbers, key=lambda reading: sum(label in reading for label in labels.values()))
+    if row := next((row for row, label in labels.items() if label not in known), None):
+        choices = [*map(str, (names or {}).values()), *map(str, names or ())]
+        problem = "mixes class names and numbers" if labels[row] in numbers | by_name else "is not a class of the model"
+        raise ConfigError(f'line {row.line}: "{row.label}" {problem}. {suggest(str(row.label), choices)}')
+    return {row: known[label] for row, label in labels.items()}
+
+
+def _spelt(label: object) -> str:
+    return re.sub(r"^([+-]?\d+)\.0*$", r"\1", str(label).casefold())

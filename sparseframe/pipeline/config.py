@@ -25,7 +25,7 @@ _WINDOWS_HINT = "write Windows paths with / or in 'single quotes'"
 
 def _read_path(name: object) -> str:
     if not isinstance(name, str):
-        raise ConfigError(f"expected a string, found {name!r:.80}")
+        raise ConfigError(f"expected a string in quotes, found {name!r:.80}")
     if not name.strip():
         raise ConfigError("a name cannot be empty")
     if re.search(r"[\0-\x1f\ud800-\udfff]", name):  # in "out\test", TOML sees a tab

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from sparseframe.errors import ConfigError, describe, suggest
+from sparseframe.errors import ConfigError, describe, some, suggest
 from sparseframe.pipeline.config import read_text
 
 MAX_TEXT_BYTES = 2**30
@@ -107,18 +107,23 @@ def _json_records(content: str) -> Iterator[tuple[int, dict[str, object]]]:
 def _table_records(
     content: str, suffix: str, text_column: str, notes: list[str]
 ) -> Iterator[tuple[int, dict[str, object]]]:
-    delimiter, header_line, header = _find_header(content, "\t" if suffix == ".tsv" else ",;\t", text_column)
+    delimiter, header_line, header = _find_header(content, "\t,;" if suffix == ".tsv" else ",;\t", text_column)
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ConfigError(f'line {header_line}: two columns are called "{repeated[0]}"')
     if delimiter == "\t":
         _refuse_broken_cells(content)
-    for line, cells in _cells(content, delimiter):
-        if line < header_line and any(cell.strip() for cell in cells):
-            notes.append(f"line {line} is above the header, and was taken for a title.")
+    *titles, table = content.split("\n", header_line - 1)
+    numbers = [number for number, title in enumerate(titles, 1) if title.strip(" ,;\t")]
+    notes += [f"line {number} is above the header, and was taken for a title." for number in numbers]
+    joined = []
+    for line, cells in _cells("\n" * len(titles) + table, delimiter):
         if line > header_line and any(cell.strip() for cell in cells):
+            if breaks := sum(cell.count("\n") for cell in cells):
+                joined.append(f"{line} to {line + breaks}")
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ConfigError(f"line {line} has {len(cells)} fields, and the header has {len(header)}")
             yield line, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
+    notes += [f"quotes join several lines into one row, at lines {some(joined)}."] if joined else []
 
 
 def _find_header(content: str, delimiters: str, text_column: str) -> tuple[str, int, list[str]]:

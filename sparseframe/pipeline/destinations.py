@@ -1,15 +1,20 @@
 """Where a run writes, checked before any work."""
 
+import filecmp
 import os
+import tempfile
 from pathlib import Path
 
 import attrs
 
 from sparseframe.checkpoint.folder import check_writable, folder_path
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, MANIFEST, WEIGHTS
+from sparseframe.checkpoint.state import dense_state
 from sparseframe.errors import ConfigError, located
+from sparseframe.model import huggingface
 from sparseframe.pipeline import page, record
 from sparseframe.pipeline.config import Config, resolve
+from sparseframe.pipeline.sources import Source
 
 PathLike = str | os.PathLike[str]
 
@@ -31,6 +36,20 @@ class Destinations:
     def progress(self) -> Path | None:
         """The folder for unfinished work."""
         return next((Path(f"{path.absolute()}.progress") for path in self.folders), None)
+
+    def check_source(self, source: Source) -> None:
+        """Raise now what saving would raise because of the model's state, or of the files that go with it."""
+        if not self.folders:
+            return
+        dense_state(source.model)
+        with tempfile.TemporaryDirectory() as scratch:
+            if huggingface.is_model(source.model):
+                huggingface.write_config(source.model, Path(scratch))
+            if source.tokenizer is not None:
+                source.tokenizer.save_pretrained(scratch)
+            for folder, name in self.folders.items():
+                same = filecmp.cmpfiles(scratch, folder, names := [path.name for path in Path(scratch).iterdir()])[0]
+                check_writable(folder, name, [each for each in names if each not in same])
 
 
 def checked_destinations(config: Config, base: Path, output: PathLike | None, html: PathLike | None) -> Destinations:

@@ -77,8 +77,8 @@ def _layer_rows(measurement: Measurement) -> Iterator[tuple[str, ...]]:
         old = as_tensor(earlier[weight.name]).detach().cpu().float() if weight.name in earlier else None
         kept = axes.ordered(values.bool()).flatten(1)
         yield (
-            element("span", weight.name, element("small", " x ".join(map(str, weight.shape)))),
-            element("span", weight.form, element("small", weight.pattern)),
+            element("span", *_breakable(weight.name), element("small", " x ".join(map(str, weight.shape)))),
+            element("span", weight.form, element("small", "" if weight.pattern == "dense" else weight.pattern)),
             format_bytes(weight.bytes),
             _bar(weight.sparsity, "bar"),
             _bar(errors.get(weight.name.rpartition(".")[0]), "bar error"),
@@ -89,6 +89,11 @@ def _layer_rows(measurement: Measurement) -> Iterator[tuple[str, ...]]:
                 else map(_picture, (pictures.corner(kept), pictures.overview(kept)))
             ),
         )
+
+
+def _breakable(name: str) -> Iterator[str]:
+    for k, part in enumerate(name.split(".")):
+        yield from (void("wbr"), f".{part}") if k else (part,)
 
 
 def _bar(share: float | None, kind: str) -> str:

@@ -58,6 +58,8 @@ def prepare(
     destinations = team.first(lambda: checked_destinations(config, base, given.output, given.html))
     files = read_files(config.data, base)
     source = _source(config, base, given, progress)
+    check_tokenizer(source.tokenizer if destinations.folders else None)
+    team.first(lambda: destinations.check_source(source))
     for index, step in enumerate(steps):
         with located(f"steps[{index}]"):
             step.check_model(source.model)

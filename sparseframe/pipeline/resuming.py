@@ -9,15 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from sparseframe.calibration.data import contents, digest
+from sparseframe.calibration.blocks import plainly
+from sparseframe.calibration.data import contents, digest, explained
 from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import RUN_PREFIX, annotate
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.manifest import MANIFEST
 from sparseframe.checkpoint.saving import save
 from sparseframe.errors import CheckpointError, located
+from sparseframe.model import huggingface
+from sparseframe.model.batch import Batch
 from sparseframe.pipeline.record import versions
 from sparseframe.pipeline.steps import Context, Step
 from sparseframe.records import build
@@ -35,9 +40,8 @@ class FinishedSteps:
         worth_it = [k for k, context in enumerate(contexts[:-1]) if context.data is not None and folder is not None]
         self._folder, self._keys, self.notes = Path(folder or "", _FINISHED), dict[int, str](), list[str]()
         if worth_it:
-            records, states = filters.encode(model)
-            about = [versions(), str(model), repr(records), contexts[0].seed]
-            key = digest([*about, *model.parameters(), *model.buffers(), *states.values()])
+            first = (contexts[worth_it[0]].data or [])[0]
+            key = digest([versions(), contexts[0].seed, *_traits(model, first)])
             for k in range(worth_it[-1] + 1):
                 batches = [*(contexts[k].data or ()), *(contexts[k].evaluation or ())]
                 key = digest([key, repr(steps[k]), *contents(batches)])
@@ -94,6 +98,16 @@ def interrupt_deferred() -> Iterator[None]:
         was_pressed = signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler
     if was_pressed:
         raise KeyboardInterrupt
+
+
+def _traits(model: nn.Module, batch: Batch) -> list[object]:
+    """Its output stands for its code, and for the settings that its tensors do not show."""
+    with plainly(model), explained(batch), torch.random.fork_rng(devices=[]):
+        outputs = [leaf for leaf in tree_leaves(batch.run(model)) if isinstance(leaf, Tensor)]
+    records, states = filters.encode(model)
+    tensors = [*outputs, *model.parameters(), *model.buffers(), *states.values()]
+    plain = [t for t in tensors if not nn.parameter.is_lazy(t) and t.layout == torch.strided and not t.is_nested]
+    return [str(model), repr(records), str(model.config) if huggingface.is_model(model) else None, *plain]
 
 
 def _report(kind: str, fields: dict[str, Any], model: nn.Module) -> Report:

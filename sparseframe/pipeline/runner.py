@@ -80,6 +80,7 @@ class Pipeline:
         `output` is the checkpoint's folder, and `html` a file for a report with each layer's error and mask.
         Measuring keeps a second copy of the model. If a step fails, the steps before it stay applied. A result past the
         gate is saved, and then raises `QualityError`. Under torchrun, the ranks share the work and rank 0 writes.
+        Going on from an earlier run's progress gives the model new parameters, so make optimizers afterwards.
         """
         inputs: dict[str, Any] = {"model": model, "data": data, "evaluation": evaluation, "tokenizer": tokenizer}
         given, progress = Given(**inputs, output=output, html=html, measure=measure), progress or no_progress
@@ -145,7 +146,12 @@ class Pipeline:
             ),
             gate_failures=self._config.gate.failures(quality),
         )
-        team.first(lambda: self._publish(report, prepared, given))
+        try:
+            team.first(lambda: self._publish(report, prepared, given))
+        except KeyboardInterrupt as stop:
+            if written := saved or exported:
+                stop.add_note(f"The result is saved in {written.path}.")
+            raise
         return report
 
     def _apply(self, prepared: Prepared, finished: FinishedSteps) -> tuple[nn.Module, list[Report]]:

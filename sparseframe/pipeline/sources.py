@@ -39,13 +39,17 @@ def load_source(table: ModelTable, base: Path) -> Source:
 def load_checkpoint(path: Path, factory: str | None, progress: Progress) -> Source:
     """For a command's PATH and --factory."""
     fresh = None if factory is None else load_source(ModelTable(factory=factory), Path.cwd())
-    try:
-        model = load(path, fresh and fresh.model, progress=progress)  # type: ignore[arg-type]
-    except CheckpointError as error:
-        raise CheckpointError(str(error).replace("load(folder, model=...)", "--factory MODULE:FUNCTION")) from error
+    model = _load(path, fresh and fresh.model, "--factory MODULE:FUNCTION", progress)
     if huggingface.is_model(model) and (fresh is None or fresh.tokenizer is None):
         return _with_preprocessor(model, str(path), [])
     return Source(model, fresh and fresh.tokenizer)
+
+
+def _load(path: Path, fresh: Any, advice: str, progress: Progress | None) -> Any:
+    try:
+        return load(path, fresh, progress=progress)
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace("load(folder, model=...)", advice)) from error
 
 
 def _from_name(table: ModelTable, base: Path) -> Source:
@@ -58,7 +62,7 @@ def _from_name(table: ModelTable, base: Path) -> Source:
     if (folder / MANIFEST).exists():
         if table.architecture or table.dtype:
             raise ConfigError("a sparseframe checkpoint fixes its own architecture and dtype")
-        model = load(folder)
+        model = _load(folder, None, "name a factory that returns sparseframe.load(folder, fresh)", None)
     else:
         with nullcontext() if folder.is_dir() else located(f"there is no folder {folder}, so the hub was tried"):
             model = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")

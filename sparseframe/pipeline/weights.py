@@ -30,8 +30,8 @@ class WeightReport:
 def matrices(model: nn.Module) -> Iterator[tuple[WeightReport, Tensor, Axes]]:
     """For each float weight of rank two or more: its report, its dense values and its axes. Tied ones come once."""
     state, known, sizes = dense_state(model), roles.recorded(model), stored_bytes(model)
-    tied = ties(state)
-    for key, item in state.items():
+    tied, order = ties(state), {name: k for k, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+    for key, item in sorted(state.items(), key=lambda pair: order.get(pair[0].rpartition(".")[0], 0)):
         weight = as_tensor(item)
         if key in tied or weight.dim() < 2 or not weight.numel() or not (key in known or isinstance(item, nn.Module)):
             continue
