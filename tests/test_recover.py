@@ -195,7 +195,8 @@ def test_a_killed_pipeline_of_two_stages_resumes(tmp_path):
     resumed, whole = (
         sf.Pipeline.from_toml(tmp_path / f"{name}.toml").run(measure=False) for name in ("killed", "whole")
     )
-    assert [step.resumed for report in (resumed, whole) for step in report.steps[1::2]] == [True, True, False, False]
+    assert [step.resumed for report in (resumed, whole) for step in report.steps[1::2]] == [False, True, False, False]
+    assert "The steps up to steps[2] were finished by an earlier run." in resumed.notes
     assert snapshot(sf.load(tmp_path / "killed"), ids=False) == snapshot(sf.load(tmp_path / "whole"), ids=False)
     assert not list(tmp_path.glob("*.progress"))
 

@@ -49,6 +49,8 @@ def test_transforms_see_the_layer(pair):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("way", ["compile", "export", "trace"])
 def test_graphs_compute_on_new_input(pair, way):
+    if way == "trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has dropped jit.trace")
     layer, dense = pair
     with torch.no_grad():
         example = torch.randn(4, 22)

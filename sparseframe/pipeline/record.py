@@ -24,7 +24,7 @@ FILES = PIPELINE, VERSIONS, REPORT = tuple(
     RUN_PREFIX + name for name in ("pipeline.toml", "versions.json", "report.json")
 )
 
-_PACKAGES = "sparseframe", "torch", "numba", "numpy", "safetensors"
+_PACKAGES = "sparseframe", "numba", "numpy", "safetensors"
 _OPTIONAL_PACKAGES = "transformers", "tokenizers"
 _PATHS = {
     "model": ("name", "factory_path"),
@@ -41,6 +41,7 @@ def versions() -> dict[str, Any]:
             packages[name] = metadata.version(name)
     return {
         "python": platform.python_version(),
+        "torch": str(torch.__version__),  # which names the build too
         **packages,
         "plugins": {name: each.source for name, each in default_registry().plugins.items() if each.status == "loaded"},
         "machine": f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
