@@ -25,7 +25,7 @@ def test_the_main_job_runs(tmp_path, monkeypatch):
     report = json.loads(CliRunner().invoke(main, ["run", "pipeline.toml", "--html", "r.html", "--json"]).stdout)
     assert report["saved"]["weight_bytes"] < 0.55 * report["saved"]["dense_bytes"]
     assert report["steps"][1]["layers"][0]["layout"] == "nm"
-    assert "0.weight" in Path("r.html").read_text()
+    assert "768 x 768" in Path("r.html").read_text()
 
 
 def test_a_missing_extra_is_named(tmp_path):
