@@ -2,6 +2,8 @@
 
 import functools
 
+import torch
+
 from sparseframe.kernels import (
     LANES,
     POINTERS,
@@ -27,7 +29,8 @@ from sparseframe.kernels import (
 from sparseframe_layouts.nm import BLOCK, TALLEST_PICKING_TILE, Geometry
 from sparseframe_layouts.tiles import clear, from_tile, locate, to_tile
 
-_INPUT_TILE_FLOATS = 6 * 1024 if LANES < 16 else 4 * 1024  # stays in an L1 cache of 32 KiB
+_HAS_LARGE_L1 = torch.cpu.get_capabilities().get("l1d_cache_size", 0) >= 48 * 1024
+_INPUT_TILE_FLOATS = 1024 * (6 if LANES < 16 else 8 if _HAS_LARGE_L1 else 4)  # stays in the L1 cache
 _LINE = 16  # floats
 _POSITIONS_AHEAD = 128  # words
 _LONGEST_WORD = 64  # inputs

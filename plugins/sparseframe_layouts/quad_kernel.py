@@ -34,6 +34,7 @@ from sparseframe_layouts.tiles import clear, from_tile, locate, to_tile
 _TALLEST = 64
 _AHEAD = 512  # entries
 _LINE = 16  # words
+_SLICES = WINDOW // SLICE
 
 
 def scratch_floats(inputs: int, height: int, span: int) -> int:
@@ -94,6 +95,10 @@ def multiply(height: int, panel: int) -> Kernel:
                     clear(window, WINDOW * height)
                 for s in range(cells[cell], cells[cell + 1]):
                     fetch(columns, starts[s] + _AHEAD, starts[s + 1] - starts[s], 4 * _LINE)
+                    if height >= _SLICES and left + panel >= quads:  # with each slice, some of the rows to be written
+                        row = (s - cells[cell]) * (height // _SLICES)
+                        for r in range(row, min(row + height // _SLICES, live)):
+                            fetch(y, (top + r) * outputs + first + o, WINDOW, _LINE)
                     for lane in range(0, SLICE, together):
                         sums, at, end = integer_zeros(width), starts[s] + lane, starts[s + 1]
                         while at < end:

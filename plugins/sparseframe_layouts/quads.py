@@ -15,7 +15,7 @@ from sparseframe_layouts.csr import WINDOW, CsrLayout, expected_steps, safe_indi
 from sparseframe_layouts.schedule import OUTPUT_TILE_FLOATS, Product, Work, scale_arguments
 
 _PANEL = 96  # quads; times a tile of 64 rows is 24 KiB
-_LOAD_CYCLES = {1: 1.1, 2: 1.2, 4: 1.4, 8: 1.5, 16: 2.1, 32: 3.3, 64: 5.5}
+_LOAD_CYCLES = {1: 1.1, 2: 1.2, 4: 1.4, 8: 1.5, 16: 2.1, 32: 2.6, 64: 4.1}
 _CYCLES_WITHOUT_VNNI = 2.6  # for a register
 
 

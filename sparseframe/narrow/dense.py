@@ -21,6 +21,7 @@ _WIDENED_AT_ONCE = 2**21  # weights
 _WIDEST_SUM = 2**16  # inputs whose products a 32-bit sum holds
 _WEIGHTS_PER_TASK, _OUTPUTS_PER_ROUNDING = 2**16, 128
 _CALL_CYCLES, _CYCLES_PER_BYTE = 7_000, 0.25
+_ROUNDING, _SCALING = 1.5, 4  # cycles for each input and each output, around torch's integer product
 
 
 class DenseLayout(NarrowLayout):
@@ -45,7 +46,7 @@ class DenseLayout(NarrowLayout):
     def estimate(self, weight: Tensor, rows: Sequence[int]) -> list[float]:
         def per_weight(count: int) -> float:
             if self._is_integer(count, weight.shape[1]):
-                return 0.1 + 0.15 * count / self.lanes
+                return 0.35 + count * (0.15 / self.lanes + _ROUNDING / weight.shape[0] + _SCALING / weight.shape[1])
             return (1 + 1.1 * count) / self.lanes if count <= _FEW_ROWS else 1.2 + 0.7 * count / self.lanes
 
         size, reading = weight.shape.numel(), _CYCLES_PER_BYTE * weight.dtype.itemsize
@@ -69,7 +70,8 @@ class DenseLayout(NarrowLayout):
             rows = y.numel() // outputs
             if self._is_integer(rows, inputs):
                 codes, steps = rounding.as_codes(x.view(rows, inputs))
-                result = y.view(rows, outputs).copy_(torch._int_mm(codes, values.view(outputs, inputs).T))
+                result = y.view(rows, outputs)
+                result.copy_(torch._int_mm(codes, values.view(outputs, inputs).T, out=result.view(torch.int32)))
                 torch.addcmul(bias, result.mul_(scales.T), steps, out=result)
                 return
             if rows <= _FEW_ROWS and outputs >= LANES:
