@@ -130,7 +130,7 @@ CASES = {
     "long-2:4": lambda folder: language(folder, "2:4", "admm", 82, 40, minutes=60, whole=True),
     "long-50": lambda folder: language(folder, 0.5, "admm", 45, 32, minutes=60, whole=True),
     "sst2-2:4": lambda folder: classifier(folder, ("2:4", 2, 90.0)),
-    "sst2-80": lambda folder: classifier(folder, (0.8, 20, 89.5)),
+    "sst2-80": lambda folder: classifier(folder, (0.8, 15, 89.5)),
     "sst2-stages": lambda folder: classifier(folder, (0.8, 5, 89.5), (0.9, 14, 88.5)),
 }
 
