@@ -61,7 +61,7 @@ def test_init_with_data_calibrates_and_recovers():
     assert sf.Pipeline.from_toml("pipeline.toml").steps == [
         sf.Prune("2:4", "admm"),
         sf.Recover(minutes=5),
-        sf.Compress(),
+        sf.Compress(weights="int8", activations="int8"),
     ]
     assert "accuracy" in command("run", "pipeline.toml", "--set", 'steps[1]={kind="recover", steps=2}')
 

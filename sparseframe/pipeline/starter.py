@@ -9,6 +9,7 @@ import tomli_w
 
 from sparseframe.checkpoint.folder import file_errors
 from sparseframe.errors import ConfigError
+from sparseframe.model import huggingface
 from sparseframe.pipeline.config import FACTORY, Config, ModelTable, resolve
 from sparseframe.pipeline.preparation import Given, prepare
 from sparseframe.pipeline.record import relative
@@ -42,8 +43,12 @@ pattern = "2:4"
 # Wins back quality from the dense model. It needs calibration data, and gains from more of that and of minutes.
 {recover}
 
-# Makes pruned linear layers smaller and faster. Add weights = "int8" for a quarter of the bytes.
+# Makes pruned linear layers smaller and faster. In float32, 2:4 gains little speed on batches.
 {compress}
+# A quarter of the bytes, which is what decoding waits for:
+{weights}
+# Integer products, for batches. Calibration data shows which layers they would harm.
+{activations}
 
 # Stores embedding tables, which pruning leaves alone, in 8 bits.
 # [[steps]]
@@ -84,6 +89,7 @@ def write_starter(
 
     stem = re.sub(r"[^\w.-]+", "-", name.partition(":")[0] if is_factory else resolve(here, name).name) or "model"
     stem += "-sparse" * (resolve(folder, f"out/{stem}") == resolve(here, name))
+    decodes = huggingface.is_causal_language_model(source.model)
     text = _TEMPLATE.format(
         model=model,
         calibration=data("calibration", calibration, "train.txt"),
@@ -92,6 +98,8 @@ def write_starter(
         method=_off('method = "admm"', unless=bool(calibration)),
         recover=_off('[[steps]]\nkind = "recover"\nminutes = 5', unless=bool(calibration)),
         compress=_off('[[steps]]\nkind = "compress"', unless=has_linear),
+        weights=_off('weights = "int8"', unless=has_linear and (decodes or bool(calibration))),
+        activations=_off('activations = "int8"', unless=has_linear and not decodes and bool(calibration)),
         path=_key("path", f"out/{stem}"),
         html=_off(_key("html", f"out/{stem}.html")),
     )
