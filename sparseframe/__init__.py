@@ -26,6 +26,7 @@ from sparseframe.host.specs import (
     Pruner,
     QuantizationRewrite,
 )
+from sparseframe.host.switches import uses_kernels
 from sparseframe.patterns import NM, Blocks, Unstructured
 
 if TYPE_CHECKING:
@@ -156,6 +157,7 @@ __all__ = [
     "save",
     "sparsify_activations",
     "to_dense",
+    "uses_kernels",
 ]
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name

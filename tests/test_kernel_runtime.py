@@ -1,17 +1,21 @@
 """Threads, forks and the disk cache."""
 
 import ctypes
+import errno
 import mmap
+import runpy
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 
 import sparseframe as sf
 import sparseframe_layouts
+from sparseframe.kernels import Kernel
 from sparseframe.kernels import threads as kernel_threads
 from support import assert_linear, pruned_linear, run_script
 
@@ -113,8 +117,18 @@ print(runtimes() == before)
     assert run_script(LAYER + source).split() == ["1", "2", "True"]
 
 
-def test_there_is_a_path_without_numba():
-    assert run_script(LAYER + "call(); print('numba' in sys.modules)", SPARSEFRAME_KERNELS="torch") == "False"
+@pytest.mark.parametrize("switch", [{"SPARSEFRAME_KERNELS": "torch"}, {"NUMBA_DISABLE_JIT": "1"}])
+def test_there_is_a_path_without_numba(switch):
+    source = """
+call()
+assert sf.check_sparsity(sf.create_mask(torch.randn(1024, 1024), "2:4"), "2:4")
+model = torch.nn.Sequential(torch.nn.EmbeddingBag(10, 512), dense)
+expected = model(bags := torch.tensor([[1, 2], [3, 4]]))
+sf.compress(sf.quantize(model).model, weights="int8", activations="int8")
+assert (model(bags) - expected).norm() < 0.03 * expected.norm()
+print('numba' in sys.modules)
+"""
+    assert run_script(LAYER + source, **switch) == "False"
 
 
 def copy_of_the_packages(folder):
@@ -148,4 +162,62 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
         blocked.touch()  # a file where a folder is needed stops root too
     home = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
     assert run_script(LAYER + "call(); print(sf.__file__)", path=[site], cwd=site, **home).startswith(str(site))
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.nbc"))
+
+
+SQUARES = """
+from sparseframe.kernels import Floats
+
+def squares(task: int, scratch: Floats, values: Floats):
+    values[task] = task * task
+"""
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    """Runs a kernel whose source is in tmp_path, and says whether it had to be compiled."""
+    (tmp_path / "squares.py").write_text(SQUARES)
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+
+    def run():
+        kernel, values = Kernel(runpy.run_path(str(tmp_path / "squares.py"))["squares"]), torch.zeros(4)
+        kernel.job(4, 1, 0)(values.data_ptr())
+        assert values.tolist() == [0, 1, 4, 9]
+        return not kernel._compiled.cache_hits
+
+    return run
+
+
+DAMAGE = {
+    "emptied": lambda content: b"",
+    "truncated": lambda content: content[: len(content) // 2],
+    "zeroed block": lambda content: content[:512] + bytes(4096) + content[512 + 4096 :],
+    "one bit": lambda content: content[:-99] + bytes([content[-99] ^ 1]) + content[-98:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_cache_heals(compiles, tmp_path, damage):
+    assert compiles()
+    (file,) = tmp_path.rglob("squares_*.nbc")
+    file.write_bytes(damage(file.read_bytes()))
+    assert (compiles(), compiles()) == (True, False)
+
+
+def test_a_filled_cache_that_is_read_only_is_used(compiles, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    assert compiles()
+    for name in "write_bytes", "mkdir":  # permissions do not stop root
+        monkeypatch.setattr(Path, name, refuse)
+    assert not compiles()
+
+
+def test_kernels_beside_the_package_serve_a_new_cache_folder(compiles, tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    assert compiles()
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "new"))
+    assert not compiles()
+    assert len(list((tmp_path / "new").rglob("squares_*.nbc"))) == 1

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+import sparseframe as sf
 from sparseframe_masks import networks, pieces, solvers
 from sparseframe_masks.networks import LARGEST_SCORE, Goal
 
@@ -73,7 +74,7 @@ def _by_network(blocks: Tensor, goal: Goal, n: int) -> Tensor:
 def _by_solver(blocks: Tensor, goal: Goal, n: int) -> Tensor:
     apart, m = blocks.transpose(2, 3), blocks.shape[-1]
     scores = apart.to("cpu", torch.float64).reshape(-1, m, m).contiguous()
-    if pieces.may_compile():
+    if sf.uses_kernels():
         from sparseframe_masks import loops
 
         kept = loops.solve(scores, goal, n)

@@ -1,7 +1,6 @@
 """Cuts a stack of matrices into pieces of whole blocks, so that no temporary is as large as the weight."""
 
 import itertools
-import os
 from collections.abc import Iterator
 
 import torch
@@ -62,12 +61,8 @@ def cropped(blocks: Tensor, piece: Tensor) -> Tensor:
     return blocks.flatten(3, 4).flatten(1, 2)[:, : piece.shape[1], : piece.shape[2]]
 
 
-def may_compile() -> bool:
-    return os.environ.get("SPARSEFRAME_KERNELS") != "torch"
-
-
 def suits_kernels(stack: Tensor) -> bool:
-    return stack.is_cpu and stack.numel() >= _WORTH_COMPILING and may_compile()
+    return stack.is_cpu and stack.numel() >= _WORTH_COMPILING and sf.uses_kernels()
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -5,7 +5,6 @@ the float operator has `sparse`. A pruned row counts as a row of zeros.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -112,7 +111,7 @@ def _bags(*arguments: Any) -> Tensor:
     )
     if not y.numel():
         return y.to(dtype)
-    if rows.is_cpu and os.environ.get("SPARSEFRAME_KERNELS") != "torch" and _kernel()(*tensors, y, mode, padding, bits):
+    if rows.is_cpu and sf.uses_kernels() and _kernel()(*tensors, y, mode, padding, bits):
         return y if dtype is torch.float32 else y.to(dtype)
     return _plain(*tensors, y, mode, padding, bits).to(dtype)
 

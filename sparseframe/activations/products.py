@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import hardshrink, linear
 
 from sparseframe.calibration.products import HAS_FAST_MKL, product
-from sparseframe.sparse.checked import uses_kernels
+from sparseframe.host.switches import uses_kernels
 
 _FEW_ROWS = 4  # beyond which nearly every input is kept by some row
 _ROWS_FOR_MKL = 64

@@ -1,14 +1,19 @@
-"""Compiles kernels to C functions and keeps them on disk."""
+"""Compiles kernels to C functions."""
 
 import functools
 import hashlib
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from numba import cfunc, njit, types
+import llvmlite
+import numba
+from numba import njit, types
+from numba.core.ccallback import CFunc
 
+from sparseframe.kernels.cache import KernelCache
 from sparseframe.kernels.processor import LANES, TARGET
 
 if TYPE_CHECKING:
@@ -40,16 +45,19 @@ def subroutine(function: _Function) -> _Function:
 def compile_kernel(body: Callable[..., None]) -> Any:
     """Compile `body` for the types in its annotations. The C function at the result's `address` dies with it."""
     kinds = [types.int64 if p.annotation is int else p.annotation for p in inspect.signature(body).parameters.values()]
-    # Numba names a cache file after the function, watches only the function's own source file, and does not lock.
-    # A name per variant keeps edited helpers from being served stale and parallel processes from swapping code.
-    sources = [_sources(folder) for folder in (Path(__file__).parent, Path(inspect.getfile(body)).parent)]
-    variant = (TARGET, LANES, sources, kinds, [cell.cell_contents for cell in body.__closure__ or ()])
+    source = Path(inspect.getfile(body))
+    variant = (
+        (numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, TARGET, LANES),
+        (_sources(Path(__file__).parent), _sources(source.parent), source.name, body.__code__.co_firstlineno),
+        (kinds, [cell.cell_contents for cell in body.__closure__ or ()]),
+    )
+    # The name is that of the symbol too, so variants that different processes compiled never clash.
     body.__qualname__ = f"{body.__name__}_{hashlib.sha256(repr(variant).encode()).hexdigest()[:16]}"
-    compile_body = functools.partial(cfunc, types.void(*kinds), error_model="numpy")
-    try:
-        return compile_body(cache=True)(body)
-    except (OSError, RuntimeError):  # no folder can be written, or the disk is full
-        return compile_body(cache=False)(body)
+    compiled = CFunc(body, (kinds, types.void), locals={}, options={"error_model": "numpy"})
+    if source.suffix == ".py" and source.is_file():  # an edit to a kernel in a notebook could not be seen
+        compiled._cache = KernelCache(body.__qualname__, source)
+    compiled.compile()
+    return compiled
 
 
 @functools.cache

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from sparseframe.errors import PluginError, TensorError
+from sparseframe.host.switches import uses_kernels
 from sparseframe.narrow import rounding
 from sparseframe.narrow.dense import DenseLayout
 from sparseframe.records import build
-from sparseframe.sparse.checked import allocate, find_layout, fingerprint, result_form, uses_kernels
+from sparseframe.sparse.checked import allocate, find_layout, fingerprint, result_form
 from sparseframe.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.sparse.precision import Precision, round_inputs, widened
 

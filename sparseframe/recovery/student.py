@@ -8,9 +8,10 @@ from torch.nn.parameter import is_lazy
 
 from sparseframe.calibration.blocks import find_blocks
 from sparseframe.errors import ConfigError, some
+from sparseframe.host.switches import uses_kernels
 from sparseframe.model import layer_masks, layers
 from sparseframe.narrow.linear import NarrowLinear
-from sparseframe.sparse.checked import scatter, uses_kernels
+from sparseframe.sparse.checked import scatter
 from sparseframe.sparse.linear import SparseLinear
 from sparseframe.sparse.operators import places
 

@@ -7,7 +7,6 @@ other tensors on each call.
 import functools
 import hashlib
 import math
-import os
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
@@ -19,6 +18,7 @@ from torch import Tensor
 from sparseframe.errors import ConfigError, PluginError, TensorError, describe
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
+from sparseframe.host.switches import uses_kernels
 from sparseframe.sparse import semi_structured
 from sparseframe.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.sparse.plain import PlainProducts
@@ -268,10 +268,3 @@ def _rows(tensor: Tensor, features: int) -> Tensor:
     if tensor.layout is not torch.strided or tensor.shape[-1:] != (features,):
         raise TensorError(f"expected a dense tensor with {features} features, not one of shape {list(tensor.shape)}")
     return tensor.reshape(-1, features).contiguous()
-
-
-def uses_kernels() -> bool:
-    choice = os.environ.get("SPARSEFRAME_KERNELS") or "numba"
-    if choice not in ("numba", "torch"):
-        raise ConfigError(f'SPARSEFRAME_KERNELS must be "numba" or "torch", not "{choice}"')
-    return choice == "numba"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseframe.sparse.checked import uses_kernels
+from sparseframe.host.switches import uses_kernels
 
 _WORTH_COMPILING = 2**18  # values
 _BYTES_PER_TASK = 2**18

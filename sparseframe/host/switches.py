@@ -1,0 +1,17 @@
+"""What the environment says about compiled kernels. Asking imports neither torch nor Numba."""
+
+import os
+
+from sparseframe.errors import ConfigError
+
+
+def uses_kernels() -> bool:
+    """Whether compiled kernels may run. If not, take the plain torch path, and do not import `sparseframe.kernels`.
+
+    `SPARSEFRAME_KERNELS=torch` turns them off, and so does Numba's own switch, `NUMBA_DISABLE_JIT=1`.
+    """
+    choice = os.environ.get("SPARSEFRAME_KERNELS") or "numba"
+    if choice not in ("numba", "torch"):
+        raise ConfigError(f'SPARSEFRAME_KERNELS must be "numba" or "torch", not "{choice}"')
+    switch = os.environ.get("NUMBA_DISABLE_JIT", "").strip()
+    return choice == "numba" and not (switch.isdecimal() and int(switch))
