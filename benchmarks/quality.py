@@ -1,6 +1,6 @@
 """Quality after calibrated pruning and recovery: python benchmarks/quality.py FOLDER [CASE ...]
 
-FOLDER holds wikitext2-valid.txt, wikitext2-test.txt, sst2-train.tsv and sst2-dev.tsv; docs/benchmarks.md says what they
+FOLDER holds WikiText-2, SST-2, STS-B and ImageNet pictures; docs/benchmarks.md names the files and says what they
 are. All cases together take over five hours on two cores. The recovered models are kept in out/quality.
 """
 
@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+import families
 import sparseframe as sf
 from harness import against, print_machine
 from sparseframe.timing import median_seconds, with_onednn
@@ -119,6 +120,7 @@ def cost(folder):
 
 
 CASES = {
+    "families": families.check,
     "wanda-2:4": lambda folder: language(folder, "2:4", "wanda", 175),
     "sparsegpt-2:4": cost,
     "sparsegpt-50": lambda folder: language(folder, 0.5, "sparsegpt", 50),

@@ -1,6 +1,7 @@
 """The errors that sparseframe raises, and the wording that they share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,7 +44,8 @@ class PluginWarning(UserWarning):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or else lists the first few."""
     known = list(dict.fromkeys(choices))
-    if near := difflib.get_close_matches(word[:200], known, n=1):
+    near = difflib.get_close_matches(word[:200], known, n=1)
+    if near and not re.fullmatch(r"[-+\d., ]+", word + near[0]):  # -1 is no slip for 1
         return f'Did you mean "{near[0]}"?'
     return f"The choices are {some(known, 8)}." if known else "There is none to choose from."
 
@@ -68,6 +70,23 @@ def located(where: object) -> Iterator[None]:
     except SparseframeError as error:
         error.args = (f"{where}: {error}",)
         raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a plain RuntimeError for that on the CPU."""
+    words = "can't allocate memory|not enough memory|out of memory|bad_alloc"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(re.search(words, str(error))))
+
+
+@contextmanager
+def needing_memory(message: str) -> Iterator[None]:
+    """Turn running out of memory into a `TensorError` with this message."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error) and not (error.__cause__ and is_out_of_memory(error.__cause__)):
+            raise
+        raise TensorError(message) from error
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sparseframe.errors import ConfigError, PluginError, blamed, suggest
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import QuantizationRewrite
+from sparseframe.model.packed import PackedModule
 from sparseframe.sparse.weight_view import WeightView
 
 _SUFFIX = "_quantized"
@@ -43,7 +44,7 @@ class Origin:
         return blamed(f'the rewrite "{self.rewrite}"')
 
 
-class QuantizedWeight(nn.Module):
+class QuantizedWeight(PackedModule):
     """A float weight of `shape` in fewer bits. Its buffers are what `save` stores.
 
     The layer that had the parameter NAME holds it as the child `NAME_quantized`. `error`, the norm of the change over
@@ -73,6 +74,16 @@ class QuantizedWeight(nn.Module):
         if torch.compiler.is_compiling():
             return self.dequantize()
         return WeightView(tuple(self.shape), self._float, self.dequantize)
+
+    def check_codes(self) -> None:
+        """Raise `TensorError` if its integer buffers were averaged since `quantize` or `load`. Call it before use."""
+        self._check_seal()
+
+    def _dense_weight(self) -> Tensor:
+        return self.dequantize()
+
+    def _dense_key(self, prefix: str) -> str:
+        return prefix.removesuffix(f"{_SUFFIX}.")
 
 
 class Rewrite(abc.ABC):

@@ -5,7 +5,7 @@ Nothing is coerced: "false" is not a bool and 2.7 is not an int. Every error nam
 
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -42,6 +42,13 @@ def build(cls: type[_Record], table: object, path: str = "") -> _Record:
     except (SparseframeError, TypeError, ValueError) as error:  # attrs' validators raise the last two
         kind = type(error) if isinstance(error, SparseframeError) else ConfigError
         raise kind(f"{path}: {error.args[0]}" if path else error.args[0]) from error
+
+
+def read_switch(value: object, name: str) -> bool:
+    """An argument that turns something on or off. A function or a word would be true, whatever was meant by it."""
+    if callable(value) or isinstance(value, Collection):
+        raise _mismatch(name, "True or False", value)
+    return bool(value)
 
 
 def _convert(kind: Any, value: object, path: str) -> Any:

@@ -12,7 +12,6 @@ from torch.nn.parameter import is_lazy
 
 from sparseframe.errors import some
 from sparseframe.markup import element, table
-from sparseframe.model import layer_masks
 from sparseframe.text import counted, format_bytes
 
 Progress = Callable[[str, int, int], None]
@@ -168,7 +167,7 @@ class MaskReport(Report):
 
 @attrs.frozen(kw_only=True, repr=False)
 class CompressReport(Report):
-    """The bytes are those of all parameters and buffers in memory, masks aside.
+    """The bytes are those of all parameters and buffers in memory, masks included.
 
     A layer's `error` is the relative change in its output that int8 inputs make, if there was data.
     """
@@ -244,10 +243,9 @@ def note_lines(layers: Iterable[LayerReport], skipped: str = "skipped") -> list[
     return [f"  {action} {some(names, 2)}: {note}" for (action, note), names in groups.items()]
 
 
-def memory_bytes(module: nn.Module, *, masks: bool = True) -> int:
-    """The bytes of all parameters and buffers, with tied ones counted once."""
-    left_out = set() if masks else set(map(id, layer_masks.masks(module).values()))
-    tensors = [t for t in (*module.parameters(), *module.buffers()) if not is_lazy(t) and id(t) not in left_out]
+def memory_bytes(module: nn.Module) -> int:
+    """The bytes of all parameters and buffers, masks included, with tied ones counted once."""
+    tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if not is_lazy(tensor)]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 

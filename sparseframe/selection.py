@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from sparseframe.errors import ConfigError, TensorError, located, suggest
 from sparseframe.model import huggingface, layer_types, sharding
+from sparseframe.model.adapters import adapter_modules
 from sparseframe.model.axes import Axes
 from sparseframe.model.layer_masks import Slot
 from sparseframe.sparse.compressed import CompressedLinear
@@ -83,7 +84,20 @@ def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
             candidate = found.setdefault(slot, Candidate(slot=slot, orientation=weights.get(name), names=[]))
             candidate.names.append(slot.label)
     verdicts = apply_globs([candidate.names for candidate in found.values()], include, exclude)
-    return [attrs.evolve(c, left_out=v[0], asked_for=v[1]) for c, v in zip(found.values(), verdicts, strict=True)]
+    chosen = [attrs.evolve(c, left_out=v[0], asked_for=v[1]) for c, v in zip(found.values(), verdicts, strict=True)]
+    return _without_adapters(model, chosen, read_globs(include) or ())
+
+
+def _without_adapters(model: nn.Module, candidates: list[Candidate], include: Sequence[str]) -> list[Candidate]:
+    """A pattern for a layer covers its adapters too, so only one that matches nothing but adapters asks for them."""
+    modules = adapter_modules(model)
+    adapters = {k for k, candidate in enumerate(candidates) if candidate.module in modules}
+    for glob in include if adapters else ():
+        hits = matches("include", glob, [candidate.names for candidate in candidates])
+        if all(candidates[k].module in modules for k in hits):
+            adapters -= hits
+    reason = "an adapter; to take it, give include a pattern that matches only adapters"
+    return [attrs.evolve(c, left_out=c.left_out or reason) if k in adapters else c for k, c in enumerate(candidates)]
 
 
 def apply_globs(names: Sequence[Sequence[str]], include: Globs, exclude: Globs) -> list[tuple[str | None, bool]]:
@@ -116,7 +130,7 @@ def spared(model: nn.Module) -> dict[nn.Module, str]:
             heads |= huggingface.head_modules(module)
         if re.search(r"Patch\w*Embed|(Vision|Conv)Embedding", type(module).__name__):
             found |= {part: "an embedding" for part in module.modules() if isinstance(part, layer_types.CONVOLUTIONS)}
-    return found | dict.fromkeys(heads, "an output head")
+    return found | dict.fromkeys(heads, "an output head") | dict.fromkeys(adapter_modules(model), "an adapter")
 
 
 def type_problem(candidate: Candidate) -> str | None:

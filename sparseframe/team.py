@@ -10,46 +10,61 @@ import attrs
 import torch
 from torch import Tensor, distributed
 
-from sparseframe.errors import SparseframeError
+from sparseframe.errors import SparseframeError, describe
+from sparseframe.records import read_switch
 
 _Result = TypeVar("_Result")
+_KNOWN_TO_ALL = "_sparseframe_known_to_all"
 
 
 @attrs.frozen
 class Team:
-    """Every rank must call each method, in the same order."""
+    """Every rank must call each method, in the same order.
+
+    Each exchange starts with a vote on whether all are well. A rank that fails joins the next vote, wherever the others
+    are by then, so that none is left waiting.
+    """
 
     rank: int = 0
     size: int = 1
 
     @classmethod
     def current(cls, wanted: bool = True) -> "Team":
-        if wanted and distributed.is_available() and distributed.is_initialized():
+        if read_switch(wanted, "distributed") and distributed.is_available() and distributed.is_initialized():
             return cls(distributed.get_rank(), distributed.get_world_size())
         return cls()
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """The sum over all ranks, in place."""
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on any rank within the block is raised on all."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1 and not hasattr(error, _KNOWN_TO_ALL):
+                self._vote(error)
+            raise
+        self.meet()
+
+    def meet(self) -> None:
+        """Wait for all ranks, and raise the error of one that has failed."""
         if self.size > 1:
-            on_gpu = distributed.get_backend() == "nccl"
-            distributed.all_reduce(moved := tensor.to(torch.cuda.current_device()) if on_gpu else tensor)
-            tensor.copy_(moved)
+            self._vote(None)
+
+    def add_up(self, tensor: Tensor, *others: Tensor) -> Tensor:
+        """Give each tensor its sum over all ranks, in place, and return the first."""
+        if self.size > 1:
+            self.meet()
+            for each in tensor, *others:
+                _all_reduce(each)
         return tensor
 
     def gather(self, work: Callable[[], _Result]) -> list[_Result]:
-        """What `work` returns on each rank. An error of ours on one rank is raised on all, so that none waits."""
+        """What `work` returns on each rank."""
         if self.size == 1:
             return [work()]
-        results: list[Any] = [None] * self.size
-        try:
-            own: object = work()
-        except SparseframeError as error:
-            own = error
-        distributed.all_gather_object(results, own)
-        for result in results:
-            if isinstance(result, SparseframeError):
-                raise result
-        return results
+        with self.together():
+            own = work()
+        return self._all_gather(own)
 
     def first(self, work: Callable[[], _Result]) -> _Result:
         """What `work` returns on rank 0, which alone runs it."""
@@ -63,6 +78,30 @@ class Team:
             loads[rank] += costs[job]
             mine += [job] if rank == self.rank else []
         return sorted(mine)
+
+    def _vote(self, error: Exception | None) -> None:
+        """Returns if all are well, or this rank has an `error` of its own to raise."""
+        if error is not None:
+            setattr(error, _KNOWN_TO_ALL, True)
+        if not _all_reduce(torch.tensor([float(error is not None)], device="cpu")).any():
+            return
+        is_ours = isinstance(error, SparseframeError)
+        own = error and ((type(error), str(error)) if is_ours else (SparseframeError, describe(error)))
+        rank, (kind, message) = next((rank, each) for rank, each in enumerate(self._all_gather(own)) if each)
+        if error is None:
+            setattr(shared := kind(f"rank {rank}: {message}"), _KNOWN_TO_ALL, True)
+            raise shared
+
+    def _all_gather(self, own: Any) -> list[Any]:
+        results: list[Any] = [None] * self.size
+        distributed.all_gather_object(results, own)
+        return results
+
+
+def _all_reduce(tensor: Tensor) -> Tensor:
+    on_gpu = distributed.get_backend() == "nccl"
+    distributed.all_reduce(moved := tensor.to(torch.cuda.current_device()) if on_gpu else tensor)
+    return tensor.copy_(moved)
 
 
 @contextmanager

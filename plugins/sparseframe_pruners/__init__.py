@@ -9,22 +9,31 @@ import sparseframe as sf
 
 
 @attrs.frozen(kw_only=True)
+class WandaOptions:
+    """Inputs that are seldom active count as larger, by `smoothing` times the layer's typical mean square."""
+
+    smoothing: float = attrs.field(default=0.3, validator=[ge(0), le(1000)])
+
+
+@attrs.frozen(kw_only=True)
 class SparseGptOptions:
-    """`damping` is added to the Hessian's diagonal, as a share of it."""
+    """`damping` is added to the Hessian's diagonal, as a share of it. `smoothing` is as for wanda."""
 
     damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
+    smoothing: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
 
 
 @attrs.frozen(kw_only=True)
 class AdmmOptions:
     """`damping` is added to the Hessian's diagonal, as a share of it. Each of the `iterations` is one product.
 
-    An output that the fit has shrunk is scaled up again, by at most `max_gain`.
+    An output that the fit has shrunk is scaled up again, by at most `max_gain`. `smoothing` is as for wanda.
     """
 
     damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
     iterations: int = attrs.field(default=20, validator=[ge(1), le(10_000)])
     max_gain: float = attrs.field(default=1.2, validator=[ge(1), le(1000)])
+    smoothing: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
 
 
 @sf.hookimpl
@@ -40,6 +49,7 @@ def sparseframe_pruners() -> Iterator[sf.Pruner]:
         summary="Keep the weights that are largest times the norm of their input.",
         target="sparseframe_pruners.wanda:prune",
         needs="squares",
+        options=WandaOptions,
     )
     yield sf.Pruner(
         name="sparsegpt",

@@ -25,9 +25,10 @@ def prune(
     damping: float,
     iterations: int,
     max_gain: float,
+    smoothing: float,
 ) -> tuple[Tensor, Tensor]:
     """The share of zeros rises along a parabola from the weight's own: fast at first, and slowly where it hurts."""
-    problem = Problem(weight, statistics, damping)
+    problem = Problem(weight, statistics, damping, smoothing)
     inverse = torch.cholesky_inverse(problem.factor(problem.hessian, shift=1)).contiguous()
     dense, choosing = problem.weight, max(1, round(_CHOOSING * iterations))
     both, start = dense.clone(), 1 - sf.calculate_density(weight)

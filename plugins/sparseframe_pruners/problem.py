@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import sparseframe as sf
+from sparseframe_pruners.smoothing import smoothed_squares
 
 Pattern = sf.NM | sf.Unstructured | sf.Blocks
 Select = Callable[[Tensor, Pattern], Tensor]
@@ -21,10 +22,10 @@ class Problem:
     `weight` is (groups, outputs of a group, inputs), and `hessian` (groups, inputs, inputs) with a unit diagonal.
     """
 
-    def __init__(self, weight: Tensor, statistics: sf.Statistics, damping: float) -> None:
+    def __init__(self, weight: Tensor, statistics: sf.Statistics, damping: float, smoothing: float) -> None:
         if statistics.hessian is None:
             raise sf.ConfigError("this pruner needs statistics with a Hessian")
-        norms = statistics.squares.sqrt()[:, None]
+        norms = smoothed_squares(statistics, smoothing).sqrt()[:, None]
         self._norms = torch.where(norms > 0, norms, float(norms.max()) * _SILENT_INPUT or 1.0)
         self._statistics, self._dtype, self.damping = statistics, weight.dtype, damping
         self.weight = weight.view(len(norms), -1, weight.shape[1]) * self._norms

@@ -15,10 +15,10 @@ _RUNS_IN_PANEL = 4  # a panel's effect on all later inputs is one product
 
 
 def prune(
-    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, damping: float
+    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, damping: float, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     """N:M is chosen run by run and a share of zeros panel by panel, as the weights move. Blocks are chosen at once."""
-    problem, (outputs, inputs) = Problem(weight, statistics, damping), weight.shape
+    problem, (outputs, inputs) = Problem(weight, statistics, damping, smoothing), weight.shape
     # The Hessian is R R' for an upper R, which is its factor in reverse order; U is the inverse of R.
     reverse = problem.factor(problem.hessian.flip(1, 2)).flip(1, 2)
     identity = torch.eye(inputs, dtype=reverse.dtype, device=reverse.device)

@@ -5,11 +5,14 @@ from torch import Tensor
 
 import sparseframe as sf
 from sparseframe_pruners.problem import Pattern, Select
+from sparseframe_pruners.smoothing import smoothed_squares
 
 
-def prune(weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select) -> tuple[Tensor, Tensor]:
+def prune(
+    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, smoothing: float
+) -> tuple[Tensor, Tensor]:
     """Score each weight by its size times its input's norm. For a share of zeros, each output loses the same share."""
-    norms = statistics.squares.sqrt()[:, None]
+    norms = smoothed_squares(statistics, smoothing).sqrt()[:, None]
     scores = (weight.abs().view(len(norms), -1, weight.shape[1]) * norms).view(weight.shape)
     if isinstance(pattern, sf.Unstructured):
         order = scores.argsort(dim=1, descending=True, stable=True)

@@ -33,6 +33,7 @@ class Table(sf.QuantizedWeight):
         return self.bits, self.shape[1], self.dtype
 
     def lookup(self, indices: Tensor) -> Tensor:
+        self.check_codes()
         return operators.embedding(self.rows, indices, self.mapping is not None, self.mapping, *self.format)  # type: ignore[no-any-return]
 
     def dequantize(self) -> Tensor:
@@ -81,6 +82,7 @@ class QuantizedEmbeddingBag(_Quantized, nn.EmbeddingBag):  # type: ignore[overri
             nested: Any = input
             input, offsets, has_last = nested.values(), nested.offsets(), True
             weights = None if weights is None else weights.values()
+        table.check_codes()
         mode, pruned = operators.MODES.index(self.mode), table.mapping is not None
         return operators.bags(
             table.rows,

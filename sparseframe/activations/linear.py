@@ -45,11 +45,16 @@ class ColumnLinear(CompressedLinear):
             self.values = nn.Parameter(values.clone(memory_format=torch.contiguous_format), linear.weight.requires_grad)
             self.register_parameter("bias", linear.bias)
             self.register_buffer("columns", columns)
+        self._set_seal()
         self.train(linear.training)
 
     @property
     def layout(self) -> str:
         return "columns"
+
+    @property
+    def _beyond_weights(self) -> str | None:
+        return None if self._filter is None else self._filter._beyond_weights
 
     def forward(self, input: Tensor) -> Tensor:
         """`input @ weight.T + bias`, after the filter."""
@@ -66,6 +71,7 @@ class ColumnLinear(CompressedLinear):
             )
         x, values, threshold = input, self.values, 0.0
         if self._filter is None:
+            self._check_seal()
             rows = input.reshape(-1, self.in_features).index_select(1, self.columns)  # type: ignore[arg-type]
             x, values = rows.view(*input.shape[:-1], rows.shape[1]), values.T  # type: ignore[assignment]
         elif self._threshold is None or not self._filter.covers(input):
@@ -86,7 +92,11 @@ class ColumnLinear(CompressedLinear):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_again": None}  # type: ignore[no-any-return, no-untyped-call]
 
+    def _values_of(self, matrix: Tensor) -> Tensor:
+        return matrix.T if self.columns is None else matrix.index_select(1, self.columns)
+
     def _matrix(self) -> Tensor:
+        self._check_seal()
         if self.columns is None:
             return self.values.T.clone()
         return self.values.new_zeros(self.out_features, self.in_features).index_copy(1, self.columns, self.values)

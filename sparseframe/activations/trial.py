@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from sparseframe.activations.collector import Collector
 from sparseframe.activations.filters import Strategy, StrategyFilter, blamed
-from sparseframe.calibration.data import explained
 from sparseframe.calibration.fisher import random_loss
 from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.products import FastProducts
 from sparseframe.errors import TensorError
 from sparseframe.model import input_filters, layers
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import Batch, explained
 from sparseframe.team import Team
 
 

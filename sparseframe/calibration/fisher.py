@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.padding import Padding
-from sparseframe.model.batch import Batch, has_logits, scores_of
+from sparseframe.model.batch import Batch
+from sparseframe.model.outputs import outputs_of
 
 
 def spread_sample(data: Data, count: int) -> list[Batch]:
@@ -22,8 +23,8 @@ def spread_sample(data: Data, count: int) -> list[Batch]:
 
 def real_scores(model: nn.Module, batch: Batch, output: Any) -> tuple[Tensor, bool]:
     """The output's main tensor without padding, and whether it holds logits."""
-    scores, ranks = scores_of(output, model)
-    return Padding(model, batch).dropped_from(scores, scores.dim() - 1, "decoder"), ranks and has_logits(output)
+    found = outputs_of(output, model, batch)
+    return Padding(model, batch).dropped_from(found.scores, found.scores.dim() - 1, "decoder"), found.are_logits
 
 
 def random_loss(model: nn.Module, batch: Batch, generator: torch.Generator) -> Tensor:

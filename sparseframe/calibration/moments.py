@@ -11,11 +11,12 @@ from sparseframe.calibration.products import product
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Stop
 from sparseframe.calibration.uses import Input, Inputs, Uses
-from sparseframe.errors import TensorError
+from sparseframe.errors import TensorError, needing_memory
 from sparseframe.model.axes import Axes
 from sparseframe.model.batch import Batch
 from sparseframe.model.layer_masks import Slot
 from sparseframe.team import Team
+from sparseframe.text import format_bytes
 
 MAX_INPUTS = 2**16  # of a weight with a Hessian, which then takes 16 GiB
 _VALUES_AT_ONCE = 2**22
@@ -48,7 +49,8 @@ class Moments:
                         if found.is_real
                         else padding.dropped_from(x, found.leading, sums.slot.key, found.sequence_first)
                     )
-                    latest[:] = [(x, state, *sums.terms(real, found))]
+                    with needing_memory(sums.no_memory):
+                        latest[:] = [(x, state, *sums.terms(real, found))]
                 sums.add(found, *latest[0][2:])
             waiting.discard(id(weight))
             if stop and not waiting:
@@ -71,28 +73,40 @@ class _Sums:
                 'exclude it, or use "wanda"'
             )
         shape = (groups, self._inputs, self._inputs) if hessian else (groups, self._inputs)
-        self._total = torch.zeros(shape, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        what, size = "Hessian" if hessian else "statistics", format_bytes(math.prod(shape) * dtype.itemsize)
+        self.no_memory = (
+            f"{slot.label or 'the model'}: out of memory for its {what} of {size}, over {self._inputs:,} inputs; "
+            'exclude it, use "wanda", or take smaller batches'
+        )
+        with needing_memory(self.no_memory):
+            self._total = torch.zeros(shape, dtype=dtype, device=weight.device)
+        self._fourths = self._total.new_zeros(groups, self._inputs)
         self._counts = torch.zeros(groups, dtype=torch.int64)
 
     def terms(self, x: Tensor, found: Input) -> tuple[int, list[Tensor]]:
-        """The count of samples in `x`, and their sum, in bands if it is a Hessian."""
+        """The count of samples in `x`, and their sums: of fourth powers, then of squares or of a Hessian's bands."""
         groups, total = found.groups if found.part is None else 1, list[Tensor]()
         for piece in x.split(max(1, _VALUES_AT_ONCE // max(1, math.prod(x.shape[1:])))):
             rows = piece.reshape(-1, groups, self._inputs).to(self._total.dtype)
             with torch.autocast(x.device.type, enabled=False):
-                terms = _bands(rows.permute(1, 2, 0).contiguous()) if self._hessian else [rows.square().sum(0)]
+                squares = rows.square()
+                terms = _bands(rows.permute(1, 2, 0).contiguous()) if self._hessian else [squares.sum(0)]
+                terms.insert(0, squares.square_().sum(0))
             total = [a.add_(b) for a, b in zip(total, terms, strict=True)] if total else terms
         return x.numel() // (groups * self._inputs), total
 
     def add(self, found: Input, count: int, terms: list[Tensor]) -> None:
         groups = slice(None) if found.part is None else slice(found.part, found.part + 1)
         self._counts[groups] += count
-        for k, term in enumerate(terms):
+        self._fourths[groups] += terms[0] if terms else 0
+        for k, term in enumerate(terms[1:]):
             band = (slice(k * _BAND, (k + 1) * _BAND), slice(k * _BAND, None)) if self._hessian else ()
             self._total[groups, *band] += term
 
     def means(self, team: Team) -> Statistics | None:
-        counts, total = team.add_up(self._counts), team.add_up(self._total)
+        counts, total = self._counts, self._total
+        team.add_up(counts, total, self._fourths)
         if (samples := int(counts.min())) == 0:
             return None
         total /= counts.to(total).view(-1, *[1] * (total.dim() - 1))
@@ -104,7 +118,8 @@ class _Sums:
         if self._hessian:
             for end in range(_BAND, self._inputs, _BAND):
                 total[:, end:, end - _BAND : end] = total[:, end - _BAND : end, end:].mT
-        return Statistics(samples=samples, squares=squares, hessian=total if self._hessian else None)
+        kurtosis = (self._fourths / counts.to(total)[:, None] / squares / squares).nan_to_num_(0, 0)
+        return Statistics(samples=samples, squares=squares, hessian=total if self._hessian else None, kurtosis=kurtosis)
 
 
 def _is_attention(slot: Slot) -> bool:

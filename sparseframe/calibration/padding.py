@@ -5,28 +5,26 @@ reshapes or routes its tokens, and no time goes into padding. For other models, 
 dropped wherever a tensor has the mask's shape.
 """
 
-import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparseframe.model import huggingface
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import IGNORED, Batch
 
 TOKENS = 512  # in a regrouped batch, unless one text has more
-_IGNORED = -100  # the label of padding
 
 
 class Padding:
     """The padding that a batch's masks mark."""
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
-        named = _by_name(model, batch)
-        if isinstance(batch.labels, Tensor) and huggingface.decodes(model):
-            named.setdefault("decoder_attention_mask", batch.labels != _IGNORED)
+        named = _features(model, batch)
+        labels = named.get("labels", batch.labels)
+        if isinstance(labels, Tensor) and huggingface.decodes(model):
+            named.setdefault("decoder_attention_mask", labels != IGNORED)
         self._has_decoder = any(map(_is_decoders, named))
         self._is_decoder = self._has_decoder and not any("decoder" in name for name, _ in model.named_modules())
         self._real = {
@@ -71,7 +69,7 @@ def regrouped(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
 
 def _texts(model: Any, batch: Batch) -> list[dict[str, Any]] | None:
     """Each text's arguments without padding, or None unless every tensor has a value for each token."""
-    named = _by_name(model, batch)
+    named = batch.by_name(model)
     if len(named) < len(batch.args) + len(batch.kwargs):
         return None
     if isinstance(batch.labels, Tensor) and huggingface.decodes(model):
@@ -79,7 +77,7 @@ def _texts(model: Any, batch: Batch) -> list[dict[str, Any]] | None:
             if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
                 return None
             named["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=batch.labels)
-        named.setdefault("decoder_attention_mask", (batch.labels != _IGNORED).long())
+        named.setdefault("decoder_attention_mask", (batch.labels != IGNORED).long())
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
     plain = all(isinstance(value, Tensor | str | int | float | None) for value in named.values())
     if not plain or not tensors.keys() & {"input_ids", "inputs_embeds", "input_values"}:
@@ -106,12 +104,11 @@ def _joined(rows: list[dict[str, Any]]) -> Batch:
     )
 
 
-def _by_name(model: nn.Module, batch: Batch) -> dict[str, Any]:
-    names = []
-    with suppress(TypeError, ValueError):
-        parameters = inspect.signature(model.forward).parameters.values() if batch.args else ()
-        names = [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
-    return dict(zip(names, batch.args, strict=False)) | dict(batch.kwargs)
+def _features(model: nn.Module, batch: Batch) -> dict[str, Any]:
+    """The arguments by name, with the entries of any that is a mapping itself."""
+    named = batch.by_name(model)
+    inner = (value for value in (*batch.args, *named.values()) if isinstance(value, Mapping))
+    return {key: item for mapping in inner for key, item in mapping.items() if isinstance(key, str)} | named
 
 
 def _is_decoders(name: str) -> bool:

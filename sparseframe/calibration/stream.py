@@ -9,10 +9,9 @@ import attrs
 from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import Call, intercepted
-from sparseframe.calibration.data import explained
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import Batch, explained
 
 Watch = Callable[[Batch], AbstractContextManager[Any]]
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from sparseframe.calibration.blocks import find_blocks
-from sparseframe.calibration.data import Data, explained
+from sparseframe.calibration.data import Data
 from sparseframe.calibration.moments import Moments
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Stream
 from sparseframe.calibration.tracing import trace
 from sparseframe.model.axes import Axes
+from sparseframe.model.batch import explained
 from sparseframe.model.layer_masks import Slot
 
 SLOW_NOTE = "Stored outputs cannot stand in for this model's blocks, so earlier blocks ran anew for each later one."

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparseframe.calibration.blocks import find_blocks, intercepted, main_tensor
-from sparseframe.calibration.data import Data, explained
+from sparseframe.calibration.data import Data
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.stream import Route, Stream
 from sparseframe.calibration.uses import Uses
 from sparseframe.model.axes import Axes
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import Batch, explained
 
 _MOST_STORED = 8  # blocks whose outputs are needed at once
 _COMPARED = 4096  # values of each output

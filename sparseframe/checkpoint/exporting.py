@@ -8,13 +8,14 @@ import attrs
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import roles
+from sparseframe.checkpoint import companions, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
-from sparseframe.checkpoint.saving import check_tokenizer, keeps_tokenizer
+from sparseframe.checkpoint.saving import check_tokenizer, kept_files, write_pretrained
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import some
-from sparseframe.model import huggingface, input_filters, layer_masks, layers
+from sparseframe.model import embedders, huggingface, input_filters, layer_masks, layers
+from sparseframe.model.layer_masks import filled_masks_warning
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import quantized_weights
 from sparseframe.reports import SaveReport
@@ -24,30 +25,35 @@ from sparseframe.sparse.compressed import densified
 def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> SaveReport:
     """Write plain dense weights, zeros included, that load without sparseframe. The model is not changed.
 
-    A Hugging Face model becomes a folder for `from_pretrained`. Any other becomes model.safetensors, for
-    `fresh.load_state_dict(safetensors.torch.load_file(...))`. An earlier export is replaced as `save` does it.
+    A model of transformers or sentence-transformers becomes a folder that its library opens. Any other becomes
+    model.safetensors, for `fresh.load_state_dict(safetensors.torch.load_file(...))`. An earlier export is replaced as
+    `save` does it.
     """
-    size, path = dense_bytes(saveable_state(model)), folder_path(folder)
+    size, path = dense_bytes(model, saveable_state(model)), folder_path(folder)
     check_tokenizer(tokenizer)
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
     dense = densified(model)
-    notes, state = _fold_filters(dense), _float_state(dense)
+    notes = [*filled_masks_warning(model), *_fold_filters(dense)]
+    state, more_files = _float_state(dense), companions.of_model(model, notes)
 
     if rounding := [n for n, m in model.named_modules() if isinstance(m, NarrowLinear) and m.precision.activations]:
-        notes += (f"Plain weights cannot round the inputs of {some(rounding)}: the export takes them as floats.",)
+        notes.append(f"Plain weights cannot round the inputs of {some(rounding)}: the export takes them as floats.")
 
     def write(staging: Path) -> dict[str, Any]:
+        write_pretrained(tokenizer, staging)
+        companions.write(more_files, staging)
         if huggingface.is_model(dense):
             huggingface.save_pretrained(dense, staging, dict(state))
+        elif embedders.is_model(dense):
+            with huggingface.quiet():
+                write_pretrained(dense, staging, "the model", create_model_card=False)
         else:
             save_file(separate(state), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
         return attrs.asdict(ExportRecord(roles=roles.as_written(roles.recorded(model), state, staging)))
 
-    files = publish(path, EXPORT_RECORD, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
+    files = publish(path, EXPORT_RECORD, write, keeps=kept_files(model, tokenizer, path))
     written = sum((path / name).stat().st_size for name in files if name.endswith(".safetensors"))
-    return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size, notes=notes)
+    return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size, notes=tuple(notes))
 
 
 def _float_state(twin: nn.Module) -> dict[str, Tensor]:
@@ -66,6 +72,7 @@ def _fold_filters(twin: nn.Module) -> tuple[str, ...]:
                 layer.weight = nn.Parameter(layers.oriented(layer, matrix.where(kept.to(matrix.device), 0)))
             else:
                 lost.append(name or "the model")
+        input_filters.remove(layer)
     return (f"Plain weights cannot hold the activation sparsity of {some(lost)}: the export runs without it.",) * bool(
         lost
     )

@@ -5,6 +5,7 @@ lists the files and names the staging folder: that is the commit. The files foll
 in between, whoever opens the folder next completes them.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -46,11 +47,11 @@ def folder_path(folder: object) -> Path:
 
 
 def publish(
-    folder: Path, record_name: str, write: Callable[[Path], dict[str, Any]], *, keep_earlier: bool
+    folder: Path, record_name: str, write: Callable[[Path], dict[str, Any]], *, keeps: Callable[[str], bool]
 ) -> list[str]:
     """Let `write` fill a staging folder and return the record's content, then commit. Returns the new files' names.
 
-    Files of the earlier record that are not written again are removed, unless edited since or `keep_earlier` is set.
+    Files of the earlier record that are not written again are removed, unless edited since or `keeps(name)`.
     """
     with located(folder), file_errors("cannot write"), _created(folder), _locked(folder):
         owned = _owned(folder, record_name)
@@ -62,19 +63,20 @@ def publish(
             names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
             files = {name: digest(staging / name) for name in names}
             _refuse_foreign(folder, (name for name in names if not _holds(folder / name, files[name])), owned)
-            listed = {name: own for name, own in owned.items() if keep_earlier and not name.startswith(RUN_PREFIX)}
+            listed = {name: own for name, own in owned.items() if keeps(name) and not name.startswith(RUN_PREFIX)}
             listed |= files
             text = json.dumps(content | {"files": listed, "staging": staging.name}, indent=1)
             (staging / record_name).write_text(text + "\n", encoding="utf-8")
             for name in names:
-                shutil.copymode(staging / record_name, staging / name)  # safetensors makes its files private
+                with _if_offered():
+                    shutil.copymode(staging / record_name, staging / name)  # safetensors makes its files private
             for path in *staging.rglob("*"), staging:
-                _flush(path)
+                flush(path)
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
             raise
         (staging / record_name).replace(folder / record_name)
-        _flush(folder)
+        flush(folder)
         _complete(folder, Record(files=files, staging=staging.name, content=content))
         for name in owned.keys() - listed.keys():
             if _holds(folder / name, owned[name]):
@@ -92,7 +94,7 @@ def annotate(folder: Path, record_name: str, texts: dict[str, str]) -> None:
             (staging / name).write_text(text.rstrip() + "\n", encoding="utf-8", errors="replace")
         return record.content
 
-    publish(folder, record_name, write, keep_earlier=True)
+    publish(folder, record_name, write, keeps=lambda name: True)
 
 
 def check_writable(folder: Path, record_name: str, names: Iterable[str]) -> None:
@@ -180,7 +182,7 @@ def _complete(folder: Path, record: Record) -> None:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):  # another reader was quicker
                     (staging / name).replace(folder / name)
-        _flush(folder)
+        flush(folder)
         shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -243,11 +245,21 @@ def _locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _flush(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+def flush(path: Path) -> None:
+    """Write a file, or a folder's list of names, through to the disk."""
+    with _if_offered():
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _if_offered() -> Iterator[None]:
+    """Network shares and Windows refuse some calls, each with a code of its own. Only a loss of data is an error."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        yield
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise

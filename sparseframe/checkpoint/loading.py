@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.activations.linear import ColumnLinear
-from sparseframe.checkpoint import filters, narrow
+from sparseframe.checkpoint import companions, filters, narrow
 from sparseframe.checkpoint.folder import file_errors, folder_path
 from sparseframe.checkpoint.manifest import Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
@@ -21,12 +21,13 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy, LayoutHandler, QuantizationRewrite, Spec
 from sparseframe.model import huggingface, input_filters, layer_types, layers
 from sparseframe.model.layer_masks import Slot
+from sparseframe.model.retired import retire
 from sparseframe.narrow.choice import options
 from sparseframe.narrow.linear import NarrowLinear, narrow_stand_in
 from sparseframe.quantized import Origin, QuantizedWeight, module_name
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.checked import find_layout
-from sparseframe.sparse.compressed import CompressedLinear
+from sparseframe.sparse.compressed import CompressedLinear, install
 from sparseframe.sparse.linear import stand_in
 
 
@@ -48,10 +49,15 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
     ):
         _check_plugins(reader.manifest)
         with torch.inference_mode(False):
+            parameters = [] if model is None else list(model.named_parameters())
             model = rebuilt(path, reader, record.files) if model is None else model
             huggingface.settle(model, for_inference=False)
             with _restored_on_error(model):
-                return _fill(model, reader, progress or no_progress)
+                model = _fill(model, reader, progress or no_progress)
+                reader.check_manifest(record.content)  # last, since any other error says more
+                companions.remember(model, companions.in_folder(path))
+    retire(parameters, model, "load", frozen=False)
+    return model
 
 
 def _check_plugins(manifest: Manifest) -> None:
@@ -92,6 +98,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
             if key in reader.manifest.quantized:
                 loaded[key] = reader.quantized(key).to(devices[key])
                 continue
+            _check_orientation(reader, key, owners.get(key))
             tensor, mask = reader.dense(key)
             loaded[key] = tensor = _in_place_of(state[key], tensor.to(devices[key]))
             if key in reader.manifest.columns:
@@ -114,7 +121,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
         else:
             tensors[key] = item
             _set_mask(modules, key, masks.get(source))
-    model = layers.replace(model, replacements)
+    model = install(model, replacements)
     model.load_state_dict(tensors, strict=False, assign=True)  # the keys have been compared
     given, model = model, _install(model, quantized, state)
     for key, (module, name) in unsaved_buffers(model).items():
@@ -143,6 +150,15 @@ def _compare(state: State, reader: Reader) -> None:
             raise CheckpointError(
                 f"{key} is {list(shapes[key])} in the checkpoint and {list(tensor.shape)} in the model"
             )
+
+
+def _check_orientation(reader: Reader, key: str, layer: nn.Module | None) -> None:
+    """A square weight has the right shape either way round, and early checkpoints have no checksum of the manifest."""
+    weight = reader.manifest.sparse.get(key)
+    if weight is None or layer is None or key in reader.manifest.tied.values():
+        return
+    if weight.transposed != (layers.is_linear(layer) and layers.is_transposed(layer)):
+        raise CheckpointError(f"the manifest's transposed does not fit the model's {type(layer).__name__}")
 
 
 def _install(model: nn.Module, weights: dict[str, QuantizedWeight], state: State) -> nn.Module:

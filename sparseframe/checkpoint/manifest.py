@@ -1,6 +1,9 @@
 """The manifest of a checkpoint, and the names that the format fixes."""
 
+import hashlib
+import json
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import attrs
@@ -13,6 +16,7 @@ MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"
 EXPORT_WEIGHTS = "model.safetensors"
+CHECKSUM_KEY = "sparseframe.manifest"  # in the metadata of the weight file
 
 Dtype = Literal["float16", "bfloat16", "float32", "float64"]
 
@@ -160,6 +164,12 @@ class ExportRecord:
 
     version: int = VERSION
     roles: dict[str, Role] = attrs.Factory(dict)
+
+
+def checksum(content: Mapping[str, Any]) -> str:
+    """The SHA-256 of the manifest's fields that decide what `load` returns, whatever their spacing and order."""
+    fields = {key: value for key, value in content.items() if value and key not in ("version", "roles")}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def check_version(record: dict[str, Any]) -> None:

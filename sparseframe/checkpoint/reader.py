@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors one at a time, checked against its manifest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparseframe.checkpoint import encoding, narrow
 from sparseframe.checkpoint.folder import Record, digest, file_errors, opened, regular
-from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest
+from sparseframe.checkpoint.manifest import CHECKSUM_KEY, MANIFEST, WEIGHTS, Manifest, checksum
 from sparseframe.errors import CheckpointError, located, some
 from sparseframe.narrow.choice import Rounded
 from sparseframe.quantized import Origin, QuantizedWeight
@@ -70,6 +70,12 @@ class Reader:
                 f"its weights stand for more than {self.most_values:,} values, the limit at this file size, {advice}"
             )
 
+    def check_manifest(self, content: Mapping[str, Any]) -> None:
+        """Against the checksum in the weight file, which early checkpoints lack."""
+        expected = (self._file.metadata() or {}).get(CHECKSUM_KEY)
+        if expected is not None and expected != checksum(content):
+            raise CheckpointError(f"{MANIFEST} is not what was saved: its checksum differs")
+
     def tensor(self, name: str) -> Tensor:
         return self._file.get_tensor(name).clone()  # type: ignore[no-any-return]
 
@@ -91,6 +97,7 @@ class Reader:
         with origin.blamed():
             weight = origin.make().restore(record.shape, getattr(torch, record.dtype), tensors)
             weight.origin = origin
+            weight._set_seal()
         return weight
 
     def dense(self, key: str) -> tuple[Tensor, Tensor | None]:

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +10,29 @@ import attrs
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import encoding, filters, narrow, roles
+from sparseframe.checkpoint import companions, encoding, filters, narrow, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
-from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS, Manifest, Quantized, SparseWeight, TransformersModel
-from sparseframe.checkpoint.rebuilding import check_settings
+from sparseframe.checkpoint.manifest import (
+    CHECKSUM_KEY,
+    MANIFEST,
+    WEIGHTS,
+    Manifest,
+    Quantized,
+    SparseWeight,
+    checksum,
+)
+from sparseframe.checkpoint.origin import recorded_origin
 from sparseframe.checkpoint.state import (
     State,
     dense_bytes,
-    dense_shapes,
-    dense_state,
     saveable_state,
     separate,
     ties,
     unsaved_buffers,
 )
-from sparseframe.errors import CheckpointError, ConfigError, located
+from sparseframe.errors import CheckpointError, ConfigError, describe, located
 from sparseframe.model import huggingface, layer_masks, layers
-from sparseframe.model.layer_masks import Slot
+from sparseframe.model.layer_masks import Slot, filled_masks_warning
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import QuantizedWeight
 from sparseframe.reports import Progress, SaveReport, no_progress
@@ -46,23 +53,27 @@ def save(
     check_tokenizer(tokenizer)
     check_writable(path, MANIFEST, [WEIGHTS])
     manifest, tensors = _encode(model, state, progress or no_progress)
-    notes = []
+    notes = filled_masks_warning(model)
+    more_files = companions.of_model(model, notes)
 
     def write(staging: Path) -> dict[str, Any]:
-        save_file(separate(tensors), staging / WEIGHTS)
         origin = None
         if huggingface.is_model(model):
             huggingface.write_config(model, staging)
-            if (origin := _origin(model, state, staging)) is None:
-                notes.append("transformers cannot rebuild this model from its configuration: load it with model=.")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
-        return attrs.asdict(attrs.evolve(manifest, transformers=origin))
+            origin = recorded_origin(model, state, staging, notes)
+        content = attrs.asdict(attrs.evolve(manifest, transformers=origin))
+        save_file(separate(tensors), staging / WEIGHTS, {CHECKSUM_KEY: checksum(content)})
+        companions.write(more_files, staging)
+        write_pretrained(tokenizer, staging)
+        return content
 
-    files = publish(path, MANIFEST, write, keep_earlier=keeps_tokenizer(model, tokenizer, path))
-    size = (path / WEIGHTS).stat().st_size
+    files = publish(path, MANIFEST, write, keeps=kept_files(model, tokenizer, path))
     return SaveReport(
-        path=path, files=tuple(files), weight_bytes=size, dense_bytes=dense_bytes(state), notes=tuple(notes)
+        path=path,
+        files=tuple(files),
+        weight_bytes=(path / WEIGHTS).stat().st_size,
+        dense_bytes=dense_bytes(model, state),
+        notes=tuple(notes),
     )
 
 
@@ -74,29 +85,23 @@ def stored_bytes(model: nn.Module) -> Counter[str]:
     return sizes
 
 
-def keeps_tokenizer(model: nn.Module, tokenizer: object, folder: Path) -> bool:
-    """Whether a tokenizer that an earlier save left in `folder` still belongs there."""
-    return tokenizer is None and huggingface.same_vocabulary(model, folder)
+def kept_files(model: nn.Module, tokenizer: object, folder: Path) -> Callable[[str], bool]:
+    """Which files of an earlier save in `folder` still belong there: the tokenizer's, if it fits and none is given."""
+    fits = tokenizer is None and huggingface.same_vocabulary(model, folder)
+    return lambda name: fits and not companions.is_companion(name)
+
+
+def write_pretrained(tokenizer: Any, folder: Path, what: str = "the tokenizer", **options: Any) -> None:
+    try:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder, **options)
+    except Exception as error:  # the tokenizers library raises a bare Exception, also for a full disk
+        raise CheckpointError(f"cannot write {what}: {describe(error)}") from error
 
 
 def check_tokenizer(tokenizer: object) -> None:
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ConfigError(f"tokenizer: expected an object with save_pretrained, not {type(tokenizer).__name__}")
-
-
-def _origin(model: nn.Module, state: State, staging: Path) -> TransformersModel | None:
-    """How `load` can rebuild the model, if that gives the same one. With a swapped head, for one, it does not."""
-    if (architecture := huggingface.architecture(model)) is None:
-        return None
-    attention = huggingface.attention(model)
-    try:
-        check_settings(staging / "config.json")
-        rebuilt = huggingface.empty_model(staging, architecture, attention)
-    except (CheckpointError, ConfigError):
-        return None
-    if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
-        return None
-    return TransformersModel(architecture=architecture, attention=attention, config=huggingface.config_digest(staging))
 
 
 def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifest, dict[str, Tensor]]:

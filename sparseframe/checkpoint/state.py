@@ -1,7 +1,9 @@
 """A model's state under the keys that it had when it was dense."""
 
+import functools
 from collections.abc import Hashable, Mapping
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -53,7 +55,14 @@ def saveable_state(model: nn.Module) -> State:
             raise CheckpointError(f"{key} has no values yet")
         if sharding.is_sharded(tensor):
             raise CheckpointError(f"{key} is sharded: load the full state into a plain model, and save that")
+    check_dtypes(state)
     return state
+
+
+def check_dtypes(state: State) -> None:
+    for key, item in state.items():
+        if isinstance(item, Tensor) and not _can_be_stored(item.dtype):
+            raise CheckpointError(f"{key} is {item.dtype}, which safetensors cannot hold; convert it to another dtype")
 
 
 def unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -85,24 +94,44 @@ def ties(state: State) -> dict[str, str]:
     return {key: source for key, source in sources.items() if key != source}
 
 
-def dense_bytes(state: State) -> int:
-    """The bytes of the state as dense tensors, with tied ones counted once."""
-    tied = ties(state)
-    return sum(as_tensor(item).nbytes for k, item in state.items() if k not in tied)
+def dense_bytes(model: nn.Module, state: State) -> int:
+    """The bytes of its state as dense tensors. Tied ones count once, also a head that `compress` has parted."""
+    parted = [key for key in huggingface.declared_ties(model) if isinstance(state.get(key), CompressedLinear)]
+    state = {key: item for key, item in state.items() if not nn.parameter.is_lazy(item)}  # type: ignore[arg-type]
+    tied = {*ties(state), *parted}
+    return sum(as_tensor(item).nbytes for key, item in state.items() if key not in tied)
 
 
 def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Contiguous CPU tensors that share no memory, as safetensors wants them. Only those that need it are copied."""
     seen, result = set(), {}
     for key, tensor in tensors.items():
-        plain = tensor.detach().cpu().contiguous()
+        plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         address = plain.untyped_storage().data_ptr()
         result[key] = plain.clone() if address in seen else plain
         seen.add(address)
     return result
 
 
+@functools.cache
+def _can_be_stored(dtype: torch.dtype) -> bool:
+    try:
+        sample = torch.zeros(16, dtype=torch.uint8, device="cpu").view(dtype)
+        return safetensors.torch.load(safetensors.torch.save({"sample": sample}))["sample"].dtype == dtype
+    except (KeyError, RuntimeError, safetensors.SafetensorError):
+        return False
+
+
 def _identity(item: Item) -> Hashable:
     if isinstance(item, nn.Module) or item.numel() == 0:
         return id(item)
-    return item.data_ptr(), item.shape, item.stride(), item.dtype, item.device, isinstance(item, nn.Parameter)
+    return (
+        item.data_ptr(),
+        item.shape,
+        item.stride(),
+        item.dtype,
+        item.device,
+        isinstance(item, nn.Parameter),
+        item.is_conj(),
+        item.is_neg(),
+    )

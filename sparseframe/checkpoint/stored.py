@@ -52,8 +52,9 @@ def stored_tensors(path: Path) -> Iterator[Stored]:
 
 @contextmanager
 def _checkpoint(folder: Path) -> Iterator[Stored]:
-    with checkpoint_reader(folder) as (reader, _):
+    with checkpoint_reader(folder) as (reader, record):
         reader.check_expansion("so only load(folder, model=...) opens it")
+        reader.check_manifest(record.content)
         shapes = {key: reader.shapes[key] for key in reader.stored}
         found = _roles(shapes, reader.manifest.roles)
         found |= {key: attrs.evolve(found[key], pruned=True) for key in reader.manifest.masks if key in found}

@@ -13,9 +13,13 @@ class ProgressBars:
     def __init__(self, *, log: bool = True) -> None:
         self._log = log
         self._bar: Any = None
+        self._stage = ""
         self._started = 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage != self._stage:  # the one before ended early, and its bar stays short
+            self._close()
+        self._stage = stage
         if self._bar is None:
             layout = "{desc:<9}{percentage:4.0f}% |{bar:30}| {n}/{total} [{elapsed}<{remaining}]"
             self._bar, self._started = tqdm(desc=stage, total=total, bar_format=layout, disable=None), time.monotonic()

@@ -53,7 +53,7 @@ def compile_kernel(body: Callable[..., None]) -> Any:
     )
     # The name is that of the symbol too, so variants that different processes compiled never clash.
     body.__qualname__ = f"{body.__name__}_{hashlib.sha256(repr(variant).encode()).hexdigest()[:16]}"
-    compiled = CFunc(body, (kinds, types.void), locals={}, options={"error_model": "numpy"})
+    compiled: Any = CFunc(body, (tuple(kinds), types.void), locals={}, options={"error_model": "numpy"})
     if source.suffix == ".py" and source.is_file():  # an edit to a kernel in a notebook could not be seen
         compiled._cache = KernelCache(body.__qualname__, source)
     compiled.compile()

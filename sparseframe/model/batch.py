@@ -1,6 +1,9 @@
-"""One call of a model: its arguments, and the main tensor of its result."""
+"""One call of a model, and its arguments."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -8,8 +11,11 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import ConfigError
-from sparseframe.model import huggingface
+from sparseframe.errors import ConfigError, SparseframeError, describe
+from sparseframe.model import embedders, huggingface
+
+IGNORED = -100
+"""The label of a position that does not count, such as padding."""
 
 
 @attrs.frozen(eq=False)
@@ -34,17 +40,36 @@ class Batch:
         raise ConfigError(f"a batch must be a tensor, a tuple or a mapping, not {type(batch).__name__}")
 
     def run(self, model: nn.Module, *, grad: bool = False) -> Any:
-        """Call the model on copies of the tensors, since it may write to them."""
-        kwargs = dict(self.kwargs)
+        """Call the model on copies of the tensors and of their containers, since it may write to both."""
+        args, kwargs = _mapped((self.args, dict(self.kwargs)), torch.clone)
         if self.labels is not None and huggingface.decodes(model) and "decoder_input_ids" not in kwargs:
             kwargs["labels"] = self.labels  # it makes the decoder's input from them
+        if embedders.is_model(model) and not args and "input" not in kwargs:
+            args, kwargs = (kwargs,), {}  # it takes what a tokenizer returns as one argument
         with torch.set_grad_enabled(grad):
-            return model(*map(_copy, self.args), **{key: _copy(value) for key, value in kwargs.items()})
+            return model(*args, **kwargs)
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """With `function` applied to each tensor, in new containers."""
+        return Batch(*_mapped((self.args, dict(self.kwargs), self.labels), function))
+
+    def by_name(self, model: nn.Module) -> dict[str, Any]:
+        """The arguments by the names of the model's parameters. Positional ones without a name are left out."""
+        names = []
+        with suppress(TypeError, ValueError):
+            parameters = inspect.signature(model.forward).parameters.values() if self.args else ()
+            names = [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+        return dict(zip(names, self.args, strict=False)) | dict(self.kwargs)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those among the arguments, however deep."""
+        return list(tensors_in((self.args, self.kwargs)))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the first tensor."""
-        return next((tuple(v.shape) for v in (*self.args, *self.kwargs.values()) if isinstance(v, Tensor)), ())
+        return next((tuple(tensor.shape) for tensor in self.tensors), ())
 
 
 def each_batch(batches: object) -> Iterator[Batch]:
@@ -54,22 +79,33 @@ def each_batch(batches: object) -> Iterator[Batch]:
     return map(Batch.of, batches)
 
 
-def scores_of(output: Any, model: nn.Module) -> tuple[Tensor, bool]:
-    """The output's main tensor, and whether its last axis ranks predictions."""
-    if isinstance(output, Mapping) and "start_logits" in output:
-        return torch.stack([output["start_logits"], output["end_logits"]]).float(), True
-    if isinstance(output, Mapping) and isinstance(output.get("logits"), Tensor):
-        return torch.atleast_2d(output["logits"]).float(), output["logits"].shape[-1] > 1
-    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else [output]
-    if (first := next((part for part in parts if isinstance(part, Tensor)), None)) is None:
-        raise ConfigError(f"the model returns {type(output).__name__}, with no tensor to compare")
-    ranks = first.dim() > 1 and first.shape[-1] > 1 and not huggingface.is_model(model)
-    return torch.atleast_2d(first).float(), ranks
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """In order, through mappings, tuples, lists and dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, tuple | list):
+        for part in value:
+            yield from tensors_in(part)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
 
 
-def has_logits(output: Any) -> bool:
-    """Whether the output says itself that its scores are those of classes."""
-    return isinstance(output, Mapping) and ("start_logits" in output or "logits" in output)
+@contextmanager
+def explained(batch: Batch, who: str = "the model") -> Iterator[None]:
+    """Turn a failure of the model's own code into an error about the data."""
+    try:
+        yield
+    except SparseframeError:
+        raise
+    except Exception as error:
+        hint = "; a tuple is passed as it is, so leave labels out" * (
+            isinstance(error, TypeError) and len(batch.args) > 1
+        )
+        raise ConfigError(
+            f"data: {who} fails on a batch of shape {list(batch.shape)}: {describe(error)}{hint}"
+        ) from error
 
 
 @contextmanager
@@ -84,5 +120,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _copy(value: object) -> object:
-    return value.clone() if isinstance(value, Tensor) else value
+def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple | list) and (type(value) in (tuple, list) or hasattr(value, "_make")):
+        return getattr(value, "_make", type(value))(_mapped(part, function) for part in value)
+    if isinstance(value, MutableMapping):
+        clone = copy.copy(value)
+        for key, item in value.items():
+            clone[key] = _mapped(item, function)
+        return clone
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, _mapped(getattr(value, field.name, None), function))
+        return record
+    return value

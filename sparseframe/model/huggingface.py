@@ -2,11 +2,12 @@
 
 import copy
 import hashlib
+import itertools
 import json
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 from sparseframe.errors import ConfigError, SparseframeError, describe, some
+from sparseframe.model import embedders
 
 _LOCAL_IMPLEMENTATIONS = {"eager", "sdpa", "batched_mm", "grouped_mm"}  # any other name may fetch code from the hub
 
@@ -22,6 +24,19 @@ def is_model(model: object) -> bool:
     """Whether `model` is a transformers model."""
     module = sys.modules.get("transformers.modeling_utils")
     return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+def is_output(output: object) -> bool:
+    return isinstance(output, getattr(sys.modules.get("transformers.utils.generic"), "ModelOutput", ()))
+
+
+def core(model: Any) -> Any:
+    """The model within the wrappers of peft and torch.compile."""
+    peft: Any = getattr(sys.modules.get("peft.peft_model"), "PeftModel", ())
+    if isinstance(model, peft):
+        return core(model.get_base_model())
+    inner = getattr(model, "_modules", {}).get("_orig_mod")
+    return model if inner is None else core(inner)
 
 
 def is_trainer(trainer: object) -> bool:
@@ -45,24 +60,25 @@ def on_optimizer(trainer: Any, receive: Callable[[Any], None]) -> None:
 
 
 def is_causal_language_model(model: nn.Module) -> bool:
-    if not is_model(model):
-        return False
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return _is_for_task(model, "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES") and not core(model).config.is_encoder_decoder
 
-    return any(cls.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for cls in type(model).__mro__)
+
+def is_masked_language_model(model: nn.Module) -> bool:
+    return _is_for_task(model, "MODEL_FOR_MASKED_LM_MAPPING_NAMES") and not core(model).config.is_encoder_decoder
 
 
 def is_classifier(model: Any) -> bool:
     """Whether the model may give one class for a whole text."""
+    model = core(model)
     if not is_model(model):
-        return True
+        return not embedders.is_model(model)
     classifies = any(cls.__name__.endswith("ForSequenceClassification") for cls in type(model).__mro__)
     return classifies and model.config.num_labels > 1
 
 
 def decodes(model: Any) -> bool:
     """Whether the model needs an input for its decoder too."""
-    return is_model(model) and model.config.is_encoder_decoder and not is_classifier(model)
+    return is_model(core(model)) and core(model).config.is_encoder_decoder and not is_classifier(model)
 
 
 def settle(model: nn.Module, *, for_inference: bool) -> None:
@@ -99,18 +115,81 @@ def attention(model: Any) -> Literal["eager", "sdpa"] | None:
     return name if name in ("eager", "sdpa") else None
 
 
-def from_pretrained(name: str, class_name: str | None, dtype: str) -> nn.Module:
-    """A model from the hub or a folder, as the class it was saved from. Runs no remote code and invents no weights."""
-    with _explained(f'cannot load "{name}"'), _quiet():
+def custom_function(model: nn.Module) -> str | None:
+    """The name of a function for attention or experts that the model runs, and that transformers did not bring."""
+    tables = {
+        "_attn_implementation": ("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"),
+        "_experts_implementation": ("transformers.integrations.moe", "ALL_EXPERTS_FUNCTIONS"),
+    }
+    configs = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
+    for setting, (home, table) in tables.items():
+        functions = getattr(sys.modules.get(home), table, {})
+        for name in {str(getattr(config, setting, None)) for config in configs.values()}:
+            function = getattr(functions.get(name), "func", functions.get(name))
+            if function is not None and not str(getattr(function, "__module__", "")).startswith("transformers."):
+                return name
+    return None
+
+
+def from_pretrained(name: str, class_name: str | None, dtype: str) -> tuple[nn.Module, list[str]]:
+    """A model from the hub or a folder, as the class it was saved from, and the keys in its files that it does not use.
+
+    Runs no remote code, invents no weights, and takes no codes for weights.
+    """
+    with _explained(f'cannot load "{name}"'), quiet():
         config = _config(name)
         if class_name is None and not config.architectures:
             raise ConfigError(f'"{name}" does not say which class it is; set architecture, such as "BertModel"')
         model, found = _model_class(class_name or config.architectures[0]).from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
+    unused = sorted(found["unexpected_keys"])
+    check_quantization(model, unused)
     if missing := sorted(found["missing_keys"]):
-        raise ConfigError(f'"{name}" has no weights for {some(missing)} of {type(model).__name__}')
-    return model  # type: ignore[no-any-return]
+        others = f"; it has {some(unused)}, which that does not use" if unused else ""
+        raise ConfigError(f'"{name}" has no weights for {some(missing)} of {type(model).__name__}{others}')
+    if companions := [key for key in unused if _goes_with_a_weight(model, key)]:
+        raise ConfigError(
+            f'"{name}" has {some(companions)}, which {type(model).__name__} does not use. '
+            "The weights beside them may be codes that need them, so convert the model to plain floats first"
+        )
+    return model, unused
+
+
+def check_quantization(model: nn.Module, unused: Sequence[str] = ()) -> None:
+    """transformers only warns about a quantizer that it does not know, and takes the codes for the weights."""
+    for part in filter(is_model, model.modules()):
+        settings = getattr(part.config, "quantization_config", None)
+        if isinstance(settings, dict) and not _is_known_quantization(settings):
+            keys = f", and it ignores {some(unused)}" if unused else ""
+            raise ConfigError(
+                f'the model\'s quantization_config has the quant_method "{settings.get("quant_method")}", which '
+                f"transformers does not know{keys}: its weights would be garbage. Use the model from before quantizing"
+            )
+
+
+def weight_files_bytes(name: str) -> int | None:
+    """The size of the files that `from_pretrained` has loaded the weights from."""
+    from transformers.utils.hub import cached_file
+
+    def find(file: str) -> Path | None:
+        with suppress(OSError):
+            found = cached_file(name, file, local_files_only=True, _raise_exceptions_for_missing_entries=False)
+            return Path(found) if found else None
+        return None
+
+    for file in "model.safetensors", "pytorch_model.bin":
+        if whole := find(file):
+            return whole.stat().st_size
+        if index := find(f"{file}.index.json"):
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            return sum((index.parent / shard).stat().st_size for shard in shards)
+    return None
+
+
+def declared_ties(model: nn.Module) -> dict[str, str]:
+    """The keys that the model's configuration ties to others, whether or not they still are."""
+    return dict(getattr(model, "all_tied_weights_keys", None) or {}) if is_model(model) else {}
 
 
 def stored_dtype(name: str) -> str | None:
@@ -144,7 +223,7 @@ def write_config(model: Any, folder: Path) -> None:
 
 
 def save_pretrained(model: Any, folder: Path, state: dict[str, torch.Tensor]) -> None:
-    with _quiet():
+    with quiet():
         model.save_pretrained(folder, state_dict=state)
 
 
@@ -171,6 +250,36 @@ def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Modu
         if model.can_generate() and (folder / "generation_config.json").is_file():
             model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
     return model.eval()  # type: ignore[no-any-return]
+
+
+def _is_known_quantization(settings: dict[str, Any]) -> bool:
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    with suppress(ValueError), quiet():
+        return bool(AutoHfQuantizer.supports_quant_method(settings))
+    return False
+
+
+def _goes_with_a_weight(model: Any, key: str) -> bool:
+    """Whether the key lies within a linear layer, a convolution or an embedding of the model, as scales do."""
+    parts = key.split(".")
+    for root, start in itertools.product((model, model.base_model), (0, 1)):  # a file may have or lack the base's name
+        module = root
+        for part in parts[start:-1]:
+            module = module._modules.get(part)
+            if module is None:
+                break
+            if getattr(module._parameters.get("weight"), "ndim", 0) >= 2:
+                return parts[-1] != "bias" and parts[-1] not in module._parameters
+    return False
+
+
+def _is_for_task(model: nn.Module, table: str) -> bool:
+    if not is_model(core(model)):
+        return False
+    from transformers.models.auto import modeling_auto
+
+    return any(cls.__name__ in getattr(modeling_auto, table).values() for cls in type(core(model)).__mro__)
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -221,14 +330,17 @@ def _explained(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Without transformers' own progress bars. Those of downloads stay."""
-    set_hook = _transformers().logging.set_tqdm_hook
-    earlier = set_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+def quiet() -> Iterator[None]:
+    """Without transformers' own warnings and progress bars. Those of downloads stay."""
+    logging = _transformers().logging
+    verbosity = logging.get_verbosity()
+    earlier = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    logging.set_verbosity(max(verbosity, logging.ERROR))
     try:
         yield
     finally:
-        set_hook(earlier)
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(earlier)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sparseframe.errors import TensorError
+from sparseframe.model import savers
 
 
 class InputHook(abc.ABC):
@@ -58,6 +59,16 @@ class Tap(InputHook):
 
 class InputFilter(InputHook):
     """A hook that makes some of the input zero. `compress`, `save` and `export` know these."""
+
+    _beyond_weights = "activation sparsity"
+
+    def attach(self, layer: nn.Module) -> RemovableHandle:
+        savers.guard()
+        return super().attach(layer)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        savers.guard()
+        super().__setstate__(fields)
 
     def channels(self, count: int) -> Tensor | None:
         """The bool mask of the last axis, which has `count` channels, if applying that is all that the filter does."""

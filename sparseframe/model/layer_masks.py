@@ -1,11 +1,13 @@
 """Where masks live: beside the weight NAME, as a bool buffer NAME_mask that is left out of `state_dict`."""
 
+import warnings
 from collections import defaultdict
 
 import attrs
 from torch import Tensor, nn
 
-from sparseframe.errors import TensorError
+from sparseframe.errors import TensorError, some
+from sparseframe.model import averaging, sharding
 
 # Lists the masked weights that are not called "weight", so that a layer's own `attn_mask` is never taken for a mask.
 _OTHER_NAMES = "_sparseframe_masked"
@@ -51,6 +53,7 @@ class Slot:
 
     def set_mask(self, mask: Tensor | None) -> None:
         if mask is not None:
+            averaging.guard()
             self.module.register_buffer(f"{self.name}_mask", mask, persistent=False)
             if self.name not in _names(self.module):
                 vars(self.module)[_OTHER_NAMES] = (*_names(self.module)[1:], self.name)
@@ -73,6 +76,29 @@ def fitting_masks(model: nn.Module) -> dict[Slot, Tensor]:
                 f"{slot.key} is {list(slot.weight.shape)}, and its mask {list(mask.shape)}: prune it anew"
             )
     return found
+
+
+def strays(slot: Slot, mask: Tensor) -> int:
+    """The count of the weight's non-zeros outside its mask."""
+    return int((sharding.whole(slot.weight).bool().to(mask.device) & ~mask).count_nonzero())
+
+
+def filled_masks_warning(model: nn.Module) -> list[str]:
+    """Warn if pruned weights have lost their zeros, and return that as a note for the report."""
+    filled = [
+        slot.label or "the model"
+        for slot, mask in masks(model).items()
+        if (weight := slot.module._parameters.get(slot.name)) is not None
+        if weight.shape == mask.shape and not weight.is_meta and not sharding.is_sharded(weight) and strays(slot, mask)
+    ]
+    if not filled:
+        return []
+    note = (
+        f"The zeros of {some(filled)} have been filled in since pruning, as by merging an adapter or by training "
+        "without keep_masks. apply_masks restores them, which changes the output; or prune anew."
+    )
+    warnings.warn(note, stacklevel=3)
+    return [note]
 
 
 def sharers(model: nn.Module) -> dict[int, list[Slot]]:

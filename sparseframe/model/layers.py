@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparseframe.errors import TensorError, some
 from sparseframe.model import huggingface
 
 
@@ -33,6 +34,19 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+def require_values(model: nn.Module) -> None:
+    """Raise `TensorError` if the model cannot run. accelerate fetches offloaded weights at each call, so those pass."""
+    offloaded = {part for module in model.modules() if "_hf_hook" in vars(module) for part in module.modules()}
+    empty = [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and tensor.is_meta and module not in offloaded
+    ]
+    if empty:
+        raise TensorError(f"{some(empty)} is on the meta device, and has no values yet; load the weights first")
 
 
 def is_transposed(layer: nn.Module) -> bool:

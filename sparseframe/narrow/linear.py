@@ -1,6 +1,6 @@
 """The layers that `compress` swaps in at a low precision."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,10 +10,10 @@ from torch.compiler import is_compiling
 from sparseframe.errors import TensorError, located
 from sparseframe.model import layers
 from sparseframe.model.input_filters import on_nested
+from sparseframe.model.packed import fingerprint
 from sparseframe.narrow import operators
 from sparseframe.narrow.choice import Option, Rounded
-from sparseframe.narrow.prepared import Prepared, prepared
-from sparseframe.sparse.checked import fingerprint
+from sparseframe.narrow.prepared import Prepared, prepared, watch_whole
 from sparseframe.sparse.compressed import CompressedLinear, all_filters, filtered, is_transformed, is_watched
 from sparseframe.sparse.linear import SparseLinear, ordinary
 from sparseframe.sparse.precision import round_inputs
@@ -25,13 +25,12 @@ class NarrowLinear(CompressedLinear):
     `values`, `scales` and the indices are buffers, in the order of the kernel that was chosen for this machine.
     """
 
-    scales: Tensor
     _float: Tensor
     _prepared: Prepared | None = None
 
     def __init__(self, linear: Any, weight: Rounded, option: Option, dtype: torch.dtype) -> None:
         """It takes over the bias and the filters of `linear`, which may be compressed itself."""
-        nn.Module.__init__(self)
+        CompressedLinear.__init__(self)
         form, tensors = option.packed(weight.scales)
         self.out_features, self.in_features = form.shape
         self.transposed = linear.transposed if isinstance(linear, CompressedLinear) else layers.is_transposed(linear)
@@ -42,7 +41,8 @@ class NarrowLinear(CompressedLinear):
         with torch.inference_mode(False):
             for key, tensor in zip(self._keys, tensors, strict=True):
                 self.register_buffer(key, ordinary(tensor))
-            self.register_buffer("_float", self.scales.new_empty(0, dtype=dtype), persistent=False)
+            self.register_buffer("_float", weight.scales.new_empty(0, dtype=dtype), persistent=False)
+        self._set_seal()
         self._prepare()
         filtered(self.train(linear.training), all_filters(linear))
 
@@ -50,6 +50,18 @@ class NarrowLinear(CompressedLinear):
     def layout(self) -> str:
         """The kernel's name, such as "quads" or "dense"."""
         return self._kernel
+
+    @property
+    def scales(self) -> Tensor:
+        """Outputs by groups. A write to them takes effect, also through `.data` or NumPy."""
+        scales: Tensor = self.__getattr__("scales")  # type: ignore[assignment]
+        if not is_compiling():
+            watch_whole(scales)
+        return scales
+
+    @property
+    def _beyond_weights(self) -> str | None:
+        return "int8 inputs" if self._rounds_inputs else None
 
     def forward(self, input: Tensor) -> Tensor:
         """`input @ weight.T + bias`, for input of any rank and strides."""
@@ -64,7 +76,7 @@ class NarrowLinear(CompressedLinear):
         ):
             return self._forward_in_graph(input)
         known = self._prepared
-        if known is None or self._seen != fingerprint(buffers.values()):
+        if known is None or self._seen != fingerprint(buffers.values()) or known.scales_changed():
             if self.values.is_meta:
                 return self._forward_in_graph(input)
             known = self._prepare()
@@ -73,14 +85,20 @@ class NarrowLinear(CompressedLinear):
     def rounded(self) -> Rounded:
         """The weight, whatever its kernel."""
         layout, rows = self._asked
+        known = self._prepare()
         return Rounded(
-            codes=self._prepare().codes(),
-            scales=self.scales,
+            codes=known.codes(),
+            scales=known.scales,
             precision=self.precision,
             was_pruned=self.was_pruned,
             layout=layout,
             rows=rows,
         )
+
+    def _estimate(self, rows: Sequence[int]) -> list[float]:
+        """For a call with each count of rows."""
+        known = self._prepare()
+        return known.layout.estimate(known.codes(), rows)
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested:
@@ -94,6 +112,7 @@ class NarrowLinear(CompressedLinear):
         return self._product(x)
 
     def _product(self, x: Tensor) -> Tensor:
+        self._check_seal()
         if not is_transformed():
             return operators.linear(x, self.bias, self._tensors(), self._form)  # type: ignore[no-any-return]
         wide = x.float()
@@ -103,9 +122,10 @@ class NarrowLinear(CompressedLinear):
         return nn.functional.linear(wide, operators.matrix(self._tensors(), self._form), bias).to(x.dtype)
 
     def _tensors(self) -> list[Tensor]:
-        return [getattr(self, key) for key in self._keys]
+        return [self._buffers[key] for key in self._keys]  # type: ignore[misc]
 
     def _prepare(self) -> Prepared:
+        self._check_seal()
         self._prepared = known = prepared(self._tensors(), self._form)
         self._seen = fingerprint(self._buffers.values())
         return known
@@ -113,12 +133,16 @@ class NarrowLinear(CompressedLinear):
     def _rescale(self, factor: float) -> None:
         key = "scales" if self.precision.weights == "int8" else "values"
         with torch.inference_mode(False):
-            self._buffers[key] = getattr(self, key) * factor
+            self._buffers[key] = self._tensors()[self._keys.index(key)] * factor
 
     def _like(self) -> Tensor:
         return self._float
 
+    def _values_of(self, matrix: Tensor) -> Tensor | None:
+        return self.values if torch.equal(matrix, self._matrix()) else None
+
     def _matrix(self) -> Tensor:
+        self._check_seal()
         return operators.matrix(self._tensors(), self._form).to(self._float.dtype)  # type: ignore[no-any-return]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -140,7 +164,7 @@ class NarrowLinear(CompressedLinear):
                 incoming = [tensor.detach().to(device, copy=True) for tensor in incoming]
                 prepared(incoming, self._form)
             self._buffers.update(zip(self._keys, incoming, strict=True), _float=self._float.new_empty(0, device=device))
-        nn.Module._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
+        CompressedLinear._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_prepared": None}  # type: ignore[no-any-return, no-untyped-call]

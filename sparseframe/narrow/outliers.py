@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.activations.collector import Collector
-from sparseframe.calibration.data import explained, prepare
+from sparseframe.calibration.data import prepare
 from sparseframe.calibration.fisher import spread_sample
 from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.products import FastProducts, product
 from sparseframe.errors import TensorError
 from sparseframe.model import input_filters, layers
-from sparseframe.model.batch import evaluating
+from sparseframe.model.batch import evaluating, explained
 from sparseframe.reports import Progress
 from sparseframe.sparse.compressed import any_matrix
 from sparseframe.sparse.precision import round_inputs

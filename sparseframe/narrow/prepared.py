@@ -11,14 +11,17 @@ from torch import Tensor
 
 from sparseframe.errors import PluginError, TensorError
 from sparseframe.host.switches import uses_kernels
+from sparseframe.model.packed import fingerprint
 from sparseframe.narrow import rounding
 from sparseframe.narrow.dense import DenseLayout
 from sparseframe.records import build
-from sparseframe.sparse.checked import allocate, find_layout, fingerprint, result_form
+from sparseframe.sparse.checked import allocate, find_layout, result_form
 from sparseframe.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.sparse.precision import Precision, round_inputs, widened
 
 _FLOAT, _STRIDED = torch.float32, torch.strided
+_ALWAYS_WATCHED = 16  # scales; comparing all of them at each call would slow decoding
+_HANDED_OUT = "_sparseframe_handed_out"
 
 
 @attrs.frozen(kw_only=True)
@@ -55,6 +58,13 @@ def check_scales(scales: Tensor, shape: tuple[int, int], precision: Precision) -
         raise TensorError(f"its scales must be {list(expected)} finite float32 values, and none negative")
 
 
+def watch_whole(scales: Tensor) -> None:
+    """Have all of the scales compared at each call from now on, since other code holds them."""
+    if type(scales) is Tensor and not hasattr(scales, _HANDED_OUT):
+        setattr(scales, _HANDED_OUT, True)
+        torch.autograd.graph.increment_version(scales)
+
+
 class Prepared:
     """`tensors` are the values, the scales, and then the indices."""
 
@@ -72,8 +82,15 @@ class Prepared:
             shape=form.shape, values=values, indices=dict(zip(form.indices, indices, strict=True))
         )
         self.layout.check(self.packed)
+        watched = self.scales.flatten()[: None if hasattr(tensors[1], _HANDED_OUT) else _ALWAYS_WATCHED]
+        self._watched = watched.numpy().data if watched.is_cpu else memoryview(b"")
+        self._as_prepared = self._watched.tobytes()
         (self._outputs, self._inputs), self._bias_shape, self._values = form.shape, form.shape[:1], values
         self._needs_rounding = bool(form.precision.activations) and not self.layout.rounds_inputs
+
+    def scales_changed(self) -> bool:
+        """Kernels hold the scales in an order of their own, and torch does not count a write through `.data`."""
+        return self._watched.tobytes() != self._as_prepared
 
     def codes(self) -> Tensor:
         """The narrow matrix: dense if it is held so, and else a coalesced COO matrix of its non-zeros."""
@@ -136,7 +153,12 @@ _prepared: dict[int, Prepared] = {}
 def prepared(tensors: Sequence[Tensor], form: str) -> Prepared:
     """Check a narrow weight, or recall that it was."""
     known = _prepared.get(key := id(tensors[0]))
-    if known is None or known.form != read_form(form) or known.fingerprint != fingerprint(tensors):
+    if (
+        known is None
+        or known.form != read_form(form)
+        or known.fingerprint != fingerprint(tensors)
+        or known.scales_changed()
+    ):
         _prepared[key] = Prepared(read_form(form), tensors)
         if known is None:
             weakref.finalize(tensors[0], _prepared.pop, key, None)

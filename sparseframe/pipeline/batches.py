@@ -1,19 +1,24 @@
 """Turns data into batches for one model."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, suggest
-from sparseframe.model import huggingface
+from sparseframe.model import embedders, huggingface
 from sparseframe.model.batch import Batch
+from sparseframe.pipeline import windows
 from sparseframe.pipeline.config import DataTable
 from sparseframe.pipeline.datafiles import Row, Tensors, Texts
 
 _BATCH_SIZE = 16
+_MOST_CHARACTERS_PER_TOKEN = 100
+
+_Item = TypeVar("_Item")
 
 
 def make_batches(
@@ -22,19 +27,29 @@ def make_batches(
     """Batches of the first `limit` examples: rows, or windows of packed text for a language model."""
     if isinstance(data, Tensors):
         return list(_tensor_batches(data, table.batch_size or _BATCH_SIZE, limit))
-    if not hasattr(tokenizer, "encode"):
-        raise ConfigError("text needs a model with a tokenizer; give any other model a .safetensors file of inputs")
-    length = min(table.max_length, context_length(model, tokenizer))
+    length = _length(model, tokenizer, table)
     if huggingface.is_causal_language_model(model):
-        return list(_windows(data.whole, tokenizer, length, table.batch_size or 1, limit))
-    can_pad = tokenizer.pad_token is not None and getattr(getattr(model, "config", None), "pad_token_id", 0) is not None
-    size, rows = (table.batch_size or _BATCH_SIZE) if can_pad else 1, data.rows[:limit]
-    classes = None
-    if rows[0].label is not None and huggingface.is_classifier(model):
-        classes = _classes(data.rows, getattr(getattr(model, "config", None), "id2label", None))
-    elif rows[0].label is not None and table.label_column:
-        raise ConfigError(f"label_column is set, but {type(model).__name__} does not classify whole texts")
-    return [_sentences(rows[k : k + size], model, tokenizer, length, classes) for k in range(0, len(rows), size)]
+        return _stacked(windows.first_windows(data.whole, tokenizer, length, limit), length, table)
+    classes = _labels(data.rows, model, table)
+    return [
+        _sentences(rows, tokenizer, length, classes) for rows in _groups(data.rows[:limit], model, tokenizer, table)
+    ]
+
+
+def spread_batches(
+    data: Texts | Tensors, model: nn.Module, tokenizer: Any, table: DataTable, count: int
+) -> tuple[list[Batch], int | None]:
+    """Batches of about `count` examples from all over the file, and how many it holds, unless it was not all read."""
+    if isinstance(data, Texts):
+        length = _length(model, tokenizer, table)
+        if not huggingface.is_causal_language_model(model):
+            groups = _spread(_groups(data.rows, model, tokenizer, table), count / len(data.rows))
+            return [_sentences(rows, tokenizer, length, None) for rows in groups], len(data.rows)
+        if windows.is_long(data.whole, length, count):
+            return _stacked(windows.spread_windows(data.whole, tokenizer, length, count), length, table), None
+    batches = make_batches(data, model, tokenizer, table, None)
+    total = sum(batch.shape[0] for batch in batches)
+    return _spread(batches, count / total), total
 
 
 def context_length(model: nn.Module, tokenizer: Any) -> int:
@@ -42,19 +57,34 @@ def context_length(model: nn.Module, tokenizer: Any) -> int:
     limits = (
         getattr(getattr(model, "config", None), "max_position_embeddings", None),
         getattr(tokenizer, "model_max_length", None),
+        getattr(model, "max_seq_length", None) if embedders.is_model(model) else None,
     )
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=2**31)
 
 
-def token_batch(model: Any, inputs: Mapping[str, Tensor], labels: Tensor | None = None) -> Batch:
-    """A batch of token inputs. An encoder-decoder is given the same tokens to decode."""
-    kwargs = dict(inputs)
-    if huggingface.decodes(model):
-        start = getattr(model.config, "decoder_start_token_id", None) or 0
-        kwargs["decoder_input_ids"] = nn.functional.pad(kwargs["input_ids"][:, :-1], (1, 0), value=start)
-        if "attention_mask" in kwargs:
-            kwargs["decoder_attention_mask"] = kwargs["attention_mask"]
-    return Batch((), kwargs, labels)
+def _length(model: nn.Module, tokenizer: Any, table: DataTable) -> int:
+    if not hasattr(tokenizer, "encode"):
+        raise ConfigError("text needs a model with a tokenizer; give any other model a .safetensors file of inputs")
+    return min(table.max_length, context_length(model, tokenizer))
+
+
+def _spread(items: Sequence[_Item], share: float) -> list[_Item]:
+    count = min(len(items), math.ceil(round(share * len(items), 6)))
+    return [items[k * len(items) // count] for k in range(count)]
+
+
+def _groups(rows: list[Row], model: nn.Module, tokenizer: Any, table: DataTable) -> list[list[Row]]:
+    can_pad = tokenizer.pad_token is not None and getattr(getattr(model, "config", None), "pad_token_id", 0) is not None
+    size = (table.batch_size or _BATCH_SIZE) if can_pad else 1
+    return [rows[k : k + size] for k in range(0, len(rows), size)]
+
+
+def _labels(rows: list[Row], model: nn.Module, table: DataTable) -> dict[Row, int] | None:
+    if rows[0].label is not None and huggingface.is_classifier(model):
+        return _classes(rows, getattr(getattr(model, "config", None), "id2label", None))
+    if rows[0].label is not None and table.label_column:
+        raise ConfigError(f"label_column is set, but {type(model).__name__} does not classify whole texts")
+    return None
 
 
 def _tensor_batches(data: Tensors, size: int, limit: int | None) -> Iterator[Batch]:
@@ -67,21 +97,22 @@ def _tensor_batches(data: Tensors, size: int, limit: int | None) -> Iterator[Bat
         )
 
 
-def _windows(text: str, tokenizer: Any, length: int, size: int, limit: int | None) -> Iterator[Batch]:
-    tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-    windows = [window for window in tokens.split(length) if len(window) > 1][:limit]
-    if not windows:
+def _stacked(found: list[Tensor], length: int, table: DataTable) -> list[Batch]:
+    if not found:
         raise ConfigError("the text has fewer than two tokens")
-    whole = [window for window in windows if len(window) == length]
-    for group in *(whole[k : k + size] for k in range(0, len(whole), size)), windows[len(whole) :]:
-        if group:
-            yield Batch((), {"input_ids": torch.stack(group)}, torch.stack(group))
+    whole, size = [window for window in found if len(window) == length], table.batch_size or 1
+    groups = *(whole[k : k + size] for k in range(0, len(whole), size)), found[len(whole) :]
+    return [Batch((), {"input_ids": torch.stack(group)}, torch.stack(group)) for group in groups if group]
 
 
-def _sentences(rows: list[Row], model: Any, tokenizer: Any, length: int, classes: dict[Row, int] | None) -> Batch:
-    texts = [row.text for row in rows]
-    inputs = tokenizer(texts, padding=len(rows) > 1, truncation=True, max_length=length, return_tensors="pt")
-    return token_batch(model, inputs, None if classes is None else torch.tensor([classes[row] for row in rows]))
+def _sentences(rows: list[Row], tokenizer: Any, length: int, classes: dict[Row, int] | None) -> Batch:
+    most = length * _MOST_CHARACTERS_PER_TOKEN  # a tokenizer would read all of a huge row before it cuts it
+    kept = slice(-most, None) if getattr(tokenizer, "truncation_side", None) == "left" else slice(most)
+    texts = [[row.text[kept] for row in rows]]
+    if rows[0].pair is not None:
+        texts.append([str(row.pair)[kept] for row in rows])
+    inputs = tokenizer(*texts, padding=len(rows) > 1, truncation=True, max_length=length, return_tensors="pt")
+    return Batch((), dict(inputs), None if classes is None else torch.tensor([classes[row] for row in rows]))
 
 
 def _classes(rows: list[Row], names: Mapping[int, str] | None) -> dict[Row, int]:
@@ -96,7 +127,10 @@ def _classes(rows: list[Row], names: Mapping[int, str] | None) -> dict[Row, int]
     if row := next((row for row, label in labels.items() if label not in known), None):
         choices = [*map(str, (names or {}).values()), *map(str, names or ())]
         problem = "mixes class names and numbers" if labels[row] in numbers | by_name else "is not a class of the model"
-        raise ConfigError(f'line {row.line}: "{row.label}" {problem}. {suggest(str(row.label), choices)}')
+        advice = suggest(str(row.label), choices)
+        if re.fullmatch(r"-\d+", labels[row]):
+            advice += " Data sets mark an example without an answer by -1: leave out such rows, or the column."
+        raise ConfigError(f'line {row.line}: "{row.label}" {problem}. {advice}')
     return {row: known[label] for row, label in labels.items()}
 
 

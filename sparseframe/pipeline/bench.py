@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.model import huggingface, input_filters, layers
-from sparseframe.model.batch import Batch, evaluating, scores_of
+from sparseframe.model.batch import Batch, evaluating
+from sparseframe.model.outputs import outputs_of
 from sparseframe.pipeline.batches import make_batches
 from sparseframe.pipeline.config import DataTable, MeasureTable
 from sparseframe.pipeline.datafiles import read_data
@@ -74,6 +76,7 @@ def bench_folder(
     with evaluating(model):
         try:
             batch = _batch(model, inputs, MeasureTable(batch_size=batch_size, sequence_length=sequence_length))
+            batch = with_decoder_inputs(model, [batch])[0]
             batch.run(model)
         except Exception as error:
             if inputs is None:
@@ -96,7 +99,7 @@ def bench(model: nn.Module, batch: Batch, seconds: float, progress: Progress = n
         "dense bfloat16": (lambda: _cast(dense, torch.bfloat16), half),
         "dense int8, dynamic": (lambda: with_dynamic_int8(dense), wide),
     }
-    calls, ours = {SAVED: functools.partial(batch.run, model)}, scores_of(batch.run(model), model)[0]
+    calls, ours = {SAVED: functools.partial(batch.run, model)}, outputs_of(batch.run(model), model, batch).scores
     differences, notes = {SAVED: 0.0}, []
     for done, (name, (make, own)) in enumerate(rivals.items()):
         progress("time", done, len(rivals) + 1)
@@ -104,7 +107,7 @@ def bench(model: nn.Module, batch: Batch, seconds: float, progress: Progress = n
             if (rival := make()) is None:
                 notes.append(f"Not run: {name}, which this torch does not offer for the model.")
                 continue
-            theirs = scores_of(own.run(rival), model)[0]
+            theirs = outputs_of(own.run(rival), model, own).scores
         except Exception as error:  # a model's code may not get on with torch's own layers or dtypes
             notes.append(f"Not run: {name}, which fails with {describe(error)}")
             continue

@@ -62,7 +62,7 @@ class ModelTable:
 class DataTable:
     calibration: str | None = _path()
     evaluation: str | None = _path()
-    text_column: str = "text"
+    text_column: str | tuple[str, str] = "text"
     label_column: str | None = None
     batch_size: int | None = attrs.field(default=None, validator=optional([ge(1), le(MAX_BATCH_SIZE)]))
     max_length: int = attrs.field(default=512, validator=[ge(2), le(MAX_LENGTH)])
@@ -116,11 +116,14 @@ def read_text(path: Path, limit: int) -> str:
     try:
         if path.stat().st_size > limit:
             raise ConfigError(f"the file is larger than the limit of {limit // 2**20} MiB")
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot read the file: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"the file is not UTF-8 (see byte {error.start}); save it as UTF-8") from error
+    if "\0" in text:
+        raise ConfigError("the file holds NUL bytes, as UTF-16 and binary files do; save it as UTF-8")
+    return text
 
 
 def resolve(base: Path, name: str) -> Path:

@@ -1,10 +1,8 @@
 """Reads data files, before there is a model: .txt, .csv, .tsv, .jsonl and .safetensors."""
 
-import csv
-import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -15,17 +13,22 @@ from torch import Tensor
 
 from sparseframe.errors import ConfigError, describe, some, suggest
 from sparseframe.pipeline.config import read_text
+from sparseframe.pipeline.tables import MAX_TEXT_BYTES, Record, filled_lines, plain, table_records
 
-MAX_TEXT_BYTES = 2**30
-_HEADER_WITHIN = 20  # rows; a spreadsheet may have a title above it
 _LABEL_NAMES = ("label", "labels")
+_PAIR_NAME = "text_pair"
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
+_LINES_SNIFFED = 20
 
 
 @attrs.frozen
 class Row:
+    """`pair` is the second text, for a model that reads two."""
+
     line: int
     text: str
     label: str | None = None
+    pair: str | None = None
 
 
 @attrs.frozen(eq=False)
@@ -46,9 +49,11 @@ class Tensors:
     notes: tuple[str, ...] = ()
 
 
-def read_data(path: Path, text_column: str, label_column: str | None, *, labelled: bool) -> Texts | Tensors:
+def read_data(
+    path: Path, text_column: str | Sequence[str], label_column: str | None, *, labelled: bool
+) -> Texts | Tensors:
     """`labelled` asks for the labels: those of `label_column`, or else of a column named label, if there is one."""
-    suffix = path.suffix.lower()
+    suffix, texts = path.suffix.lower(), [text_column] if isinstance(text_column, str) else list(text_column)
     if suffix == ".safetensors":
         return _tensors(path, label_column, labelled)
     if suffix not in (".txt", ".csv", ".tsv", ".jsonl"):
@@ -56,116 +61,111 @@ def read_data(path: Path, text_column: str, label_column: str | None, *, labelle
     content = read_text(path, MAX_TEXT_BYTES)
     if not content.strip():
         raise ConfigError("the file is empty")
+
     notes: list[str] = []
     if suffix == ".txt":
-        if labelled and label_column:
-            raise ConfigError(f'a .txt file has no columns, so none is "{label_column}"')
-        rows = [Row(number, line.strip()) for number, line in _lines(content)]
-    else:
-        records = _json_records(content) if suffix == ".jsonl" else _table_records(content, suffix, text_column, notes)
-        rows = [_row(line, record, text_column, label_column, labelled) for line, record in records]
+        suffix = _kind_of_txt(content, texts[0])
+        if suffix == ".txt":
+            if (labelled and label_column) or texts[1:]:
+                raise ConfigError(f'a .txt file has no columns, so none is "{label_column or texts[1]}"')
+            return Texts([Row(number, line.strip()) for number, line in filled_lines(content)], content)
+        notes.append(f"it has named columns, and was read as a {suffix} file.")
+    records = (
+        _json_records(content) if suffix == ".jsonl" else table_records(content, _DELIMITERS[suffix], texts[0], notes)
+    )
+    rows = _rows(records, texts, label_column, labelled, notes)
+    whole = "\n\n".join(row.text if row.pair is None else f"{row.text}\n{row.pair}" for row in rows)
+    return Texts(rows, whole, tuple(notes))
+
+
+def _kind_of_txt(content: str, text_column: str) -> str:
+    """Spreadsheets save a table as .txt, and its header and labels must not be read as text."""
+    lines = [line for _, line in islice(filled_lines(content), _LINES_SNIFFED)]
+
+    def is_header(line: str, delimiter: str) -> bool:
+        names = [plain(cell).strip('"') for cell in line.split(delimiter, 1000)]
+        is_short = all(len(name.split(maxsplit=4)) <= 4 for name in names)
+        return is_short and (plain(text_column) in names or (len(names) > 1 and bool(set(names) & set(_LABEL_NAMES))))
+
+    if any(is_header(line, "\t") for line in lines if "\t" in line) or is_header(lines[0], "\t"):
+        return ".tsv"
+    if any(is_header(lines[0], delimiter) for delimiter in ",;"):
+        return ".csv"
+    if all(re.fullmatch(r'\{\s*".*\}', line.strip()) and f'"{plain(text_column)}"' in plain(line) for line in lines):
+        return ".jsonl"
+    tabs = {line.strip().count("\t") for line in lines}
+    if len(lines) > 1 and len(tabs) == 1 and tabs != {0}:
+        raise ConfigError(
+            f'its lines have columns between tabs, and none is called "{text_column}"; set text_column, '
+            "or add a header, or replace the tabs if they are part of the text"
+        )
+    return ".txt"
+
+
+def _rows(
+    records: Iterable[Record], texts: list[str], label_column: str | None, labelled: bool, notes: list[str]
+) -> list[Row]:
+    rows, unread = [], dict[str, None]()
+    for line, record in records:
+        pair = texts[1] if texts[1:] else _PAIR_NAME if _PAIR_NAME in record and plain(texts[0]) != _PAIR_NAME else None
+        label = label_column or next((name for name in _LABEL_NAMES if name in record), None)
+        label = label if labelled else None
+        rows.append(
+            Row(
+                line,
+                text=_text(line, record, texts[0]),
+                label=label and str(_cell(line, record, label)).strip(),
+                pair=pair and _text(line, record, pair),
+            )
+        )
+        read = {plain(column) for column in (texts[0], pair, label) if column}
+        unread |= dict.fromkeys(name for name in record if name not in read)
     if not rows:
         raise ConfigError("the file holds no examples")
-    if len(lines := {row.label is None: row.line for row in reversed(rows)}) > 1:
-        raise ConfigError(f"line {lines[True]} has no label, and line {lines[False]} has one")
-    return Texts(rows, content if suffix == ".txt" else "\n\n".join(row.text for row in rows), tuple(notes))
+    for what, field in ("label", "label"), (_PAIR_NAME, "pair"):
+        lines = {getattr(row, field) is None: row.line for row in reversed(rows)}
+        if len(lines) > 1:
+            raise ConfigError(f"line {lines[True]} has no {what}, and line {lines[False]} has one")
+    if rows[0].pair is not None and not texts[1:]:
+        notes.append(f'"{_PAIR_NAME}" is read as the second text of each example.')
+    notes += _unread_notes(unread)
+    return rows
 
 
-def _lines(content: str) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(content.split("\n"), 1) if line.strip())
+def _unread_notes(names: Iterable[str]) -> list[str]:
+    quoted = [f'"{name:.40}"' for name in names]
+    return [f"these columns are not read: {some(quoted, 8)}."] if quoted else []
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def _cell(line: int, record: dict[str, object], column: str) -> object:
+    if plain(column) not in record:
+        raise ConfigError(f'line {line} has no "{column}". {suggest(plain(column), record)}')
+    value = record[plain(column)]
+    if value is None or not str(value).strip():
+        raise ConfigError(f'line {line}: its "{column}" is empty')
+    if broken := re.search("[\ud800-\udfff]", str(value)):
+        raise ConfigError(
+            f'line {line}: its "{column}" holds {broken[0]!a}, which is half of a surrogate pair; '
+            "the text was probably cut within an emoji"
+        )
+    return value
 
 
-def _row(line: int, record: dict[str, object], text_column: str, label_column: str | None, labelled: bool) -> Row:
-    def cell(column: str) -> object:
-        if _plain(column) not in record:
-            raise ConfigError(f'line {line} has no "{column}". {suggest(_plain(column), record)}')
-        if record[_plain(column)] is None or not str(record[_plain(column)]).strip():
-            raise ConfigError(f'line {line}: its "{column}" is empty')
-        return record[_plain(column)]
-
-    if not isinstance(text := cell(text_column), str):
-        raise ConfigError(f'line {line}: its "{text_column}" is not text')
-    column = label_column or next((name for name in _LABEL_NAMES if name in record), None)
-    return Row(line, text.strip(), str(cell(column)).strip() if labelled and column else None)
+def _text(line: int, record: dict[str, object], column: str) -> str:
+    if not isinstance(text := _cell(line, record, column), str):
+        raise ConfigError(f'line {line}: its "{column}" is not text')
+    return text.strip()
 
 
-def _json_records(content: str) -> Iterator[tuple[int, dict[str, object]]]:
-    for number, line in _lines(content):
+def _json_records(content: str) -> Iterator[Record]:
+    for number, line in filled_lines(content):
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"line {number} is not valid JSON: {getattr(error, 'msg', error)}") from error
         if not isinstance(record, dict):
             raise ConfigError(f"line {number} is not a JSON object")
-        yield number, {_plain(key): value for key, value in record.items()}
-
-
-def _table_records(
-    content: str, suffix: str, text_column: str, notes: list[str]
-) -> Iterator[tuple[int, dict[str, object]]]:
-    delimiter, header_line, header = _find_header(content, "\t,;" if suffix == ".tsv" else ",;\t", text_column)
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise ConfigError(f'line {header_line}: two columns are called "{repeated[0]}"')
-    if delimiter == "\t":
-        _refuse_broken_cells(content)
-    *titles, table = content.split("\n", header_line - 1)
-    numbers = [number for number, title in enumerate(titles, 1) if title.strip(" ,;\t")]
-    notes += [f"line {number} is above the header, and was taken for a title." for number in numbers]
-    joined = []
-    for line, cells in _cells("\n" * len(titles) + table, delimiter):
-        if line > header_line and any(cell.strip() for cell in cells):
-            if breaks := sum(cell.count("\n") for cell in cells):
-                joined.append(f"{line} to {line + breaks}")
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise ConfigError(f"line {line} has {len(cells)} fields, and the header has {len(header)}")
-            yield line, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
-    notes += [f"quotes join several lines into one row, at lines {some(joined)}."] if joined else []
-
-
-def _find_header(content: str, delimiters: str, text_column: str) -> tuple[str, int, list[str]]:
-    """The first row that names the text column, by whichever delimiter splits it into the most columns."""
-    rows = [
-        (delimiter, line, [_plain(cell) for cell in cells])
-        for delimiter in delimiters
-        for line, cells in islice(_cells(content, delimiter, strict=False), _HEADER_WITHIN)
-    ]
-    if found := [row for row in rows if _plain(text_column) in row[2]]:
-        return min(found, key=lambda row: (row[1], -len(row[2])))
-    first = max((cells for _, line, cells in rows if line == 1), key=len, default=[])
-    raise ConfigError(f'there is no column "{text_column}"; set text_column. {suggest(_plain(text_column), first)}')
-
-
-def _cells(content: str, delimiter: str, *, strict: bool = True) -> Iterable[tuple[int, list[str]]]:
-    if delimiter == "\t":
-        # In a TSV a quote is an ordinary character, or one at a sentence's start would swallow the rows after it.
-        yield from ((number, [_unquoted(cell) for cell in line.split("\t")]) for number, line in _lines(content))
-        return
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
-    reader, line = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=strict), 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ConfigError(f"line {line} has an unmatched quote: {error}") from error
-
-
-def _refuse_broken_cells(content: str) -> None:
-    for cell in re.finditer(r'(?<![^\t\n])"(?:[^"\t]|"")*+"(?![^\t\n])', content):
-        if "\n" in cell[0]:
-            first, last = (content.count("\n", 0, place) + 1 for place in cell.span())
-            raise ConfigError(
-                f"lines {first} to {last} may be one quoted cell or several rows; save the file as .csv or .jsonl"
-            )
-
-
-def _unquoted(cell: str) -> str:
-    """Undo the quoting that spreadsheets put around a whole cell."""
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell
+        yield number, {plain(key): value for key, value in record.items()}
 
 
 def _tensors(path: Path, label_column: str | None, labelled: bool) -> Tensors:
@@ -176,9 +176,12 @@ def _tensors(path: Path, label_column: str | None, labelled: bool) -> Tensors:
     if labelled and label_column and label_column not in inputs:
         raise ConfigError(f'there is no tensor "{label_column}". {suggest(label_column, inputs)}')
     counts = {name: len(tensor) if tensor.dim() else 0 for name, tensor in inputs.items()}
-    labels = inputs.pop(label_column or next((name for name in _LABEL_NAMES if name in inputs), ""), None)
+    label_name = label_column or next((name for name in _LABEL_NAMES if name in inputs), "")
+    labels = inputs.pop(label_name, None)
     if not inputs or len(set(counts.values())) != 1 or 0 in counts.values():
         raise ConfigError(
             f"it must hold inputs, all with the same count of examples along the first axis; found {counts}"
         )
-    return Tensors(inputs, labels if labelled else None)
+    if labelled or labels is None:
+        return Tensors(inputs, labels)
+    return Tensors(inputs, None, tuple(_unread_notes([label_name])))

@@ -9,7 +9,8 @@ import attrs
 
 from sparseframe.checkpoint.folder import check_writable, folder_path
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, MANIFEST, WEIGHTS
-from sparseframe.checkpoint.state import dense_state
+from sparseframe.checkpoint.saving import write_pretrained
+from sparseframe.checkpoint.state import check_dtypes, dense_state
 from sparseframe.errors import ConfigError, located
 from sparseframe.model import huggingface
 from sparseframe.pipeline import page, record
@@ -41,12 +42,11 @@ class Destinations:
         """Raise now what saving would raise because of the model's state, or of the files that go with it."""
         if not self.folders:
             return
-        dense_state(source.model)
+        check_dtypes(dense_state(source.model))
         with tempfile.TemporaryDirectory() as scratch:
             if huggingface.is_model(source.model):
                 huggingface.write_config(source.model, Path(scratch))
-            if source.tokenizer is not None:
-                source.tokenizer.save_pretrained(scratch)
+            write_pretrained(source.tokenizer, Path(scratch))
             for folder, name in self.folders.items():
                 same = filecmp.cmpfiles(scratch, folder, names := [path.name for path in Path(scratch).iterdir()])[0]
                 check_writable(folder, name, [each for each in names if each not in same])

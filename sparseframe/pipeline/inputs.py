@@ -12,7 +12,7 @@ from sparseframe.calibration.data import collected
 from sparseframe.errors import ConfigError, located
 from sparseframe.model import huggingface
 from sparseframe.model.batch import Batch, each_batch
-from sparseframe.pipeline.batches import make_batches
+from sparseframe.pipeline.batches import make_batches, spread_batches
 from sparseframe.pipeline.config import DataTable, resolve
 from sparseframe.pipeline.datafiles import Tensors, Texts, read_data
 from sparseframe.pipeline.measurement import Inputs
@@ -21,6 +21,7 @@ from sparseframe.pipeline.sources import Source
 _COMPARED_BATCHES = 8  # of calibration data, when there is no evaluation data
 _COMPARED_EXAMPLES = 32
 _CALIBRATION_WINDOWS, _CALIBRATION_ROWS = 128, 1024
+_RECOVERY_WINDOWS, _RECOVERY_ROWS = 2**13, 2**17  # more than hours of recovery get through
 
 Files = dict[str, Texts | Tensors]
 
@@ -52,32 +53,29 @@ class Supply:
             return self._given
         if self.table.calibration_limit is not None:
             return self._from_file("calibration", self.table.calibration_limit)
-        batches = self._whole_file
-        in_windows = isinstance(self.files["calibration"], Texts) and huggingface.is_causal_language_model(
-            self.source.model
-        )
-        wanted, total = _CALIBRATION_WINDOWS if in_windows else _CALIBRATION_ROWS, _examples(batches)
-        count = min(len(batches), -(-wanted * len(batches) // total))
-        spread = [batches[k * len(batches) // count] for k in range(count)]
-        if count < len(batches):
-            self.notes.append(
-                f"Pruning read {_examples(spread):,} of the {total:,} {'windows' if in_windows else 'examples'}, "
-                "from all over the file; data.calibration_limit sets another count."
-            )
-        return spread
+        return self._spread(_CALIBRATION_WINDOWS, _CALIBRATION_ROWS, "Pruning", "calibration_limit")
 
     @functools.cached_property
     def recovery(self) -> list[Batch] | None:
         if self.data is not None or "calibration" not in self.files:
             return self._given
         limit = self.table.recovery_limit
-        return self._whole_file if limit is None else self._from_file("calibration", limit)
+        if limit is None:
+            return self._spread(_RECOVERY_WINDOWS, _RECOVERY_ROWS, "Recovery", "recovery_limit")
+        return self._from_file("calibration", limit)
 
     @functools.cached_property
     def for_evaluation(self) -> list[Batch] | None:
         if self.evaluation is not None:
             return _first(self.evaluation, "evaluation", None)
-        return self._from_file("evaluation", self.table.evaluation_limit) if "evaluation" in self.files else None
+        if (file := self.files.get("evaluation")) is None:
+            return None
+        model = self.source.model
+        if isinstance(file, Texts) and file.rows[0].label is not None and not huggingface.is_classifier(model):
+            self.notes.append(
+                f"data.evaluation: its label column is not read, since {type(model).__name__} does not classify texts."
+            )
+        return self._from_file("evaluation", self.table.evaluation_limit)
 
     def for_measuring(self, is_read_by_steps: bool) -> Inputs | None:
         """Evaluation data if there is any, else the start of the calibration data."""
@@ -101,9 +99,19 @@ class Supply:
             batches = None if self.data is None else list(collected(self.data))
         return None if batches is None else _first(batches, "data", None)
 
-    @functools.cached_property
-    def _whole_file(self) -> list[Batch]:
-        return self._from_file("calibration", None)
+    def _spread(self, windows: int, rows: int, reader: str, limit_key: str) -> list[Batch]:
+        file, model = self.files["calibration"], self.source.model
+        in_windows = isinstance(file, Texts) and huggingface.is_causal_language_model(model)
+        unit, count = ("windows", windows) if in_windows else ("examples", rows)
+        with located(f"data.calibration: {self.table.calibration}"):
+            batches, total = spread_batches(file, model, self.source.tokenizer, self.table, count)
+        read = sum(batch.shape[0] for batch in batches)
+        if read != total:
+            whole = "" if total is None else f" of the {total:,}"
+            self.notes.append(
+                f"{reader} read {read:,}{whole} {unit}, from all over the file; data.{limit_key} sets another count."
+            )
+        return batches
 
     def _from_file(self, key: str, limit: int | None) -> list[Batch]:
         with located(f"data.{key}: {getattr(self.table, key)}"):
@@ -112,7 +120,10 @@ class Supply:
     def _unlabelled(self, batches: list[Batch]) -> list[Batch]:
         """Labels that make a decoder's input stay, as an argument."""
         keeps = huggingface.decodes(self.source.model)
-        return [Batch(b.args, {**b.kwargs, "labels": b.labels} if keeps else b.kwargs) for b in batches]
+        return [
+            Batch(b.args, {**b.kwargs, "labels": b.labels} if keeps and b.labels is not None else b.kwargs)
+            for b in batches
+        ]
 
     def _named(self, key: str, batches: list[Batch]) -> Inputs:
         name = resolve(Path(), getattr(self.table, key)).name
@@ -124,7 +135,3 @@ def _first(batches: object, name: str, limit: int | None) -> list[Batch]:
         if not (found := list(islice(each_batch(batches), limit))):
             raise ConfigError("there is no batch in it")
     return found
-
-
-def _examples(batches: list[Batch]) -> int:
-    return sum(batch.shape[0] for batch in batches)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.model import layers
 from sparseframe.model.batch import Batch, evaluating
 from sparseframe.sparse.compressed import CompressedLinear
@@ -31,11 +32,12 @@ def output_errors(
         sums[name][0] += float((found - expected).square().sum())
         sums[name][1] += float(expected.square().sum())
 
+    batches = with_decoder_inputs(before, batches[:_BATCHES])
     with ExitStack() as hooks, evaluating(after):
         for name in names:
             if name in old and name in new and _is_layer(old[name]) and _can_run(new[name]):
                 hooks.enter_context(old[name].register_forward_hook(functools.partial(compare, name), with_kwargs=True))
-        for batch in batches[:_BATCHES]:
+        for batch in batches:
             real[0] = batch.kwargs.get("attention_mask")
             batch.run(before)
     return {name: math.sqrt(change / norm) for name, (change, norm) in sums.items() if norm}

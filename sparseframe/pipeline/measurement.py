@@ -8,22 +8,29 @@ import attrs
 import torch
 from torch import nn
 
+from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
-from sparseframe.model import input_filters
+from sparseframe.model import huggingface, input_filters, layers
 from sparseframe.model.batch import Batch, evaluating
+from sparseframe.model.outputs import require_dependence
+from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.pipeline.config import MeasureTable
 from sparseframe.pipeline.quality import Quality, check_batches, measure_quality
-from sparseframe.pipeline.samples import sample_batches, timing_batch
+from sparseframe.pipeline.samples import sample_batches, timing_batch, with_masked_tokens
 from sparseframe.reports import Progress, no_progress
 from sparseframe.sparse.compressed import CompressedLinear, all_filters, densified
-from sparseframe.timing import median_seconds, with_onednn
+from sparseframe.timing import median_seconds, with_dynamic_int8, with_onednn
 
 _TIMING_SECONDS = 2.0
+_SLOWER = 0.95  # a ratio of speeds, beyond the noise of the timing
 
 
 @attrs.frozen(kw_only=True)
 class Latency:
-    """Median milliseconds for one call on an input of `shape`. `fastest_dense` is "torch" or "oneDNN"."""
+    """Median milliseconds for one call on an input of `shape`. `fastest_dense` is "torch" or "oneDNN".
+
+    `dense_int8_ms` is that of torch's dynamic int8 layers, if the result has int8 weights.
+    """
 
     before_ms: float
     fastest_dense_ms: float
@@ -31,6 +38,7 @@ class Latency:
     fastest_dense: str
     shape: tuple[int, ...]
     threads: int
+    dense_int8_ms: float | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -51,6 +59,7 @@ class Measurement:
         """`copied` is a copy of the model in eval mode, if the run has made one anyway."""
         self.notes: list[str] = []
         self.model, self._table, self.before = model, table, None
+        self._mask_token: int | None = None
         if not (table.quality or table.latency):
             return
         try:
@@ -71,11 +80,28 @@ class Measurement:
         if inputs is None:
             batches, name = sample_batches(self.model, tokenizer)
             inputs = Inputs(batches=batches, name=name, from_text="input_ids" in batches[0].kwargs)
-        self._inputs, self._timed = inputs, inputs.batches[0]
-        check_batches(self.model, inputs.batches)
+        self._inputs = self._masked(inputs, tokenizer) if huggingface.is_masked_language_model(self.model) else inputs
+        (self._first,) = with_decoder_inputs(self.model, self.batches[:1])
+        check_batches(self.model, [self._first, *self.batches[1:]])
+        self._timed = self._first
         if inputs.from_text and self._table.latency:
             self._timed = timing_batch(inputs.batches, self.model, tokenizer, self._table)
             self._timed.run(self.model)
+        if self._table.quality:
+            require_dependence(self.model, self._first, list(self.model.parameters()))
+
+    def _masked(self, inputs: Inputs, tokenizer: Any) -> Inputs:
+        first = inputs.batches[0]
+        if first.labels is not None or "input_ids" not in first.by_name(self.model):
+            return inputs
+        self._mask_token = getattr(tokenizer, "mask_token_id", None)
+        if self._mask_token is None:
+            self.notes.append(
+                "No token was masked, so agreement is that on tokens which the model sees, and hides damage; "
+                "pass a tokenizer with a mask token, or labels."
+            )
+            return inputs
+        return attrs.evolve(inputs, batches=[with_masked_tokens(b, self.model, tokenizer) for b in inputs.batches])
 
     @property
     def batches(self) -> list[Batch]:
@@ -86,14 +112,14 @@ class Measurement:
         """The names of the measures that `quality` will give."""
         if self.before is None or not self._table.quality:
             return []
-        first = measure_quality(self.before, self.before, self._inputs.batches[:1], "", no_progress)
+        first = measure_quality(self.before, self.before, [self._first], "", no_progress, self._mask_token)
         return [quality.metric for quality in first]
 
     def quality(self, progress: Progress) -> tuple[Quality, ...]:
         if self.before is None or not self._table.quality:
             return ()
         with evaluating(self.model), located(self._inputs.name):
-            return measure_quality(self.before, self.model, self._inputs.batches, self._inputs.name, progress)
+            return measure_quality(self.before, self.model, self.batches, self._inputs.name, progress, self._mask_token)
 
     def latency(self, progress: Progress) -> Latency | None:
         if self.before is None or not self._table.latency:
@@ -108,16 +134,36 @@ class Measurement:
             input_filters.remove(module)
         rivals = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
         models = rivals | {"before": self.before if was_compressed else None, "after": self.model}
+        models["int8"] = self._dense_int8(dense)
         with evaluating(self.model):
             calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
             seconds = median_seconds(calls, _TIMING_SECONDS)
         progress("time", 1, 1)
         fastest = min(rivals.keys() & seconds.keys(), key=seconds.__getitem__)
+        seconds.setdefault("before", seconds["torch"])
+        for key, name in ("before", "the model as it was"), ("int8", "dense int8"):
+            if key in seconds and (speed := seconds[key] / seconds["after"]) < _SLOWER:
+                self.notes.append(f"The result is slower than {name}: {speed:.2f} times its speed, on this input.")
         return Latency(
-            before_ms=1e3 * seconds.get("before", seconds["torch"]),
+            before_ms=1e3 * seconds["before"],
             fastest_dense_ms=1e3 * seconds[fastest],
             after_ms=1e3 * seconds["after"],
             fastest_dense=fastest,
             shape=self._timed.shape,
             threads=torch.get_num_threads(),
+            dense_int8_ms=1e3 * seconds["int8"] if "int8" in seconds else None,
         )
+
+    def _dense_int8(self, dense: nn.Module) -> nn.Module | None:
+        """What users would run otherwise, if the result has int8 weights."""
+        if not any(isinstance(m, NarrowLinear) and m.precision.weights == "int8" for m in self.model.modules()):
+            return None
+        try:
+            if (rival := with_dynamic_int8(layers.detached_twin(dense)[0].float())) is not None:
+                self._timed.run(rival)
+                return rival
+            reason = "this torch has no dynamic int8 layers"
+        except Exception as error:  # a model's code may not get on with torch's layers
+            reason = f"the model fails on torch's dynamic int8 layers with {describe(error)}"
+        self.notes.append(f"Dense int8 was not timed: {reason}.")
+        return None

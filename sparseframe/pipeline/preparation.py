@@ -14,6 +14,7 @@ from torch import nn
 
 from sparseframe.checkpoint.saving import check_tokenizer
 from sparseframe.errors import ConfigError, describe, located
+from sparseframe.model import embedders, huggingface, layers
 from sparseframe.pipeline.config import Config, MeasureTable
 from sparseframe.pipeline.destinations import Destinations, PathLike, checked_destinations
 from sparseframe.pipeline.inputs import Supply, read_files
@@ -58,6 +59,10 @@ def prepare(
     destinations = team.first(lambda: checked_destinations(config, base, given.output, given.html))
     files = read_files(config.data, base)
     source = _source(config, base, given, progress)
+    huggingface.check_quantization(source.model)
+    layers.require_values(source.model)
+    if source.tokenizer is None and embedders.is_model(source.model):
+        source = attrs.evolve(source, tokenizer=getattr(source.model, "tokenizer", None))
     check_tokenizer(source.tokenizer if destinations.folders else None)
     team.first(lambda: destinations.check_source(source))
     for index, step in enumerate(steps):

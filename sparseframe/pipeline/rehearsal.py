@@ -1,18 +1,21 @@
 """A dry run: quick stand-ins for the steps show what they would make, and nothing is written."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 import attrs
+import torch
+from torch import nn
 
 from sparseframe.checkpoint.saving import stored_bytes
 from sparseframe.checkpoint.state import dense_bytes, saveable_state
 from sparseframe.errors import located
 from sparseframe.pipeline.preparation import Prepared
-from sparseframe.pipeline.steps import Step
+from sparseframe.pipeline.steps import Context, Step
 from sparseframe.pipeline.weights import WeightReport, matrices
-from sparseframe.reports import LayerReport, QuantizeReport, Report, memory_bytes, note_lines
+from sparseframe.reports import LayerReport, QuantizeReport, Report, memory_bytes, no_progress, note_lines
 from sparseframe.text import columns, counted, format_bytes
 
 
@@ -26,7 +29,10 @@ class PlannedStep:
 
 @attrs.frozen(kw_only=True, repr=False)
 class DryRunReport(Report):
-    """The expected result. The bytes are the whole model's, on disk without the file's header."""
+    """The expected result. The bytes are the whole model's, on disk without the file's header.
+
+    `dense_bytes` is the size of the files that the model was loaded from, or else of its dense tensors.
+    """
 
     kind: ClassVar[str] = "dry_run"
     steps: tuple[PlannedStep, ...]
@@ -62,12 +68,11 @@ def rehearse(steps: Sequence[Step], prepared: Prepared) -> DryRunReport:
     """It changes the prepared model."""
     model, planned, notes = prepared.source.model, [], list(prepared.notes)
     before = memory_bytes(model)
+    on_disk = prepared.source.file_bytes or dense_bytes(model, saveable_state(model))
     for index, (step, context) in enumerate(zip(steps, prepared.contexts, strict=True)):
         if getattr(step, "scope", None) == "sensitivity":
             notes.append(f"steps[{index}] will share the zeros by sensitivity; here each layer has the same share.")
-        with located(f"steps[{index}]"):
-            done = step.rehearse(model, context)
-        model = done.model if isinstance(done, QuantizeReport) else model
+        model, done = _stand_in(index, step, model, context)
         planned.append(PlannedStep(kind=step.kind, layers=getattr(done, "layers", ())))
     destinations = prepared.destinations
     return DryRunReport(
@@ -75,8 +80,29 @@ def rehearse(steps: Sequence[Step], prepared: Prepared) -> DryRunReport:
         weights=tuple(report for report, _, _ in matrices(model)),
         bytes_before=before,
         bytes_after=memory_bytes(model),
-        dense_bytes=dense_bytes(saveable_state(model)),
+        dense_bytes=on_disk,
         weight_bytes=sum(stored_bytes(model).values()),
         outputs=tuple(filter(None, [*destinations.folders, destinations.html])),
         notes=tuple(notes),
     )
+
+
+def check_order(steps: Sequence[Step], prepared: Prepared) -> None:
+    """Raise now what a step would raise because an earlier one has replaced its layers. A copy goes through them."""
+    replacing = [index for index, step in enumerate(steps) if step.replaces_layers]
+    kinds = [step.kind for step in steps[replacing[0] :]] if replacing else []
+    if sorted(kinds) in ([], ["compress"], ["quantize"], ["compress", "quantize"]):  # these take different layers
+        return
+    try:
+        model = copy.deepcopy(prepared.source.model)
+    except Exception:  # then the step itself says it
+        return
+    with torch.random.fork_rng(devices=[]):
+        for index, (step, context) in enumerate(zip(steps, prepared.contexts, strict=True)):
+            model = _stand_in(index, step, model, attrs.evolve(context, progress=no_progress))[0]
+
+
+def _stand_in(index: int, step: Step, model: nn.Module, context: Context) -> tuple[nn.Module, Report | None]:
+    with located(f"steps[{index}]"):
+        done = step.rehearse(model, context)
+    return done.model if isinstance(done, QuantizeReport) else model, done

@@ -15,7 +15,10 @@ from sparseframe.text import columns, counted, format_bytes
 
 @attrs.frozen(kw_only=True, repr=False)
 class PipelineReport(Report):
-    """The changed `model`, each step's report, and the measurements. Sparsity and bytes are the whole model's."""
+    """The changed `model`, each step's report, and the measurements. Sparsity and bytes are the whole model's.
+
+    `file_bytes_before` is the size of the weight files that the model was loaded from, if it was.
+    """
 
     model: nn.Module = attrs.field(repr=False, eq=False, metadata={"data": False})
     steps: tuple[Report, ...]
@@ -23,6 +26,7 @@ class PipelineReport(Report):
     sparsity_after: float
     bytes_before: int
     bytes_after: int
+    file_bytes_before: int | None = None
     quality: tuple[Quality, ...]
     latency: Latency | None
     saved: SaveReport | None
@@ -63,7 +67,7 @@ class PipelineReport(Report):
         yield "sparsity", f"{self.sparsity_before:.1%}", f"{self.sparsity_after:.1%}", remark
         yield _size_row("bytes in memory", self.bytes_before, self.bytes_after)
         if self.saved:
-            yield _size_row("bytes on disk", self.saved.dense_bytes, self.saved.weight_bytes)
+            yield _size_row("bytes on disk", self.file_bytes_before or self.saved.dense_bytes, self.saved.weight_bytes)
         labelled = [quality for quality in self.quality if quality.metric in ("accuracy", "perplexity")]
         for quality in labelled or self.quality:
             style = ",.2f" if quality.metric == "perplexity" else ".1%"
@@ -75,6 +79,8 @@ class PipelineReport(Report):
             setting = f"input {' x '.join(map(str, time.shape))}, {counted(time.threads, 'thread')}"
             yield _time_row("latency", time.before_ms, time.after_ms, setting)
             yield _time_row("fastest dense", time.fastest_dense_ms, time.after_ms, time.fastest_dense)
+            if time.dense_int8_ms is not None:
+                yield _time_row("dense int8", time.dense_int8_ms, time.after_ms, "torch's dynamic layers")
 
 
 def _pruned_names(step: PruneReport) -> tuple[str, ...]:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from sparseframe.calibration.blocks import plainly
-from sparseframe.calibration.data import contents, digest, explained
+from sparseframe.calibration.data import contents, digest
+from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import RUN_PREFIX, annotate
 from sparseframe.checkpoint.loading import load
@@ -22,7 +22,7 @@ from sparseframe.checkpoint.manifest import MANIFEST
 from sparseframe.checkpoint.saving import save
 from sparseframe.errors import CheckpointError, located
 from sparseframe.model import huggingface
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import Batch, explained, tensors_in
 from sparseframe.pipeline.record import versions
 from sparseframe.pipeline.steps import Context, Step
 from sparseframe.records import build
@@ -103,7 +103,7 @@ def interrupt_deferred() -> Iterator[None]:
 def _traits(model: nn.Module, batch: Batch) -> list[object]:
     """Its output stands for its code, and for the settings that its tensors do not show."""
     with plainly(model), explained(batch), torch.random.fork_rng(devices=[]):
-        outputs = [leaf for leaf in tree_leaves(batch.run(model)) if isinstance(leaf, Tensor)]
+        outputs = list(tensors_in(with_decoder_inputs(model, [batch])[0].run(model)))
     records, states = filters.encode(model)
     tensors = [*outputs, *model.parameters(), *model.buffers(), *states.values()]
     plain = [t for t in tensors if not nn.parameter.is_lazy(t) and t.layout == torch.strided and not t.is_nested]

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,24 @@ from typing import Any
 import attrs
 from torch import nn
 
+from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.checkpoint.exporting import export
 from sparseframe.checkpoint.folder import annotate
 from sparseframe.checkpoint.saving import save
+from sparseframe.checkpoint.state import dense_bytes, dense_state
 from sparseframe.errors import ConfigError, QualityError, located
+from sparseframe.model.batch import Batch
 from sparseframe.pipeline import page, record
 from sparseframe.pipeline.config import Config, read_config
 from sparseframe.pipeline.destinations import Destinations
 from sparseframe.pipeline.preparation import Given, Prepared, prepare, seeded
-from sparseframe.pipeline.rehearsal import DryRunReport, rehearse
+from sparseframe.pipeline.quality import Quality
+from sparseframe.pipeline.rehearsal import DryRunReport, check_order, rehearse
 from sparseframe.pipeline.report import PipelineReport
 from sparseframe.pipeline.resuming import FinishedSteps, discard, interrupt_deferred
-from sparseframe.pipeline.steps import Step, read_step
-from sparseframe.records import build
-from sparseframe.reports import Progress, QuantizeReport, Report, SaveReport, memory_bytes, no_progress
+from sparseframe.pipeline.steps import Context, Quantize, Recover, Step, read_step
+from sparseframe.records import build, read_switch
+from sparseframe.reports import Progress, PruneReport, QuantizeReport, Report, SaveReport, memory_bytes, no_progress
 from sparseframe.team import Team, launched
 from sparseframe.text import as_json
 from sparseframe.verbs.pruning import model_sparsity
@@ -78,14 +82,17 @@ class Pipeline:
         A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments. "labels" in the
         `evaluation` batches give accuracy or perplexity; otherwise outputs are compared with the model's earlier ones.
         `output` is the checkpoint's folder, and `html` a file for a report with each layer's error and mask.
-        Measuring keeps a second copy of the model. If a step fails, the steps before it stay applied. A result past the
-        gate is saved, and then raises `QualityError`. Under torchrun, the ranks share the work and rank 0 writes.
+        `measure=False` leaves out quality and latency, for which a second copy of the model is kept. If a step fails,
+        the steps before it stay applied. A result past the gate is saved, and then raises `QualityError`. Under
+        torchrun, the ranks share the work and rank 0 writes.
         Going on from an earlier run's progress gives the model new parameters, so make optimizers afterwards.
         """
         inputs: dict[str, Any] = {"model": model, "data": data, "evaluation": evaluation, "tokenizer": tokenizer}
-        given, progress = Given(**inputs, output=output, html=html, measure=measure), progress or no_progress
-        with self._in_file(), launched() as team, seeded(self._config.seed):
+        given = Given(**inputs, output=output, html=html, measure=read_switch(measure, "measure"))
+        progress = progress or no_progress
+        with self._in_file(), launched() as team, team.together(), seeded(self._config.seed):
             prepared = prepare(self.steps, self._config, self._base, given, progress, team)
+            check_order(self.steps, prepared)
             report = self._run(prepared, given, progress, team)
             if report.gate_failures:
                 folder = next(iter(prepared.destinations.folders), None)
@@ -111,6 +118,7 @@ class Pipeline:
     def _run(self, prepared: Prepared, given: Given, progress: Progress, team: Team) -> PipelineReport:
         model, places, measurement = prepared.source.model, prepared.destinations, prepared.measurement
         sparsity, size = model_sparsity(model), memory_bytes(model)
+        dense_size = dense_bytes(model, dense_state(model)) if places.folders else 0  # compress may part tied weights
         finished = FinishedSteps(places.progress if team.size == 1 else None, model, self.steps, prepared.contexts)
         saved = exported = None
         try:
@@ -125,13 +133,17 @@ class Pipeline:
             elif places.progress and any(places.progress.rglob("*.safetensors")):
                 stop.add_note(f"Finished work is kept in {places.progress}: the same command goes on from it.")
             raise
+        saved, exported = (each and attrs.evolve(each, dense_bytes=dense_size) for each in (saved, exported))
+        sparsity_after = model_sparsity(model)
+        blind = _blindness(quality, sparsity_after > sparsity and any(isinstance(r, PruneReport) for r in reports))
         report = PipelineReport(
             model=model,
             steps=tuple(reports),
             sparsity_before=sparsity,
-            sparsity_after=model_sparsity(model),
+            sparsity_after=sparsity_after,
             bytes_before=size,
             bytes_after=memory_bytes(model),
+            file_bytes_before=prepared.source.file_bytes,
             quality=quality,
             latency=latency,
             saved=saved,
@@ -143,8 +155,9 @@ class Pipeline:
                 *measurement.notes,
                 *(note for each in (saved, exported) if each for note in each.notes),
                 *self._remarks(places),
+                *(f"{remark.capitalize()}." for remark in blind),
             ),
-            gate_failures=self._config.gate.failures(quality),
+            gate_failures=self._config.gate.failures(quality) + (blind if self._config.gate.limits else ()),
         )
         try:
             team.first(lambda: self._publish(report, prepared, given))
@@ -155,10 +168,11 @@ class Pipeline:
         return report
 
     def _apply(self, prepared: Prepared, finished: FinishedSteps) -> tuple[nn.Module, list[Report]]:
+        contexts = _with_generations(self.steps, prepared)
         model, reports = finished.resume(prepared.source.model)
         for index in range(len(reports), len(self.steps)):
             with located(f"steps[{index}]"), seeded(self._config.seed):  # anew, so that resuming makes no difference
-                reports.append(done := self.steps[index].apply(model, prepared.contexts[index]))
+                reports.append(done := self.steps[index].apply(model, contexts[index]))
             model = done.model if isinstance(done, QuantizeReport) else model
             finished.keep(model, reports)
         return model, reports
@@ -213,3 +227,26 @@ class Pipeline:
 
     def _in_file(self) -> AbstractContextManager[None]:
         return located(self._file) if self._file else nullcontext()
+
+
+def _with_generations(steps: Sequence[Step], prepared: Prepared) -> list[Context]:
+    """A decoder reads what the model generated before any step changed it. `recover` asks its teacher."""
+    made: dict[int, list[Batch]] = {}
+
+    def completed(batches: list[Batch] | None) -> list[Batch] | None:
+        if batches is not None and id(batches) not in made:
+            made[id(batches)] = with_decoder_inputs(prepared.source.model, batches)
+        return made.get(id(batches))
+
+    return [
+        context
+        if isinstance(step, Recover | Quantize)
+        else attrs.evolve(context, data=completed(context.data), evaluation=completed(context.evaluation))
+        for step, context in zip(steps, prepared.contexts, strict=True)
+    ]
+
+
+def _blindness(measures: Iterable[Quality], has_new_zeros: bool) -> tuple[str, ...]:
+    is_unchanged = any(quality.metric == "output_error" and quality.after == 0 for quality in measures)
+    remark = "pruning changed no output at all, so the measures do not reach the pruned layers, and vouch for nothing"
+    return (remark,) if has_new_zeros and is_unchanged else ()

@@ -1,4 +1,4 @@
-"""Inputs to measure with when the user gives none, and the batch that a text model is timed on."""
+"""Inputs to measure with: samples when the user gives none, masked texts, and the batch that is timed."""
 
 from itertools import chain
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparseframe.calibration.decoding import with_source_decoded
 from sparseframe.model import huggingface, layers
 from sparseframe.model.batch import Batch
-from sparseframe.pipeline.batches import context_length, make_batches, token_batch
+from sparseframe.pipeline.batches import context_length, make_batches
 from sparseframe.pipeline.config import DataTable, MeasureTable
 from sparseframe.pipeline.datafiles import Row, Texts
 from sparseframe.sparse.compressed import CompressedLinear
 
+_HIDDEN_ONE_IN = 7  # about the 15% of such models' training
 _SENTENCES = (
     "The ferry leaves the harbour at six and reaches the island before noon.",
     "I loved every minute of it and would gladly go again.",
@@ -43,7 +45,7 @@ def sample_batches(model: Any, tokenizer: Any) -> tuple[list[Batch], str]:
     if takes == "input_ids":
         shape = (4, min(128, context_length(model, None)))
         tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)
-        return [token_batch(model, {"input_ids": tokens.to(model.device)})], "random tokens"
+        return [Batch((), {"input_ids": tokens.to(model.device)})], "random tokens"
     size: list[int] = []
     if takes == "pixel_values":
         side = getattr(model.config, "image_size", 224)
@@ -73,7 +75,19 @@ def timing_batch(batches: list[Batch], model: nn.Module, tokenizer: Any, table: 
         shape = 1, shape[1]  # a classifier finds each row's end by the padding token
     row = tokens.repeat(-(-shape[1] // len(tokens)))[: shape[1] - 1]
     ids = torch.cat([row, tokens[-1:]]).repeat(shape[0], 1)  # some models insist on the same end tokens in each row
-    return token_batch(model, {key: ids if key == "input_ids" else _like(key, ids) for key in _keys(batches[0])})
+    inputs = {key: ids if key == "input_ids" else _like(key, ids) for key in _keys(batches[0])}
+    return with_source_decoded(model, inputs) if huggingface.decodes(model) else Batch((), inputs)
+
+
+def with_masked_tokens(batch: Batch, model: nn.Module, tokenizer: Any) -> Batch:
+    """Hide every seventh token. A masked language model that sees a token only has to copy it, as a ruined one can."""
+    inputs = batch.by_name(model)
+    ids = inputs["input_ids"]
+    if (ids == tokenizer.mask_token_id).any():
+        return batch
+    is_word = ~torch.isin(ids, torch.tensor(tokenizer.all_special_ids).to(ids))
+    is_hidden = is_word & (is_word.flatten().cumsum(0).view_as(ids) % _HIDDEN_ONE_IN == 1)
+    return Batch((), inputs | {"input_ids": ids.masked_fill(is_hidden, tokenizer.mask_token_id)})
 
 
 def _keys(batch: Batch) -> list[str]:

@@ -11,8 +11,8 @@ import attrs
 from torch import nn
 
 from sparseframe.checkpoint.loading import load
-from sparseframe.checkpoint.manifest import MANIFEST
-from sparseframe.errors import CheckpointError, ConfigError, describe, located
+from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS
+from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
 from sparseframe.model import huggingface
 from sparseframe.pipeline.config import ModelTable, resolve
 from sparseframe.reports import Progress
@@ -20,11 +20,15 @@ from sparseframe.reports import Progress
 
 @attrs.frozen(eq=False)
 class Source:
-    """A model, its tokenizer if it has one, and what the user should know about how it was loaded."""
+    """A model, its tokenizer if it has one, and what the user should know about how it was loaded.
+
+    `file_bytes` is the size of the weight files that it came from, if that is known.
+    """
 
     model: nn.Module
     tokenizer: Any = None
     notes: tuple[str, ...] = ()
+    file_bytes: int | None = None
 
 
 def load_source(table: ModelTable, base: Path) -> Source:
@@ -63,12 +67,16 @@ def _from_name(table: ModelTable, base: Path) -> Source:
         if table.architecture or table.dtype:
             raise ConfigError("a sparseframe checkpoint fixes its own architecture and dtype")
         model = _load(folder, None, "name a factory that returns sparseframe.load(folder, fresh)", None)
+        size: int | None = (folder / WEIGHTS).stat().st_size
     else:
         with nullcontext() if folder.is_dir() else located(f"there is no folder {folder}, so the hub was tried"):
-            model = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
+            model, unused = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
+        size = huggingface.weight_files_bytes(name)
+        if unused:
+            notes.append(f"The model's files also hold {some(unused)}, which {type(model).__name__} does not use.")
         if table.dtype is None and (stored := huggingface.stored_dtype(name)) not in (None, "float32"):
             notes.append(f'The model is stored as {stored} and was loaded as float32; dtype = "auto" keeps it.')
-    return _with_preprocessor(model, name, notes)
+    return attrs.evolve(_with_preprocessor(model, name, notes), file_bytes=size)
 
 
 def _with_preprocessor(model: nn.Module, name: str, notes: list[str]) -> Source:

@@ -72,12 +72,21 @@ def write_starter(
     if file.exists():
         raise ConfigError(f"{file} exists; choose another name with --output")
     here, folder = Path.cwd(), file.absolute().parent
+
+    def written(given: str) -> str:
+        """A path stays absolute if it was typed so, or if the file is somewhere else altogether."""
+        path, typed = resolve(here, given), given.replace("\\", "/")
+        if typed.startswith("~/") or Path(typed).is_absolute():
+            return typed
+        is_elsewhere = file.is_absolute() and not (folder.is_relative_to(here) or path.is_relative_to(folder))
+        return path.as_posix() if is_elsewhere else relative(path, folder)
+
     is_factory = bool(re.fullmatch(FACTORY, name))
     source = load_source(build(ModelTable, {"factory" if is_factory else "name": name}), here)
     if is_factory:
-        model = _key("factory", name) + ("" if folder == here else "\n" + _key("factory_path", relative(here, folder)))
+        model = _key("factory", name) + ("" if folder == here else "\n" + _key("factory_path", written(".")))
     else:
-        model = _key("name", relative(resolve(here, name), folder) if resolve(here, name).is_dir() else name)
+        model = _key("name", written(name) if resolve(here, name).is_dir() else name)
     try:
         Compress().check_model(source.model)
         has_linear = True
@@ -85,7 +94,7 @@ def write_starter(
         has_linear = False
 
     def data(key: str, given: str | None, example: str) -> str:
-        return _key(key, relative(resolve(here, given), folder)) if given else _off(_key(key, example))
+        return _key(key, written(given)) if given else _off(_key(key, example))
 
     stem = re.sub(r"[^\w.-]+", "-", name.partition(":")[0] if is_factory else resolve(here, name).name) or "model"
     stem += "-sparse" * (resolve(folder, f"out/{stem}") == resolve(here, name))

@@ -15,6 +15,7 @@ from sparseframe.model.batch import Batch
 from sparseframe.patterns import Pattern, Patterns, each_pattern, parse_pattern, parse_patterns
 from sparseframe.quantized import Origin, Rewrite
 from sparseframe.records import READ, build
+from sparseframe.recovery.student import trainable_masks
 from sparseframe.reports import Progress, Report
 from sparseframe.selection import read_globs
 from sparseframe.verbs import activations, compression, planning, pruning, quantization, recovery, sites
@@ -44,6 +45,8 @@ class Step(abc.ABC):
     """One change to a model, which can be checked before any work starts."""
 
     kind: ClassVar[str]
+    replaces_layers: ClassVar[bool] = False
+    """Whether later steps meet other layers than `check_model` saw."""
 
     @abc.abstractmethod
     def check(self, path: str) -> None:
@@ -148,6 +151,7 @@ class Recover(Step):
 
     def rehearse(self, model: nn.Module, context: Context) -> None:
         """It changes only values."""
+        trainable_masks(model)
 
 
 @attrs.frozen
@@ -192,6 +196,7 @@ class Compress(Step):
     """Calls `compress` with these arguments."""
 
     kind: ClassVar[str] = "compress"
+    replaces_layers: ClassVar[bool] = True
     weights: Literal["bfloat16", "int8"] | None = None
     group_size: int | None = None
     activations: Literal["int8"] | None = None
@@ -227,6 +232,7 @@ class Quantize(Step):
     """Calls `quantize` with these arguments. Later steps get the model that it returns."""
 
     kind: ClassVar[str] = "quantize"
+    replaces_layers: ClassVar[bool] = True
     rewrite: str = "embedding_bag"
     bits: int = 8
     include: tuple[str, ...] | None = _globs()

@@ -5,12 +5,12 @@ import statistics
 
 from torch import Tensor, nn
 
-from sparseframe.calibration.data import Data, explained
+from sparseframe.calibration.data import Data
 from sparseframe.calibration.fisher import real_scores
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
 from sparseframe.errors import ConfigError
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import Batch, explained
 from sparseframe.recovery import losses
 from sparseframe.recovery.budget import Clock, batch_at
 
@@ -40,7 +40,8 @@ class Comparison:
         seconds, predictions = list[float](), 0
         for k in range(min(len(batches), _MOST_BATCHES)):
             is_enough = predictions * self._team.size >= _PREDICTIONS or sum(seconds) > _SHARE_OF_TIME * clock.limit
-            if k * self._team.size >= _LEAST_BATCHES and is_enough:
+            is_late = k > 0 and sum(seconds) > 2 * _SHARE_OF_TIME * clock.limit
+            if is_late or (k * self._team.size >= _LEAST_BATCHES and is_enough):
                 break
             start, batch = clock.now(), batches[batch_at(k, len(batches), 0)]
             with FastProducts(), explained(batch, "the teacher"):

@@ -4,18 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import attrs
 import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
-from sparseframe.calibration.data import explained
 from sparseframe.calibration.fisher import real_scores
 from sparseframe.calibration.padding import Padding
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
 from sparseframe.errors import ConfigError
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import Batch, explained
 from sparseframe.recovery import losses
 from sparseframe.recovery.budget import batch_at, schedule
 from sparseframe.recovery.journal import Entry
@@ -53,11 +51,6 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
         return found
 
     with optimizer.training():
-        loss_of: nn.Module = _Loss(student.model)
-        if team.size > 1:
-            loss_of = nn.parallel.DistributedDataParallel(
-                loss_of, forward_sync_buffers=False, init_sync=False, find_unused_parameters=True
-            )
         for step, over in schedule(run.plan.steps, clock, deadline, team, steps, fraction):
             if run.journal.is_kept and team.first(lambda since=last_saved: clock.now() - since >= SAVE_SECONDS):  # type: ignore[misc]
                 _save(run, optimizer.state, step, over)
@@ -65,11 +58,13 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
             run.progress("distil", min(total - 1, round(over * total)), total)
             batch = batches[index := batch_at(step, len(batches), run.seed)]
             with FastProducts(), explained(batch), torch.enable_grad():
-                loss_of(_Lesson(batch, targets(index))).backward(inputs=[*student.trained.values()])
+                _loss(student.model, batch, targets(index)).backward(inputs=[*student.trained.values()])
+            optimizer.share_gradients(team)
             optimizer.step(step, over)
             steps = step + 1
     _save(run, {}, steps, 1)
-    run.progress("distil", total, total)
+    if steps:
+        run.progress("distil", total, total)
     return steps
 
 
@@ -83,34 +78,23 @@ def teach(teacher: nn.Module, batch: Batch) -> Targets:
         return real_scores(teacher, batch, batch.run(teacher))[0], hidden
 
 
-@attrs.frozen(eq=False)
-class _Lesson:
-    batch: Batch
-    targets: Targets
+def _loss(model: nn.Module, batch: Batch, targets: Targets) -> Tensor:
+    target, hidden = targets
+    padding, errors, tokens = Padding(model, batch), [], []
 
+    def compare(name: str, output: Tensor) -> None:
+        if hidden.get(name) and (expected := hidden[name].pop(0)).shape == output.shape and output.numel():
+            errors.append(losses.relative_error(output, expected, padding, name))
+            tokens.append(math.prod(output.shape[:-1]) if output.dim() == 3 else len(output))
 
-class _Loss(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, lesson: _Lesson) -> Tensor:
-        batch, (target, hidden) = lesson.batch, lesson.targets
-        padding, errors, tokens = Padding(self.model, batch), [], []
-
-        def compare(name: str, output: Tensor) -> None:
-            if hidden.get(name) and (expected := hidden[name].pop(0)).shape == output.shape and output.numel():
-                errors.append(losses.relative_error(output, expected, padding, name))
-                tokens.append(math.prod(output.shape[:-1]) if output.dim() == 3 else len(output))
-
-        with _block_outputs(self.model, compare):
-            scores, are_logits = real_scores(self.model, batch, batch.run(self.model, grad=True))
-        loss = (losses.with_divergence_gradient if are_logits else losses.relative_error)(scores, target)
-        if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
-            loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)
-        if not loss.requires_grad:
-            raise ConfigError("no gradient reaches the pruned weights from the model's output")
-        return loss
+    with _block_outputs(model, compare):
+        scores, are_logits = real_scores(model, batch, batch.run(model, grad=True))
+    loss = (losses.with_divergence_gradient if are_logits else losses.relative_error)(scores, target)
+    if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
+        loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)
+    if not loss.requires_grad:
+        raise ConfigError("no gradient reaches the pruned weights from the model's output")
+    return loss
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Saves the progress of a recovery, so that a killed run can go on."""
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sparseframe.checkpoint.folder import file_errors
+from sparseframe.checkpoint.folder import file_errors, flush
 from sparseframe.errors import located
 from sparseframe.team import Team
 
@@ -75,6 +74,5 @@ def _write(path: Path, tensors: Mapping[str, Tensor], facts: dict[str, Any]) -> 
     partial = path.with_suffix(".partial")
     with located(path), file_errors("cannot keep progress"):
         save_file({key: t.detach().contiguous() for key, t in tensors.items()}, partial, {"facts": json.dumps(facts)})
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        flush(partial)
         partial.replace(path)

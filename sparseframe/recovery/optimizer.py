@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sparseframe.recovery.student import Student
 from sparseframe.sparse.zeroing import zero_outside
+from sparseframe.team import Team
 
 _BETAS = 0.9, 0.99
 _EPSILON = 1e-12  # the gradients of a mean relative error are far below Adam's usual 1e-8
@@ -40,6 +41,15 @@ class Optimizer:
         yield
         for parameter in self._parameters.values():
             parameter.requires_grad_(False).grad = None
+
+    def share_gradients(self, team: Team) -> None:
+        """Give every rank the sum of all ranks' gradients. Adam's step does not depend on their scale."""
+        if team.size == 1:
+            return
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters.values()]
+        team.add_up(*gradients)
+        for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
+            parameter.grad = gradient
 
     @torch.no_grad()
     def step(self, number: int, fraction: float) -> None:

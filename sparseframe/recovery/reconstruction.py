@@ -5,7 +5,7 @@ import math
 from collections import Counter
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparseframe.calibration.blocks import Call, find_blocks, main_tensor
 from sparseframe.calibration.data import Data
@@ -18,7 +18,6 @@ from sparseframe.recovery.losses import check_finite, relative_error
 from sparseframe.recovery.optimizer import Optimizer
 from sparseframe.recovery.run import Run
 from sparseframe.recovery.student import Student
-from sparseframe.team import Team
 
 _RATE = 0.006
 
@@ -46,9 +45,9 @@ class Reconstruction:
         batches = spread_sample(run.data, run.plan.block_batches * team.size)
         students, teachers = map(Stream, (self._student.model, self._teacher), (batches, batches), self._routes)
         sizes = [sum(self._student.trained[key].numel() for key in keys) for keys in self.keys]
-        end = clock.limit * run.plan.block_share
+        end, done = clock.limit * run.plan.block_share, 0
         for position, keys in enumerate(self.keys):
-            run.progress("rebuild", position, len(self.keys))
+            run.progress("rebuild", done, len(self.keys))
             start = clock.now()
             team.gather(teachers.advance)
             if keys and (entry := run.journal.read(f"block-{position}")) is not None:
@@ -62,12 +61,15 @@ class Reconstruction:
                 trained = {key: self._student.trained[key] for key in keys}
                 check_finite([*trained.values()], f"rebuilding {self._names[position] or 'the model'}", team)
                 run.journal.write(f"block-{position}", trained, steps=counts[-1], seconds=clock.now())
+            done += not keys or counts[-1] > 0
             if clock.limit < math.inf and any(team.gather(lambda: clock.now() > clock.limit)):
                 run.notes.append(f"The time ran out after {position + 1} of {len(self.keys)} blocks.")
                 break
             if position + 1 < len(self.keys):
                 team.gather(students.advance)
-        run.progress("rebuild", len(self.keys), len(self.keys))
+        if any(counts) and 0 in counts:
+            run.notes.append(f"The time allowed no step for {counts.count(0)} of the {len(counts)} blocks.")
+        run.progress("rebuild", done, len(self.keys))
         return counts
 
     def _train(self, run: Run, students: Stream, teachers: Stream, deadline: float) -> int:
@@ -89,12 +91,7 @@ class Reconstruction:
                 index = batch_at(step, len(students.batches), run.seed + 1000 * position) if students.batches else None
                 if index is not None and index in targets:
                     students.visit(index, functools.partial(learn, index))
-                _share_gradients([*parameters.values()], team)
+                optimizer.share_gradients(team)
                 optimizer.step(step, fraction)
                 steps = step + 1
         return steps
-
-
-def _share_gradients(parameters: list[Tensor], team: Team) -> None:
-    for parameter in parameters if team.size > 1 else ():
-        parameter.grad = team.add_up(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)

@@ -33,15 +33,21 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
+def trainable_masks(model: nn.Module) -> dict[layer_masks.Slot, Tensor]:
+    """Raises `ConfigError` unless the model has pruned weights, and all of them can be trained."""
+    masks = layer_masks.fitting_masks(model)
+    if frozen := [name for name, m in model.named_modules() if isinstance(m, NarrowLinear) and m.was_pruned]:
+        raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
+    if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
+        raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")
+    return masks
+
+
 class Student:
     """`trained` has the pruned weights, and the biases and norms that go with them, by their keys in the model."""
 
     def __init__(self, model: nn.Module) -> None:
-        masks = layer_masks.fitting_masks(model)
-        if frozen := [name for name, m in model.named_modules() if isinstance(m, NarrowLinear) and m.was_pruned]:
-            raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
-        if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
-            raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")
+        masks = trainable_masks(model)
         self.model, copies = widened(model)
         self.density = _density(model, masks.values())
         wanted = {id(slot.weight) for slot in masks} | set(map(id, _companions(model, {s.module for s in masks})))

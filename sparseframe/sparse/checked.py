@@ -9,8 +9,6 @@ import hashlib
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +17,12 @@ from sparseframe.errors import ConfigError, PluginError, TensorError, describe
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.host.switches import uses_kernels
+from sparseframe.model.packed import fingerprint
 from sparseframe.sparse import semi_structured
 from sparseframe.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.sparse.plain import PlainProducts
 from sparseframe.sparse.precision import Precision
 
-_address, _writes = Tensor.data_ptr, attrgetter("_version")
 # Autograd forbids writes to a view that an operator returns.
 _shaped: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
 # What compiled graphs allocate with. It skips the dispatcher, which takes as long as a small product.
@@ -64,14 +62,6 @@ def result_form(shape: torch.Size, outputs: int) -> tuple[tuple[int, ...], tuple
     """The arguments of `allocate` for the float32 result of an input of that shape."""
     sizes = *shape[:-1], outputs
     return sizes, tuple(math.prod(max(1, size) for size in sizes[k + 1 :]) for k in range(len(sizes))), torch.float32
-
-
-def fingerprint(indices: Collection[Any]) -> list[int]:
-    """Changes when one of the tensors is replaced, moved or written to."""
-    try:
-        return [*map(_address, indices), *map(_writes, indices)]
-    except RuntimeError:  # tensors made in inference mode count no writes
-        return [*map(_address, indices), *(-1 if index.is_inference() else index._version for index in indices)]
 
 
 class Checked:

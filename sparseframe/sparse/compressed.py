@@ -1,9 +1,10 @@
 """What the layers that `compress` swaps in have in common."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
@@ -12,12 +13,14 @@ from torch.compiler import is_compiling
 from sparseframe.errors import TensorError
 from sparseframe.model import input_filters, layers
 from sparseframe.model.input_filters import InputFilter
-from sparseframe.sparse.weight_view import READ_ONLY, WeightView
+from sparseframe.model.packed import PackedModule
+from sparseframe.sparse import encoders
+from sparseframe.sparse.weight_view import READ_ONLY, PlainWeightView, WeightView
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-class CompressedLinear(nn.Module):
+class CompressedLinear(PackedModule):
     """A linear layer whose weight is held as `values`. `transposed` says that the dense one was GPT-2's Conv1D."""
 
     in_features: int
@@ -37,6 +40,8 @@ class CompressedLinear(nn.Module):
         if is_compiling():
             return self._dense_weight()
         shape = (self.in_features, self.out_features) if self.transposed else (self.out_features, self.in_features)
+        if encoders.is_running() and not (self._like().requires_grad and torch.is_grad_enabled()):
+            return PlainWeightView(shape, self._like().detach(), self._dense_weight)
         return WeightView(shape, self._like(), self._dense_weight, getattr(self, "_rescale", None))
 
     def to_dense(self) -> nn.Module:
@@ -60,6 +65,29 @@ class CompressedLinear(nn.Module):
 
     def _dense_weight(self) -> Tensor:
         return self._matrix().T if self.transposed else self._matrix()
+
+    def _dense_key(self, prefix: str) -> str:
+        return f"{prefix}weight"
+
+    def _values_of(self, matrix: Tensor) -> Tensor | None:
+        """The `values` that give this (outputs, inputs) matrix, if any do."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """It also takes a dense weight that fits, as `save_pretrained` writes and a Trainer resumes from."""
+        if (weight := state_dict.get(f"{prefix}weight")) is not None:
+            fits = weight.shape == self.weight.shape
+            weight = weight.detach().to(self._like().device, self._like().dtype)
+            values = self._values_of(weight.T if self.transposed else weight) if fits else None
+            if values is None:
+                errors = args[-1]
+                errors.append(f"{prefix}weight does not fit the compressed layer; load it before compress")
+                return
+            own = {prefix + name: buffer for name, buffer in self._buffers.items() if buffer is not None}
+            own = {key: t for key, t in own.items() if key.removeprefix(prefix) not in self._non_persistent_buffers_set}
+            state_dict = {**state_dict, **own, f"{prefix}values": values}
+            del state_dict[f"{prefix}weight"]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -88,6 +116,15 @@ def densified(model: nn.Module) -> nn.Module:
     """A twin of `model` with dense layers in place of the compressed ones. It shares all other tensors."""
     twin = layers.twin(model)
     return layers.replace(twin, {m: m.to_dense() for m in twin.modules() if isinstance(m, CompressedLinear)})
+
+
+def install(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """`layers.replace`, for compressed layers that are there to stay."""
+    model = layers.replace(model, replacements)
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and any(isinstance(m, CompressedLinear) for m in module.modules()):
+            encoders.keep_skipping_padding(module)
+    return model
 
 
 def is_transformed() -> bool:

@@ -13,8 +13,9 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.model import layers
 from sparseframe.model.input_filters import filters, on_nested
+from sparseframe.model.packed import fingerprint
 from sparseframe.sparse import choice, operators
-from sparseframe.sparse.checked import Checked, check_packed, checked, find_layout, fingerprint, scatter
+from sparseframe.sparse.checked import Checked, check_packed, checked, find_layout, scatter
 from sparseframe.sparse.compressed import CompressedLinear, filtered, is_transformed, is_watched
 from sparseframe.sparse.functional import matrix_values
 from sparseframe.sparse.layout import PackedWeight
@@ -53,6 +54,7 @@ class SparseLinear(CompressedLinear):
             )
             for name, index in packed.indices.items():
                 self.register_buffer(name, ordinary(index))
+        self._set_seal()
 
     @classmethod
     def from_dense(cls, linear: nn.Module, layout: str | None = None) -> "SparseLinear":
@@ -64,6 +66,7 @@ class SparseLinear(CompressedLinear):
             raise ConfigError(f"from_dense takes an nn.Linear or GPT-2's Conv1D, not {type(linear).__name__}")
         if not layers.is_plain_linear(linear):
             raise ConfigError(f"{type(linear).__name__} has a forward of its own, which a SparseLinear would lose")
+        layers.require_values(linear)
         packing = choice.best(choice.packings(layers.matrix(linear).detach().to_sparse(), layout))
         layer = stand_in(linear, packing.packed, packing.layout)
         if layer.bias is not None:
@@ -138,6 +141,7 @@ class SparseLinear(CompressedLinear):
         return operators.linear(x, self.bias, self.values, *self._structure())
 
     def _structure(self) -> tuple[list[Tensor], str, str, int, int]:
+        self._check_seal()
         indices = [getattr(self, name) for name in self._names.split()]
         return indices, self._names, self._layout, self.out_features, self.in_features
 
@@ -146,6 +150,11 @@ class SparseLinear(CompressedLinear):
 
     def _matrix(self) -> Tensor:
         return scatter(self.values, self._places(), self.out_features, self.in_features)
+
+    def _values_of(self, matrix: Tensor) -> Tensor | None:
+        places = self._places()
+        values = nn.functional.pad(matrix.flatten(), (0, 1))[places]
+        return values if int(values.count_nonzero()) == int(matrix.count_nonzero()) else None
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Check the incoming weight whole, then make room for it: it may store another count of values."""

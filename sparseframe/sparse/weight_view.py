@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparseframe.errors import TensorError
 
-READ_ONLY = "the weight of a compressed or quantized layer is read-only: exclude the layer, or change it beforehand"
+READ_ONLY = (
+    "the weight of a compressed or quantized layer is read-only: exclude the layer, change it beforehand, "
+    "or work on a clone()"
+)
 
 _DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "is_cpu", "is_cuda", "is_floating_point", "is_meta"}
 _DESCRIPTIONS |= {
@@ -30,6 +33,7 @@ _DESCRIPTIONS |= {
     "__len__",
 }
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+_WRITES |= {"__ifloordiv__", "__imod__"}
 
 
 class WeightView(Tensor):
@@ -60,7 +64,7 @@ class WeightView(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = _name(func)
         if name in _DESCRIPTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
@@ -74,15 +78,67 @@ class WeightView(Tensor):
             if args[0].rescale and 0 < args[1] < math.inf and not kwargs:
                 args[0].rescale(args[1] if name == "mul_" else 1 / args[1])
                 return args[0]
-        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        if isinstance(kwargs.get("out"), cls) or (
-            in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls)
-        ):
-            raise TensorError(READ_ONLY)
-        args, kwargs = tree_map_only(cls, lambda view: view.build(), (args, kwargs))
-        return func(*args, **kwargs)
+        return _read(func, name, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable:
+            _refuse_write(func.overloadpacket.__name__, args, kwargs or {})
         args, kwargs = tree_map_only(cls, lambda view: view.build(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class PlainWeightView(WeightView):
+    """One that torch takes for an ordinary tensor. No gradient flows through it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class WeightPart(Tensor):
+    """A row, a transpose or any other view of a weight that was built. A write to it would never reach the layer."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := _name(func)) in _DESCRIPTIONS or name in ("requires_grad_", "is_leaf", "grad_fn"):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        return _read(func, name, args, kwargs or {})
+
+
+def _name(func: Any) -> str:
+    return str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)
+
+
+def _refuse_write(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    targets = [kwargs.get("out"), (args[0] if args else kwargs.get("tensor")) if in_place else None]
+    if any(isinstance(target, WeightView | WeightPart) for target in tree_leaves(targets)):
+        raise TensorError(READ_ONLY)
+
+
+def _read(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `func` on the weights' values. Whatever it returns of their memory is read-only too."""
+    _refuse_write(name, args, kwargs)
+    built: list[Tensor] = []
+
+    def values(view: Tensor) -> Tensor:
+        built.append(view.build() if isinstance(view, WeightView) else view.as_subclass(Tensor))
+        return built[-1]
+
+    def protected(result: Tensor) -> Tensor:
+        has_memory = type(result) is Tensor and result.layout == torch.strided and result.numel()
+        return (
+            result.as_subclass(WeightPart) if has_memory and any(_shares_memory(result, b) for b in built) else result
+        )
+
+    args, kwargs = tree_map_only((WeightView, WeightPart), values, (args, kwargs))
+    result = func(*args, **kwargs)
+    if name in ("numpy", "__array__"):
+        result.flags.writeable = False
+    if torch._C._are_functorch_transforms_active() or name in ("__reduce_ex__", "_base"):
+        return result
+    return tree_map_only(Tensor, protected, result)
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from sparseframe.errors import TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import QuantizationRewrite
-from sparseframe.model.batch import Batch, scores_of
+from sparseframe.model.batch import Batch
+from sparseframe.model.outputs import outputs_of
 from sparseframe.quantized import Origin, QuantizedWeight, Rewrite, quantized_weights
 from sparseframe.testing.cases import Cases, expect, expect_close, reloaded
 from sparseframe.verbs.quantization import quantize
@@ -35,7 +36,7 @@ def check_quantization_rewrite(
 
 def _check_model(origin: Origin, build: Callable[[], nn.Module], batch: Batch) -> None:
     def output(model: nn.Module) -> Tensor:
-        return scores_of(batch.run(model), model)[0]
+        return outputs_of(batch.run(model), model, batch).scores
 
     dense, rewrite = build().eval(), origin.make()
     trial = copy.deepcopy(dense)

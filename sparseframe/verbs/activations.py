@@ -77,10 +77,13 @@ def sparsify_activations(
     target, chosen = read_arguments(pattern, options, strategy=strategy, scope=scope, max_tokens=max_tokens)
     if data is None:
         require_data(target, chosen, scope, "pass data, an iterable of batches")
-    plan, team = plan_sites(model, include, exclude), Team.current(distributed)
+    team = Team.current(distributed)
+    team = Team() if data is None and evaluation is None else team
+    with team.together():
+        plan = plan_sites(model, include, exclude)
     sites = [site for site in plan.values() if isinstance(site, Site)]
     fitting, measured, notes = Fitting(chosen, progress or no_progress), {}, []
-    with plainly(model):
+    with team.together(), plainly(model):
         own = None if data is None else prepare(unwrapped(model), data, team)
         other = None if evaluation is None else prepare(unwrapped(model), evaluation, team, "evaluation")
         own, other, where = _held_out(own, other)

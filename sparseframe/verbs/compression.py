@@ -17,6 +17,7 @@ from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.model import input_filters, layer_masks, layers, sharding
+from sparseframe.model.retired import retire
 from sparseframe.narrow import choice as narrow_choice
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.narrow.outliers import input_errors
@@ -25,11 +26,12 @@ from sparseframe.reports import CompressReport, LayerReport, Progress, memory_by
 from sparseframe.selection import Candidate, Globs, is_pruned, select, weight_problem
 from sparseframe.sparse import choice
 from sparseframe.sparse.checked import find_layout
-from sparseframe.sparse.compressed import CompressedLinear
+from sparseframe.sparse.compressed import CompressedLinear, install
 from sparseframe.sparse.linear import stand_in
 from sparseframe.sparse.precision import Precision
 from sparseframe.verbs.commit import commit
 from sparseframe.verbs.narrowing import Narrowing
+from sparseframe.verbs.remarks import memory_notes, speed_notes
 from sparseframe.verbs.tuning import Tuner
 
 MAX_ROWS = 10**9
@@ -101,7 +103,8 @@ def compress(
     candidates = plan_layers(
         model, include, exclude, narrow=precision is not None, rechosen=bool(tune or counts or layout)
     )
-    before, (obstacles, tables) = memory_bytes(model, masks=False), _ties(model, precision is not None)
+    before, (obstacles, tables) = memory_bytes(model), _ties(model, precision is not None)
+    warned = layer_masks.filled_masks_warning(model)
     reasons = {c: c.left_out or _reason(c, obstacles, precision is not None) for c in candidates}
     chosen: dict[Any, str] = {c.module: c.name for c in candidates if reasons[c] is None}
     tuner = Tuner(sum(layer.weight.numel() for layer in chosen)) if tune else None
@@ -129,13 +132,20 @@ def compress(
             notes.append(f"no longer tied to {tables[layer]}, which keeps its float table until quantize packs it")
         reports.append(_layer_report(candidate, result[0], notes, (narrowing.errors or {}).get(layer)))
     progress("compress", len(candidates), len(candidates))
-    commit([lambda: layers.replace(model, replacements)])
-    unchecked = ("There was no data, so no layer was checked for outliers in its inputs.",)
+    parameters = list(model.named_parameters())
+    commit([lambda: install(model, replacements)])
+    retire(parameters, model, "compress", frozen=precision is not None)
+    unchecked = ["There was no data, so no layer was checked for outliers in its inputs."]
     return CompressReport(
         layers=tuple(reports),
         bytes_before=before,
-        bytes_after=memory_bytes(model, masks=False),
-        notes=unchecked if activations and data is None and replacements else (),
+        bytes_after=memory_bytes(model),
+        notes=(
+            *warned,
+            *(unchecked if activations and data is None and replacements else ()),
+            *speed_notes(replacements.values(), counts),
+            *memory_notes(model, {candidate.module for candidate in candidates}),
+        ),
     )
 
 
@@ -217,7 +227,9 @@ def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], is_narrow: bo
     if sharding.is_sharded(weight := candidate.slot.weight):
         return "its weight is sharded over several processes"
     if not is_narrow and not input_filters.filters(layer) and not _is_pruned(weight):
-        return "not pruned"
+        return "not pruned" if candidate.slot.mask is None else "its zeros have been filled in, or are too few"
+    if weight.requires_grad and not is_narrow and candidate.slot.mask is None and not weight.any():
+        return "it is all zeros, and a sparse layer could never learn"
     if layer in obstacles:
         return obstacles[layer]
     if not layers.is_plain_linear(layer):
@@ -284,7 +296,7 @@ def _layer_report(candidate: Candidate, layer: CompressedLinear, notes: list[str
         sparsity=1 - int(layer.values.count_nonzero()) / (layer.in_features * layer.out_features),
         layout=layer.layout,
         precision=str(layer.precision) if isinstance(layer, NarrowLinear) else None,
-        bytes_before=memory_bytes(candidate.module, masks=False),
+        bytes_before=memory_bytes(candidate.module),
         bytes_after=memory_bytes(layer),
         error=error,
     )

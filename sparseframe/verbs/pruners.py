@@ -112,7 +112,8 @@ class _MatrixView:
         if not self._padding:
             return statistics
         hessian = None if statistics.hessian is None else filled(filled(statistics.hessian).mT)
-        return attrs.evolve(statistics, squares=filled(statistics.squares), hessian=hessian)
+        kurtosis = None if statistics.kurtosis is None else filled(statistics.kurtosis)
+        return attrs.evolve(statistics, squares=filled(statistics.squares), hessian=hessian, kurtosis=kurtosis)
 
     def weight(self, matrix: Tensor) -> Tensor:
         by_position = matrix.reshape(len(matrix), -1, self._inputs + self._padding)

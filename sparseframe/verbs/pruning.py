@@ -80,13 +80,18 @@ def prune(
     """
     patterns = parse_patterns(pattern)
     pruners = bind_pruners(patterns, scope, method, algorithm, options, algorithm_options)
-    plan, pruner = plan_layers(model, patterns, include, exclude), next(iter(pruners.values()))
+    pruner, progress = next(iter(pruners.values())), progress or no_progress
     if data is None or not uses_data(pruner, scope):
+        plan = plan_layers(model, patterns, include, exclude)
         require_data(pruner, scope, "pass data, an iterable of batches")
-        return carry_out(model, plan, pruners, scope, progress or no_progress)
-    with plainly(model):
-        batches = prepare(unwrapped(model), data, Team.current(distributed))
-        return carry_out(model, plan, pruners, scope, progress or no_progress, batches)
+        report = carry_out(model, plan, pruners, scope, progress)
+        unread = () if data is None else (f'The data was not read, since "{method}" needs none; "admm" uses it.',)
+        return attrs.evolve(report, notes=(*report.notes, *unread))
+    team = Team.current(distributed)
+    with team.together():
+        plan = plan_layers(model, patterns, include, exclude)
+        with plainly(model):
+            return carry_out(model, plan, pruners, scope, progress, prepare(unwrapped(model), data, team))
 
 
 def carry_out(
@@ -115,6 +120,8 @@ def carry_out(
         given = data if next(iter(pruners.values())).needs != "nothing" else None
         solutions = solve(unwrapped(model), jobs, given, "prune", progress, notes, in_turn=True) if jobs else ()
         changes = {id(c.slot.weight): _change(c, solution, sharers, undo) for c, solution in solutions}
+        if data is not None:
+            data.team.meet()  # so that no rank keeps what another takes back
     if not changes:
         raise ConfigError(f"there is no layer to prune: {some(c.name or 'the model' for c in chosen)}: {UNREACHED}")
     loosened = {slot for change in changes.values() for slot in change.slots if _keeps_more(change.mask, slot.mask)}

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from sparseframe.calibration.blocks import plainly
-from sparseframe.calibration.data import explained, prepare
+from sparseframe.calibration.data import prepare
 from sparseframe.errors import ConfigError, PluginError, located
 from sparseframe.model import layer_masks
+from sparseframe.model.batch import explained
+from sparseframe.model.retired import retire
 from sparseframe.quantized import Origin, QuantizedWeight, Rewrite
 from sparseframe.reports import LayerReport, Progress, QuantizeReport, memory_bytes, no_progress
 from sparseframe.selection import Globs, apply_globs, check_model
@@ -64,9 +66,12 @@ def quantize(
                 if not isinstance(weight := next(coming, None), QuantizedWeight):
                     raise PluginError(f'the rewrite "{rewrite}" must yield a QuantizedWeight for each weight')
             weights[keys], weight.origin = weight, origin
+            weight._set_seal()
         progress("quantize", len(chosen), len(chosen))
         if weights:
+            parameters = list(module.named_parameters())
             model = made.install(model, {key: weight for keys, weight in weights.items() for key in keys})
+            retire(parameters, module, "quantize", frozen=True)
         for slot in layer_masks.masks(model) if isinstance(model, nn.Module) else ():
             if any(slot.key in keys for keys in weights):
                 slot.set_mask(None)

@@ -14,7 +14,8 @@ from sparseframe.calibration.data import Data, digest, prepare
 from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import folder_path
 from sparseframe.errors import ConfigError, TensorError, located, some
-from sparseframe.model import layer_masks
+from sparseframe.model import layer_masks, layers
+from sparseframe.model.outputs import require_dependence
 from sparseframe.records import build
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan
@@ -22,6 +23,7 @@ from sparseframe.recovery.comparison import DIVERGENCE, Comparison
 from sparseframe.recovery.journal import Journal
 from sparseframe.recovery.reconstruction import Reconstruction
 from sparseframe.recovery.run import Run
+from sparseframe.recovery.slicing import sliced_to_fit
 from sparseframe.recovery.student import Student, wide, widened
 from sparseframe.reports import Progress, RecoverReport, no_progress
 from sparseframe.selection import check_model
@@ -32,6 +34,9 @@ _ROUNDING = 1e-6
 _LEAST_DENSITY = 0.05
 _LARGE_DIVERGENCE, _SMALL_DIVERGENCE = 0.5, 0.03
 _JOURNAL_VERSION = 1
+_GENERATING = 0.25  # of the time, at most, for the teacher to generate what a decoder reads
+_FORWARDS_TO_TRACE, _FORWARDS_PER_STEP = 12, 4
+_OVERRUN = 1.1
 
 
 @attrs.frozen(kw_only=True)
@@ -77,16 +82,18 @@ def recover(
     given = {"steps": steps, "minutes": minutes, "reconstruction": reconstruction, "pace": pace, "seed": seed}
     settings = build(Settings, given)
     clock, team = Clock(math.inf if minutes is None else 60 * minutes), Team.current(distributed)
-    path = None if folder is None else folder_path(folder)
-    _check_models(model, teacher)
-    if data is None:
-        raise ConfigError("recover needs data: pass an iterable of batches")
+    with team.together():
+        path = None if folder is None else folder_path(folder)
+        _check_models(model, teacher)
+        if data is None:
+            raise ConfigError("recover needs data: pass an iterable of batches")
     model, teacher = unwrapped(model), unwrapped(teacher)
     with plainly(model):
-        batches = prepare(model, data, team).mapped(wide)
-        key = _key(model, teacher, batches, settings) if path else ""
-        student, journal = Student(model), Journal(path, key, team)
-        report = _recover(student, widened(teacher)[0], batches, settings, clock, journal, progress or no_progress)
+        with team.together():
+            batches = prepare(model, data, team, writer=teacher, seconds=_GENERATING * clock.limit).mapped(wide)
+            key = _key(model, teacher, batches, settings) if path else ""
+            student, journal = Student(model), Journal(path, key, team)
+            report = _recover(student, widened(teacher)[0], batches, settings, clock, journal, progress or no_progress)
         commit(student.changes())
     return report
 
@@ -103,12 +110,35 @@ def _recover(
     begun, saved, team, notes = journal.read("plan"), journal.read(distillation.ENTRY), data.team, []
     if begun is None and journal.has_others:
         notes.append("The folder holds progress for other weights, data or settings, so this run started afresh.")
+    if data.left_out:
+        notes.append(f"There was no time to generate a decoder's input for {data.left_out} of the batches.")
+    if settings.minutes is not None:
+        data = sliced_to_fit(data, teacher, clock.limit, notes)
     comparison = Comparison(teacher, data, clock)
     before, measure = comparison.distance(student.model)
     if not math.isfinite(before):
         raise TensorError("the model or the teacher gives NaN or infinity on the data")
-    blocks = Reconstruction(student, teacher, data) if settings.reconstruction != 0 and saved is None else None
+    if before == 0:
+        require_dependence(student.model, data.probe, list(student.trained.values()))
+    forwards_left = team.first(lambda: (clock.limit - clock.now()) / comparison.forward_seconds - comparison.count)
+    if begun is None and forwards_left < _FORWARDS_PER_STEP:
+        notes.append(_no_step(comparison))
+        return RecoverReport(
+            blocks=0,
+            block_steps=0,
+            steps=0,
+            seconds=clock.now(),
+            measure=measure,
+            before=before,
+            after=before,
+            resumed=False,
+            notes=tuple(notes),
+        )
     share = settings.reconstruction
+    if begun is None and share != 0 and forwards_left < 2 * _FORWARDS_TO_TRACE:
+        notes.append("The time was too short to rebuild the blocks, so all of it went to distillation.")
+        share = 0
+    blocks = Reconstruction(student, teacher, data) if share != 0 and saved is None else None
     if blocks is not None and not any(blocks.keys):
         notes.append("No block runs once in both the model and the teacher, so the whole budget went to distillation.")
         share = 0
@@ -142,16 +172,19 @@ def _recover(
     if plan.steps and (saved is None or saved[1]["fraction"] < 1):
         steps = distillation.distil(run, saved, clock.limit)
 
-    after = comparison.distance(student.model)[0]
+    after = comparison.distance(student.model)[0] if steps or any(counts) else before
     if not steps and not any(counts):
-        notes.append("The budget was too small for a single step.")
+        notes.append(_no_step(comparison))
     elif before > _ROUNDING and (idle := student.unchanged()):
         notes.append(f"No gradient reached {some(idle)}.")
     if not after <= before + _ROUNDING:
         notes.append("The model is further from the teacher than before; try a lower pace, or more steps.")
+    if seconds is not None and clock.now() > _OVERRUN * seconds + 1:
+        notes.append(f"That is more than the {seconds:.0f} s that were given, since a step cannot be interrupted.")
+    rebuilt = [count for count in counts if count]
     return RecoverReport(
-        blocks=len(counts),
-        block_steps=round(sum(counts) / max(1, len(counts))),
+        blocks=len(rebuilt),
+        block_steps=round(sum(rebuilt) / max(1, len(rebuilt))),
         steps=steps,
         seconds=clock.now(),
         measure=measure,
@@ -160,6 +193,11 @@ def _recover(
         resumed=begun is not None,
         notes=tuple(notes),
     )
+
+
+def _no_step(comparison: Comparison) -> str:
+    needed = (2 * _FORWARDS_TO_TRACE + _FORWARDS_PER_STEP) * comparison.forward_seconds / 60
+    return f"The budget was too small for a single step, so nothing changed; give it over {needed:.2g} minutes."
 
 
 def _pace(density: float, divergence: float) -> float:
@@ -172,6 +210,7 @@ def _check_models(model: nn.Module, teacher: nn.Module) -> None:
     check_model(model)
     with located("teacher"):
         check_model(teacher)
+        layers.require_values(teacher)
     if model is teacher or {id(slot.weight) for slot in layer_masks.masks(model)} & set(map(id, teacher.parameters())):
         raise ConfigError("the teacher has the model's own weights: make it with copy.deepcopy before pruning")
 

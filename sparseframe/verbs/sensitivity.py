@@ -13,12 +13,13 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.calibration.data import Data, explained
+from sparseframe.calibration.data import Data
 from sparseframe.calibration.fisher import random_loss, spread_sample
 from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.shelf import Shelf
 from sparseframe.errors import TensorError
 from sparseframe.model import layers
+from sparseframe.model.batch import explained
 from sparseframe.patterns import NM, Blocks, Pattern, Unstructured
 from sparseframe.reports import Progress
 from sparseframe.selection import Candidate

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.sweep import Sweep
-from sparseframe.errors import located
+from sparseframe.errors import located, needing_memory
 from sparseframe.model import sharding
 from sparseframe.patterns import Pattern
 from sparseframe.reports import Progress
@@ -67,7 +67,13 @@ def solve(
 
 
 def _solution(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, statistics: Statistics | None) -> Solution:
-    with located(candidate.name or "the model"), torch.autocast(candidate.slot.weight.device.type, enabled=False):
+    advice = 'it holds several copies of the Hessian, so exclude the layer, or use "wanda"'
+    has_hessian = statistics is not None and statistics.hessian is not None
+    with (
+        located(candidate.name or "the model"),
+        needing_memory(f'"{pruner.method}" ran out of memory' + f"; {advice}" * has_hessian),
+        torch.autocast(candidate.slot.weight.device.type, enabled=False),
+    ):
         values, mask = pruner.prune(sharding.whole(candidate.slot.weight), candidate.axes, pattern, statistics)
     if statistics is None:
         return Solution(values=values, mask=mask)
@@ -75,5 +81,5 @@ def _solution(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, stati
     if statistics.hessian is not None and statistics.samples < inputs:
         notes.append(f"it saw only {counted(statistics.samples, 'sample')} for {inputs} inputs")
     if not statistics.squares.all():
-        notes.append("some of its inputs were always zero, so their weights count as useless")
+        notes.append("some of its inputs were always zero, so the data says nothing about their weights")
     return Solution(values=values, mask=mask, notes=(*notes, *statistics.notes), squares=statistics.squares)

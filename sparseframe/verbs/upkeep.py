@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import ConfigError
+from sparseframe.errors import ConfigError, TensorError, some
 from sparseframe.model import layer_masks, sharding
 from sparseframe.model.layer_masks import Slot
 from sparseframe.reports import LayerReport, MaskReport, note_lines
@@ -67,7 +67,7 @@ def check_masks(model: nn.Module) -> CheckResult:
     """
     masks = _masks(model)
     for slot, mask in masks.items():
-        if count := _strays(slot, mask):
+        if count := layer_masks.strays(slot, mask):
             return CheckResult(f"{slot.key} has {counted(count, 'non-zero')} outside its mask")
     return CheckResult(None if masks else "the model has no masks")
 
@@ -76,7 +76,7 @@ def apply_masks(model: nn.Module) -> MaskReport:
     """Set every weight to zero outside its mask, in place. Raises `ConfigError` if the model has no masks."""
     if not (masks := _masks(model)):
         raise ConfigError("the model has no masks: prune it, or take masks from its zeros with adopt_masks")
-    strays = {slot: _strays(slot, mask) for slot, mask in masks.items()}
+    strays = {slot: layer_masks.strays(slot, mask) for slot, mask in masks.items()}
     parts = [(sharding.local(s.weight), sharding.local_part(mask, s.weight)) for s, mask in masks.items() if strays[s]]
     with torch.inference_mode():  # allows the write whichever mode the weight was made in
         commit([functools.partial(_zero_outside, *part) for part in parts])
@@ -107,11 +107,9 @@ def not_adoptable(candidate: Candidate) -> str | None:
 def _masks(model: nn.Module) -> dict[Slot, Tensor]:
     check_model(model)
     sharding.settle(model)
+    if empty := [slot.key for slot, mask in layer_masks.masks(model).items() if mask.is_meta]:
+        raise TensorError(f"{some(empty)} is on the meta device, and has no values")
     return layer_masks.fitting_masks(model)
-
-
-def _strays(slot: Slot, mask: Tensor) -> int:
-    return int((sharding.whole(slot.weight).bool().to(mask.device) & ~mask).count_nonzero())
 
 
 def _zero_outside(weight: Tensor, mask: Tensor) -> None:

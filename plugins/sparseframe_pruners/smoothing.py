@@ -1,0 +1,32 @@
+"""Allows for what the calibration data has not shown.
+
+Behind a ReLU or a GELU, most inputs are near zero nearly always, and large for a few examples, such as the pictures of
+one class. If the data has none of those, such an input looks negligible. A pruner then drops its weights, or makes them
+hundreds of times larger to fit its faint traces, and the model breaks on the examples that it is there for.
+"""
+
+import torch
+from torch import Tensor
+
+import sparseframe as sf
+
+_LAYER_KURTOSIS = 6  # that of a normal variable behind a ReLU
+_INPUT_KURTOSIS = 12  # more than a normal input reaches by chance
+_OUTLIERS = 0.01  # the share of the inputs whose size is capped: a few can outweigh all others
+
+
+def smoothed_squares(statistics: sf.Statistics, smoothing: float) -> Tensor:
+    """The inputs' mean squares, where those that are seldom active get `smoothing` times the typical one on top.
+
+    An input counts as such by its own kurtosis or its layer's median, from a limit on, and fully at twice the limit.
+    Steady inputs stay as they are, however small.
+    """
+    squares, kurtosis = statistics.squares, statistics.kurtosis
+    if kurtosis is None or not smoothing:
+        return squares
+    is_seen = squares > 0
+    seen = squares.where(is_seen, torch.nan)
+    typical = seen.minimum(seen.nanquantile(1 - _OUTLIERS, dim=1, keepdim=True)).nanmean(1, keepdim=True)
+    median = kurtosis.where(is_seen, torch.nan).nanmedian(1, keepdim=True).values
+    rarity = (torch.maximum(median / _LAYER_KURTOSIS, kurtosis / _INPUT_KURTOSIS) - 1).clamp(0, 1)
+    return squares + (smoothing * rarity * typical).nan_to_num(0)

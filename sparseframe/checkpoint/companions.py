@@ -1,0 +1,91 @@
+"""The files that make a transformers model a sentence-transformers one: its pooling, last layers and length limit.
+
+They go from the model's source into its checkpoints and exports. They are copied, and never run.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sparseframe.checkpoint.folder import stays_inside
+from sparseframe.errors import CheckpointError, describe
+from sparseframe.model import huggingface
+
+MAX_BYTES = 2**30
+_MODULES = "modules.json"
+_SETTINGS = _MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"
+_REMEMBERED = "_sparseframe_companions"
+
+
+def is_companion(name: str) -> bool:
+    return name in _SETTINGS or re.match(r"\d+_\w+/", name) is not None
+
+
+def remember(model: Any, files: Mapping[str, bytes]) -> None:
+    """For a model whose source may be gone when it is saved."""
+    if files and huggingface.is_model(model):
+        vars(model)[_REMEMBERED] = dict(files)
+
+
+def of_model(model: Any, notes: list[str]) -> Mapping[str, bytes]:
+    """Each file's content, by its name. It appends to `notes` if they cannot be had."""
+    if not huggingface.is_model(model):
+        return {}
+    if _REMEMBERED in vars(model):
+        return vars(model)[_REMEMBERED]  # type: ignore[no-any-return]
+    name, has_head = model.name_or_path, "For" in type(model).__name__ or model.can_generate()
+    if not name or (has_head and type(model).__name__ not in (model.config.architectures or ())):
+        return {}
+    try:
+        is_local = Path(name).is_dir() or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", name)
+        folder = (
+            Path(name) if is_local else _downloaded(name, getattr(model.config, "_commit_hash", None), not has_head)
+        )
+        return {} if folder is None else in_folder(folder)
+    except Exception as error:  # the hub's client raises a great many kinds
+        notes.append(f'If "{name}" has sentence-transformers settings, they are not saved along: {describe(error)}')
+        return {}
+
+
+def in_folder(folder: Path) -> dict[str, bytes]:
+    if not (folder / _MODULES).is_file():
+        return {}
+    paths = [folder / name for name in _SETTINGS]
+    for name in _module_folders(folder / _MODULES):
+        if not stays_inside(folder, f"{name}/file") or not (folder / name).exists():
+            continue  # Normalize has no files
+        paths += sorted((folder / name).rglob("*"))
+    paths = [path for path in paths if path.is_file()]
+    if sum(path.stat().st_size for path in paths) > MAX_BYTES:
+        raise CheckpointError(f"its sentence-transformers modules are above the limit of {MAX_BYTES // 2**30} GiB")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def write(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _module_folders(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            return [str(module["path"]) for module in json.loads(file.read(2**20)) if module["path"]]
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{_MODULES} is not a list of modules with paths") from error
+
+
+def _downloaded(name: str, revision: str | None, may_ask_hub: bool) -> Path | None:
+    """The folder in the hub's cache, with the modules' files. transformers alone fetches none of them."""
+    import huggingface_hub as hub
+    from transformers.utils.hub import cached_file
+
+    modules = hub.try_to_load_from_cache(name, _MODULES, revision=revision)
+    if modules is None and may_ask_hub and revision is not None:
+        modules = cached_file(name, _MODULES, revision=revision, _raise_exceptions_for_missing_entries=False)
+    if not isinstance(modules, str):
+        return None
+    patterns = [*_SETTINGS, *(f"{folder}/*" for folder in _module_folders(Path(modules)))]
+    return Path(hub.snapshot_download(name, revision=Path(modules).parent.name, allow_patterns=patterns))

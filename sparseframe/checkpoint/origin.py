@@ -1,0 +1,101 @@
+"""Decides, when a Hugging Face model is saved, whether its configuration alone would rebuild that very model."""
+
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.checkpoint.manifest import TransformersModel
+from sparseframe.checkpoint.rebuilding import check_settings
+from sparseframe.checkpoint.state import State, dense_shapes, dense_state
+from sparseframe.errors import CheckpointError, ConfigError, some
+from sparseframe.model import huggingface, layers
+from sparseframe.model.packed import PackedModule
+
+_TRANSPARENT = "sparseframe", "transformers", "accelerate"  # whose hooks and wrappers come back, or change no result
+_ROUNDING = 2**-7  # of a buffer that has been cast to bfloat16
+
+
+def recorded_origin(model: nn.Module, state: State, staging: Path, notes: list[str]) -> TransformersModel | None:
+    """How `load` can rebuild the model from the configuration in `staging`. If it cannot, a note says why."""
+    architecture, attention = huggingface.architecture(model), huggingface.attention(model)
+    try:
+        if architecture is None:
+            raise CheckpointError("its class is not one of transformers' own")
+        check_settings(staging / "config.json")
+        rebuilt = huggingface.empty_model(staging, architecture, attention)
+        if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
+            raise CheckpointError("its weights have other names or shapes")
+        if difference := next(_differences(model, rebuilt), None):
+            raise CheckpointError(difference)
+    except (CheckpointError, ConfigError) as error:
+        notes.append(f"transformers cannot rebuild this model from its configuration ({error}): load it with model=.")
+        return None
+    if hooked := [name or "the model" for name, module in model.named_modules() if _has_foreign_hooks(module)]:
+        notes.append(f"A checkpoint holds no code, so the hooks of {some(hooked)} are not saved.")
+    return TransformersModel(architecture=architecture, attention=attention, config=huggingface.config_digest(staging))
+
+
+def _differences(model: nn.Module, rebuilt: nn.Module) -> Iterator[str]:
+    if function := huggingface.custom_function(model):
+        yield f'it runs "{function}", a function of your own'
+    theirs = dict(rebuilt.named_modules(remove_duplicate=False))
+    for name, module in model.named_modules(remove_duplicate=False):
+        other, label = theirs.get(name), name or "the model"
+        if isinstance(module, PackedModule) or _computes_nothing(module, other):
+            continue
+        if other is None or not _is_same_kind(module, other):
+            yield f"{label} has been replaced by {type(module).__name__}"
+        elif "forward" in vars(module) and not _is_transparent(module.forward) and "_hf_hook" not in vars(module):
+            yield f"{label} has a forward of its own"
+        elif not _adapts_to_inputs(module):
+            yield from (f"{label}.{key} has been changed" for key in _changed_settings(module, other))
+
+
+def _computes_nothing(*modules: nn.Module | None) -> bool:
+    """In eval mode. Some models also add their loss as a module when they are first given labels."""
+    idle = nn.modules.dropout._DropoutNd, nn.Identity, nn.modules.loss._Loss
+    return all(module is None or isinstance(module, idle) for module in modules)
+
+
+def _is_same_kind(module: nn.Module, other: nn.Module) -> bool:
+    holds_packed = any(isinstance(child, PackedModule) for child in module.children())  # a rewrite may swap its class
+    is_linear = layers.is_plain_linear(module) and layers.is_plain_linear(other)
+    return type(module) is type(other) or is_linear or (holds_packed and isinstance(module, type(other)))
+
+
+def _adapts_to_inputs(module: nn.Module) -> bool:
+    return any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
+
+
+def _changed_settings(module: nn.Module, other: nn.Module) -> Iterator[str]:
+    """Its floats, such as a norm's epsilon, its functions, and the buffers that a constructor computes."""
+    for key, value in vars(module).items():
+        expected = vars(other).get(key)
+        if isinstance(value, float) and isinstance(expected, float) and value != expected and "drop" not in key:
+            yield key
+        is_function = isinstance(value, types.FunctionType | types.BuiltinFunctionType)
+        if is_function and callable(expected) and value.__name__ != getattr(expected, "__name__", None):
+            yield key
+    for key in module._non_persistent_buffers_set:
+        if _differ(module._buffers.get(key), other._buffers.get(key)):
+            yield key
+
+
+def _differ(ours: Tensor | None, theirs: Tensor | None) -> bool:
+    if ours is None or theirs is None or ours.shape != theirs.shape or ours.is_meta or theirs.is_meta:
+        return False  # a cache that grows
+    expected = theirs.to(ours.dtype).double()
+    return not torch.allclose(ours.cpu().double(), expected, rtol=_ROUNDING, atol=1e-6, equal_nan=True)
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    return not all(map(_is_transparent, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))
+
+
+def _is_transparent(function: Any) -> bool:
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__module__", "")).partition(".")[0] in _TRANSPARENT

@@ -1,0 +1,51 @@
+"""What the report of `compress` says about the model as a whole: what it has not made smaller, or faster."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from sparseframe.errors import some
+from sparseframe.model import layer_masks
+from sparseframe.model.packed import PackedModule
+from sparseframe.narrow.linear import NarrowLinear
+from sparseframe.reports import memory_bytes
+from sparseframe.sparse import choice
+from sparseframe.text import counted, format_bytes
+
+_MANY_ROWS = 512
+
+
+def memory_notes(model: nn.Module, reported: Collection[nn.Module]) -> Iterator[str]:
+    """About masks, and about the matrices of modules that are not among the `reported` layers."""
+    total = memory_bytes(model)
+    kinds: dict[type, dict[str, int]] = {}
+    seen = {id(parameter) for module in reported for parameter in module.parameters(recurse=False)}
+    for name, module in model.named_modules():
+        own = [p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p) and id(p) not in seen]
+        seen.update(map(id, own))
+        if not isinstance(module, PackedModule) and (
+            size := sum(p.numel() * p.element_size() for p in own if p.dim() >= 2)
+        ):
+            kinds.setdefault(type(module), {})[name or "the model"] = size
+    for kind, sizes in kinds.items():
+        is_table = issubclass(kind, nn.Embedding | nn.EmbeddingBag)
+        reason = "quantize packs embeddings" if is_table else f"there is no compressed {kind.__name__}"
+        size = sum(sizes.values())
+        yield f"left as it is {some(sizes, 2)}: {format_bytes(size)}, or {size / total:.0%} of the bytes; {reason}"
+    if masks := {id(mask): mask.numel() for mask in layer_masks.masks(model).values()}:
+        size = format_bytes(sum(masks.values()))
+        yield f"The masks of layers that stay dense take {size} of the memory; remove_masks frees that."
+
+
+def speed_notes(made: Iterable[nn.Module], rows: Sequence[int] | None) -> Iterator[str]:
+    """About layers whose weights are narrow but dense, which pay for widening where nothing multiplies them faster."""
+    dense = [layer for layer in made if isinstance(layer, NarrowLinear) and layer.layout == "dense"]
+    count = max(rows or [_MANY_ROWS])
+    ours = sum(layer._estimate([count])[0] for layer in dense)
+    floats = sum(choice.dense_cost(layer.weight.numel(), count, torch.float32) for layer in dense)
+    if floats < choice.BREAK_EVEN * ours:
+        yield (
+            f"At {counted(count, 'row')}, the {counted(len(dense), 'layer')} on the dense kernel will be slower than "
+            f"float32 on this processor, an estimated {floats / ours:.1f} times its speed; they save memory."
+        )
