@@ -1,6 +1,7 @@
 """Run by torchrun on two processes. Each compares the work that they share with the same work done alone."""
 
 import copy
+import itertools
 import os
 import sys
 
@@ -68,6 +69,39 @@ def errors_reach_both_ranks(rank):
         sf.prune(model, "2:4", "wanda", [torch.ones(2, 24)])
 
 
+def a_failure_anywhere_on_one_rank_reaches_the_other(rank):
+    """The rank fails at its k-th call of the model, of a backward pass or of the progress callback."""
+
+    def tick(*_):
+        if rank and next(calls) == fatal:
+            raise OSError("the disk is gone")
+
+    torch.manual_seed(0)
+    dense, data = mlp(), torch.randn(4, 8, 24).unbind()
+    dense[3].register_forward_pre_hook(tick)
+    dense[3].register_full_backward_hook(tick)
+    verbs = [
+        lambda model: sf.prune(model, 0.75, "admm", data, scope="sensitivity", progress=tick),
+        lambda model: sf.recover(model, dense, data, steps=4, reconstruction=0.5, progress=tick),
+        lambda model: sf.sparsify_activations(model, 0.5, data=data, progress=tick),
+    ]
+    for verb in verbs:
+        failures = 0
+        for fatal in itertools.count():
+            sf.prune(model := copy.deepcopy(dense), 0.5)
+            before, calls = snapshot(model), itertools.count()
+            try:
+                verb(model)
+            except (OSError, sf.SparseframeError) as error:
+                assert "the disk is gone" in str(error) and snapshot(model) == before
+                failures += 1
+            else:
+                distributed.broadcast(reached := torch.tensor(next(calls) > fatal), 1)
+                if not reached:  # some failures are made up for, as when a replay of the blocks is checked
+                    break
+        assert failures > 5
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     torch.manual_seed(0)
@@ -77,6 +111,7 @@ if __name__ == "__main__":
     quality_is_that_of_one_process(*shared)
     thresholds_are_those_of_one_process(*shared)
     errors_reach_both_ranks(distributed.get_rank())
+    a_failure_anywhere_on_one_rank_reaches_the_other(distributed.get_rank())
     distributed.barrier()
     print("passed", flush=True)
     os._exit(0)  # gloo's threads can abort a process that is shutting down

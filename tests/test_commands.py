@@ -53,6 +53,15 @@ def test_init_writes_a_pipeline_that_runs(model):
     assert Path(report["saved"]["path"]).parent == Path("sub/out").absolute()
 
 
+def test_init_keeps_paths_as_they_were_typed(tmp_path):
+    Path("a.txt").write_text("a good film\n")
+    model = (tmp_path / pretrained(tiny_models.classifier)).as_posix()
+    command("init", model, "--calibration", str(tmp_path / "a.txt"), "--evaluation", "a.txt", "-o", "deep/down/p.toml")
+    written = tomllib.loads(Path("deep/down/p.toml").read_text())
+    assert written["model"]["name"] == model
+    assert written["data"] == {"calibration": (tmp_path / "a.txt").as_posix(), "evaluation": "../../a.txt"}
+
+
 def test_init_with_data_calibrates_and_recovers():
     Path("a.csv").write_text("sentence,label\n" + "a good film,positive\nthe plot is dull,negative\n" * 4)
     name = pretrained(tiny_models.classifier)

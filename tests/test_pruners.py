@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -219,3 +220,30 @@ def test_refusals(arguments, message):
 def test_a_schedule_refuses_a_pruner_that_needs_data():
     with pytest.raises(sf.ConfigError, match="needs calibration data"):
         sf.Gradual(0.5, end=10, method="wanda")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_inputs_that_the_data_hardly_reaches_keep_their_use(method):
+    """A third of the neurons fire only for a kind of example that the data lacks, and give faint traces on the rest."""
+    dense, mixing = nn.Linear(96, 32, bias=False), torch.randn(16, 96) / 4
+    dense.weight.data.normal_()
+
+    def activations(shift):
+        return nn.functional.gelu(torch.randn(2000, 16) @ mixing - 1 - shift * (torch.arange(96) % 3 == 0))
+
+    calibration, unseen = activations(6), activations(0)
+    smoothed, plain = (pruned(dense, calibration, "2:4", method, options=o) for o in (None, {"smoothing": 0}))
+    assert error(smoothed, dense, unseen) < 0.7 * error(plain, dense, unseen)
+    assert smoothed.weight.abs().max() < 2 * dense.weight.abs().max()
+
+
+def test_the_kurtosis_is_that_of_scipy(registry):
+    def spy(weight, statistics, pattern, select):
+        seen.append(statistics.kurtosis)
+        return weight, select(weight.abs(), pattern)
+
+    registry.register(plugin(pruners=[sf.Pruner(name="spy", summary="", target=spy, needs="squares")]), "spy")
+    seen, x = [], torch.randn(200, 8) ** 3 * torch.arange(8)
+    pruned(nn.Linear(8, 4), torch.cat([x, -x]), "2:4", "spy")
+    expected = scipy.stats.kurtosis(torch.cat([x, -x])[:, 1:], fisher=False)
+    assert seen[0][0].tolist() == pytest.approx([0, *expected], rel=1e-4)

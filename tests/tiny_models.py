@@ -85,6 +85,35 @@ def resnet():
     return hf.ResNetForImageClassification(config).eval()
 
 
+def whisper():
+    sizes = {"d_model": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "num_mel_bins": 8, "max_source_positions": 10}
+    counts = {f"{part}_{what}": 2 for part in ("encoder", "decoder") for what in ("layers", "attention_heads")}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 0, "decoder_start_token_id": 1}
+    config = hf.WhisperConfig(
+        vocab_size=len(WORDS), max_target_positions=12, begin_suppress_tokens=None, **sizes, **counts, **tokens
+    )
+    return hf.WhisperForConditionalGeneration(config).eval()
+
+
+def embedder(folder):
+    """A saved SentenceTransformer that reads six tokens, and projects and normalizes the first."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    hf.BertModel(hf.BertConfig(**SIZE, intermediate_size=48, initializer_range=0.3)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    parts = modules.Pooling(32, "cls"), modules.Dense(32, 16), modules.Normalize()
+    model = SentenceTransformer(modules=[modules.Transformer(str(folder), max_seq_length=6), *parts], device="cpu")
+    model.save(str(folder), create_model_card=False)
+    return model.eval()
+
+
+def texts(count=24):
+    generator = torch.Generator().manual_seed(count)
+    rows = (torch.randint(2, len(WORDS), (3 + k % 7,), generator=generator) for k in range(count))
+    return [" ".join(WORDS[word] for word in row) for row in rows]
+
+
 def batches(model, count=3, rows=4, length=9):
     """Random inputs for any of these models, without padding."""
     if model.main_input_name == "pixel_values":

@@ -1,8 +1,8 @@
 """Keeps padding out of statistics and losses.
 
 A transformers model gets its texts without padding, regrouped by length. That is exact for every layer, however it
-reshapes or routes its tokens, and no time goes into padding. For other models, the rows that a padding mask marks are
-dropped wherever a tensor has the mask's shape.
+reshapes or routes its tokens, and no time goes into padding. For other models, and for what a decoder reads beside a
+source, the rows that a padding mask marks are dropped wherever a tensor has the mask's shape.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,15 +40,15 @@ class Padding:
 
     def dropped_from(self, x: Tensor, leading: int, name: str, sequence_first: bool | None = None) -> Tensor:
         """`x` without padding. Its first `leading` axes count rows, and `name` is that of the layer where it is."""
-        real = self._real.get(self._is_decoder or (self._has_decoder and "decoder" in name))
-        if real is None or real.all():
-            return x
+        in_decoder = self._is_decoder or (self._has_decoder and "decoder" in name)
         sequence_first = self._sequence_first if sequence_first is None else sequence_first
-        for mask in (real.T, real) if sequence_first else (real, real.T):
-            if leading >= 2 and x.shape[:2] == mask.shape:
-                return x[mask]
-            if leading == 1 and len(x) == mask.numel():
-                return x[mask.flatten()]
+        sides = (in_decoder, not in_decoder) if len(self._real) == 2 else (in_decoder,)  # as in cross-attention
+        for real in (self._real[side] for side in sides if side in self._real):
+            for mask in (real.T, real) if sequence_first else (real, real.T):
+                if leading >= 2 and x.shape[:2] == mask.shape:
+                    return x if mask.all() else x[mask]
+                if leading == 1 and len(x) == mask.numel():
+                    return x if mask.all() else x[mask.flatten()]
         return x
 
 
@@ -60,9 +60,11 @@ def regrouped(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
             yield batch
             continue
         for row in rows:
-            kind = repr(sorted((k, (v.shape, v.dtype) if isinstance(v, Tensor) else v) for k, v in row.items()))
-            waiting.setdefault(kind, []).append(row)
-            if (len(waiting[kind]) + 1) * max(len(v) for v in row.values() if isinstance(v, Tensor)) > TOKENS:
+            group = waiting.setdefault(kind := _kind(row), [])
+            group.append(row)
+            if (len(group) + 1) * max(
+                len(v) for each in group for v in each.values() if isinstance(v, Tensor)
+            ) > TOKENS:
                 yield _joined(waiting.pop(kind))
     yield from map(_joined, waiting.values())
 
@@ -98,10 +100,28 @@ def _texts(model: Any, batch: Batch) -> list[dict[str, Any]] | None:
     ]
 
 
+def _kind(row: dict[str, Any]) -> str:
+    """The same for rows that can be joined. A decoder's lengths may differ, or few rows would find a partner."""
+    kinds = {k: (v.shape[_is_decoders(k) :], v.dtype) if isinstance(v, Tensor) else v for k, v in row.items()}
+    return repr(sorted(kinds.items()))
+
+
 def _joined(rows: list[dict[str, Any]]) -> Batch:
-    return Batch(
-        (), {k: torch.stack([row[k] for row in rows]) if isinstance(v, Tensor) else v for k, v in rows[0].items()}
-    )
+    lengths = [{_is_decoders(key): len(v) for key, v in row.items() if isinstance(v, Tensor)} for row in rows]
+    decoded = {own[True] for own in lengths if True in own}
+    extra = 0
+    if len(decoded) > 1:
+        masks = [
+            {"attention_mask": torch.ones(n[False]), "decoder_attention_mask": torch.ones(n[True])} for n in lengths
+        ]
+        rows = [{key: mask.long() for key, mask in own.items()} | row for own, row in zip(masks, rows, strict=True)]
+        extra = int(max(decoded) == lengths[0][False])  # so that a tensor's shape tells whose tokens it holds
+
+    def joined(key: str) -> Tensor:
+        whole = nn.utils.rnn.pad_sequence([row[key] for row in rows], batch_first=True)
+        return torch.cat([whole, torch.zeros_like(whole[:, : extra * _is_decoders(key)])], 1)
+
+    return Batch((), {key: joined(key) if isinstance(value, Tensor) else value for key, value in rows[0].items()})
 
 
 def _features(model: nn.Module, batch: Batch) -> dict[str, Any]:

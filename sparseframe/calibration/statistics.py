@@ -12,8 +12,8 @@ class Statistics:
     pruner that needs only squares. The weight's rows fall into `groups` equal runs that each read an input of their
     own, as in a grouped convolution. Sentences that the pruner appends to `notes` go into the layer's report.
 
-    `kurtosis` has the shape of `squares`, and is the mean of x⁴ over their square: 3 for a normal input, about 1 / p for
-    one that is active in a share p of the samples, and 0 for one that never is.
+    `kurtosis` has the shape of `squares`, and is the mean of x⁴ over their square: 3 for a normal input, about 1 / p
+    for one that is active in a share p of the samples, and 0 for one that never is.
     """
 
     samples: int

@@ -265,12 +265,12 @@ def _goes_with_a_weight(model: Any, key: str) -> bool:
     parts = key.split(".")
     for root, start in itertools.product((model, model.base_model), (0, 1)):  # a file may have or lack the base's name
         module = root
-        for part in parts[start:-1]:
+        for depth, part in enumerate(parts[start:-1], start + 1):
             module = module._modules.get(part)
             if module is None:
                 break
             if getattr(module._parameters.get("weight"), "ndim", 0) >= 2:
-                return parts[-1] != "bias" and parts[-1] not in module._parameters
+                return parts[depth:] not in (["weight"], ["bias"])
     return False
 
 

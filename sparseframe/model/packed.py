@@ -44,6 +44,10 @@ class PackedModule(nn.Module):
     def _dense_weight(self) -> Tensor:
         raise NotImplementedError
 
+    def _own_dense_weight(self) -> Tensor:
+        """Detached, and filling its memory: safetensors refuses a model whose weight is a view of more."""
+        return self._dense_weight().detach().clone(memory_format=torch.contiguous_format)
+
     def _dense_key(self, prefix: str) -> str:
         """The key of the dense weight, in a state where this module's keys start with `prefix`."""
         raise NotImplementedError
@@ -94,7 +98,7 @@ class PackedModule(nn.Module):
             return super()._save_to_state_dict(destination, prefix, keep_vars)
         if self not in made:
             self._check_seal()
-            made[self] = self._dense_weight().detach().contiguous()
+            made[self] = self._own_dense_weight()
         destination[self._dense_key(prefix)] = made[self]
         if (bias := self._parameters.get("bias")) is not None:
             destination[f"{prefix}bias"] = bias.detach()

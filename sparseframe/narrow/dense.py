@@ -52,6 +52,10 @@ class DenseLayout(NarrowLayout):
         size, reading = weight.shape.numel(), _CYCLES_PER_BYTE * weight.dtype.itemsize
         return [_CALL_CYCLES + size * math.hypot(per_weight(count), reading) for count in rows]
 
+    def widens(self, rows: int, inputs: int) -> bool:
+        """Whether it takes torch's float product on widened bands for that many rows."""
+        return rows > _FEW_ROWS and not self._is_integer(rows, inputs)
+
     def prepare_narrow(self, packed: PackedWeight, scales: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
         from sparseframe.narrow import kernels

@@ -1,6 +1,6 @@
 """The layers that `compress` swaps in at a low precision."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,7 @@ from sparseframe.model.input_filters import on_nested
 from sparseframe.model.packed import fingerprint
 from sparseframe.narrow import operators
 from sparseframe.narrow.choice import Option, Rounded
+from sparseframe.narrow.dense import DenseLayout
 from sparseframe.narrow.prepared import Prepared, prepared, watch_whole
 from sparseframe.sparse.compressed import CompressedLinear, all_filters, filtered, is_transformed, is_watched
 from sparseframe.sparse.linear import SparseLinear, ordinary
@@ -95,10 +96,10 @@ class NarrowLinear(CompressedLinear):
             rows=rows,
         )
 
-    def _estimate(self, rows: Sequence[int]) -> list[float]:
-        """For a call with each count of rows."""
-        known = self._prepare()
-        return known.layout.estimate(known.codes(), rows)
+    def _widens(self, rows: int) -> bool:
+        """Whether a call with so many rows widens the whole weight, and then does all the work of a float32 layer."""
+        layout = self._prepare().layout
+        return isinstance(layout, DenseLayout) and layout.widens(rows, self.in_features)
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested:

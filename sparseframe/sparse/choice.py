@@ -72,11 +72,11 @@ def _pack(weight: Tensor, name: str, rows: Sequence[int]) -> Packing:
         raise
     except Exception as error:
         raise PluginError(f'the layout "{name}" failed: {describe(error)}') from error
-    speedups = {count: dense_cost(weight.numel(), count, weight.dtype) / cost for count, cost in costs.items()}
+    speedups = {count: _dense_cost(weight.numel(), count, weight.dtype) / cost for count, cost in costs.items()}
     return Packing(layout=name, packed=packed, speedups=speedups)
 
 
-def dense_cost(size: int, rows: int, dtype: torch.dtype) -> float:
+def _dense_cost(size: int, rows: int, dtype: torch.dtype) -> float:
     """The faster of nn.Linear and prepacked oneDNN. For each weight they pay to read it, and then for each row."""
     if dtype == torch.bfloat16 and _MULTIPLIES_BFLOAT16:
         rows = -(-rows // 2)

@@ -47,7 +47,7 @@ class CompressedLinear(PackedModule):
     def to_dense(self) -> nn.Module:
         """A dense copy, of the kind that this layer was made from: nn.Linear or GPT-2's Conv1D."""
         dense = layers.empty_linear(self.in_features, self.out_features, transposed=self.transposed)
-        dense.weight = nn.Parameter(self._dense_weight().detach().contiguous(), self._like().requires_grad)
+        dense.weight = nn.Parameter(self._own_dense_weight(), self._like().requires_grad)
         dense.bias = None if self.bias is None else nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
         return filtered(dense.train(self.training), self._filters())  # type: ignore[no-any-return]
 

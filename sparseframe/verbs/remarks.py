@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-import torch
 from torch import nn
 
 from sparseframe.errors import some
@@ -10,7 +9,6 @@ from sparseframe.model import layer_masks
 from sparseframe.model.packed import PackedModule
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.reports import memory_bytes
-from sparseframe.sparse import choice
 from sparseframe.text import counted, format_bytes
 
 _MANY_ROWS = 512
@@ -39,13 +37,10 @@ def memory_notes(model: nn.Module, reported: Collection[nn.Module]) -> Iterator[
 
 
 def speed_notes(made: Iterable[nn.Module], rows: Sequence[int] | None) -> Iterator[str]:
-    """About layers whose weights are narrow but dense, which pay for widening where nothing multiplies them faster."""
-    dense = [layer for layer in made if isinstance(layer, NarrowLinear) and layer.layout == "dense"]
+    """About narrow layers that have neither zeros to skip nor an integer product to gain from."""
     count = max(rows or [_MANY_ROWS])
-    ours = sum(layer._estimate([count])[0] for layer in dense)
-    floats = sum(choice.dense_cost(layer.weight.numel(), count, torch.float32) for layer in dense)
-    if floats < choice.BREAK_EVEN * ours:
+    if slow := sum(isinstance(layer, NarrowLinear) and layer._widens(count) for layer in made):
         yield (
-            f"At {counted(count, 'row')}, the {counted(len(dense), 'layer')} on the dense kernel will be slower than "
-            f"float32 on this processor, an estimated {floats / ours:.1f} times its speed; they save memory."
+            f"On batches, such as {count} rows, {counted(slow, 'layer')} on the dense kernel will be slower than "
+            "float32 on this processor; the gain there is in memory, and at a few rows."
         )
