@@ -171,6 +171,22 @@ def test_a_masked_language_model_is_judged_on_hidden_tokens():
     assert "No token was masked" in str(run(tiny_models.masked_lm(), [batch]))
 
 
+@pytest.mark.parametrize("more", [[], [sf.Compress()]])
+def test_sparsity_that_only_decoding_has_is_measured(more):
+    data = tiny_models.batches(dense := tiny_models.llama())
+    limited, whole = (
+        sf.Pipeline([sf.SparsifyActivations(0.6, max_tokens=count), *more]).run(copy.deepcopy(dense), data)
+        for count in (1, None)
+    )
+    assert measures(limited)["output_error"].after == pytest.approx(measures(whole)["output_error"].after, rel=1e-3)
+    torch.testing.assert_close(limited.model(**data[0]).logits, dense(**data[0]).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_answers_called_label_are_not_dropped():
+    batch = tiny_models.batches(model := tiny_models.classifier())[0] | {"label": torch.tensor([0, 1, 1, 0])}
+    assert measures(run(model, None, evaluation=[batch]))["accuracy"].count == 4
+
+
 def test_nan_agrees_with_nothing():
     class Fragile(nn.Sequential):
         def forward(self, x):

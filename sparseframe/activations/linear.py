@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from sparseframe.activations import products
-from sparseframe.activations.filters import MaskFilter
+from sparseframe.activations.filters import MaskFilter, StrategyFilter
 from sparseframe.errors import TensorError
 from sparseframe.model import layers
 from sparseframe.model.input_filters import InputFilter, on_nested
-from sparseframe.sparse.compressed import CompressedLinear, filtered, is_transformed, is_watched
+from sparseframe.sparse.compressed import CompressedLinear, all_filters, filtered, is_transformed, is_watched
 
 
 class ColumnLinear(CompressedLinear):
@@ -112,3 +112,22 @@ class ColumnLinear(CompressedLinear):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, stored={self.values.numel()}"
         )
+
+
+def on_every_token(model: nn.Module) -> nn.Module:
+    """The model, or if some of its filters leave long sequences dense, a twin in which they do not."""
+    if not any(getattr(each, "max_tokens", None) for module in model.modules() for each in all_filters(module)):
+        return model
+    twin = layers.twin(model)
+    for module in twin.modules():
+        module._forward_pre_hooks.update({key: _unlimited(hook) for key, hook in module._forward_pre_hooks.items()})
+        if isinstance(module, ColumnLinear):
+            module._filter, module._again = _unlimited(module._filter), None
+    return twin
+
+
+def _unlimited(hook: Any) -> Any:
+    if isinstance(hook, StrategyFilter):
+        hook = copy.copy(hook)
+        hook.max_tokens = None
+    return hook

@@ -5,7 +5,7 @@ They go from the model's source into its checkpoints and exports. They are copie
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,10 @@ def is_companion(name: str) -> bool:
     return name in _SETTINGS or re.match(r"\d+_\w+/", name) is not None
 
 
-def remember(model: Any, files: Mapping[str, bytes]) -> None:
-    """For a model whose source may be gone when it is saved."""
-    if files and huggingface.is_model(model):
-        vars(model)[_REMEMBERED] = dict(files)
+def remember(model: Any, checkpoint: Path, listed: Collection[str]) -> None:
+    """Keep those among a checkpoint's `listed` files with the model, since the folder may be gone when it is saved."""
+    if _MODULES in listed and huggingface.is_model(model):
+        vars(model)[_REMEMBERED] = {name: content for name, content in _in_folder(checkpoint).items() if name in listed}
 
 
 def of_model(model: Any, notes: list[str]) -> Mapping[str, bytes]:
@@ -39,17 +39,14 @@ def of_model(model: Any, notes: list[str]) -> Mapping[str, bytes]:
     if not name or (has_head and type(model).__name__ not in (model.config.architectures or ())):
         return {}
     try:
-        is_local = Path(name).is_dir() or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", name)
-        folder = (
-            Path(name) if is_local else _downloaded(name, getattr(model.config, "_commit_hash", None), not has_head)
-        )
-        return {} if folder is None else in_folder(folder)
+        folder = Path(name) if Path(name).is_dir() else _downloaded(name, may_ask_hub=not has_head)
+        return {} if folder is None else _in_folder(folder)
     except Exception as error:  # the hub's client raises a great many kinds
         notes.append(f'If "{name}" has sentence-transformers settings, they are not saved along: {describe(error)}')
         return {}
 
 
-def in_folder(folder: Path) -> dict[str, bytes]:
+def _in_folder(folder: Path) -> dict[str, bytes]:
     if not (folder / _MODULES).is_file():
         return {}
     paths = [folder / name for name in _SETTINGS]
@@ -77,15 +74,19 @@ def _module_folders(path: Path) -> list[str]:
         raise CheckpointError(f"{_MODULES} is not a list of modules with paths") from error
 
 
-def _downloaded(name: str, revision: str | None, may_ask_hub: bool) -> Path | None:
+def _downloaded(name: str, *, may_ask_hub: bool) -> Path | None:
     """The folder in the hub's cache, with the modules' files. transformers alone fetches none of them."""
     import huggingface_hub as hub
     from transformers.utils.hub import cached_file
 
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+    if not is_hub_name or not isinstance(config := hub.try_to_load_from_cache(name, "config.json"), str):
+        return None
+    revision = Path(config).parent.name
     modules = hub.try_to_load_from_cache(name, _MODULES, revision=revision)
-    if modules is None and may_ask_hub and revision is not None:
+    if modules is None and may_ask_hub:
         modules = cached_file(name, _MODULES, revision=revision, _raise_exceptions_for_missing_entries=False)
     if not isinstance(modules, str):
         return None
     patterns = [*_SETTINGS, *(f"{folder}/*" for folder in _module_folders(Path(modules)))]
-    return Path(hub.snapshot_download(name, revision=Path(modules).parent.name, allow_patterns=patterns))
+    return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))

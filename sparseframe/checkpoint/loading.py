@@ -55,7 +55,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
             with _restored_on_error(model):
                 model = _fill(model, reader, progress or no_progress)
                 reader.check_manifest(record.content)  # last, since any other error says more
-                companions.remember(model, companions.in_folder(path))
+                companions.remember(model, path, record.files)
     retire(parameters, model, "load", frozen=False)
     return model
 

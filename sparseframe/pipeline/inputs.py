@@ -67,7 +67,7 @@ class Supply:
     @functools.cached_property
     def for_evaluation(self) -> list[Batch] | None:
         if self.evaluation is not None:
-            return _first(self.evaluation, "evaluation", None)
+            return [self._labelled(batch) for batch in _first(self.evaluation, "evaluation", None)]
         if (file := self.files.get("evaluation")) is None:
             return None
         model = self.source.model
@@ -116,6 +116,14 @@ class Supply:
     def _from_file(self, key: str, limit: int | None) -> list[Batch]:
         with located(f"data.{key}: {getattr(self.table, key)}"):
             return make_batches(self.files[key], self.source.model, self.source.tokenizer, self.table, limit)
+
+    def _labelled(self, batch: Batch) -> Batch:
+        """Data sets call the answers "label", which a transformers model would take and ignore."""
+        if batch.labels is not None or "label" not in batch.kwargs:
+            return batch
+        if not huggingface.is_model(huggingface.core(self.source.model)):
+            return batch
+        return Batch(batch.args, {k: v for k, v in batch.kwargs.items() if k != "label"}, batch.kwargs["label"])
 
     def _unlabelled(self, batches: list[Batch]) -> list[Batch]:
         """Labels that make a decoder's input stay, as an argument."""

@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch import nn
 
+from sparseframe.activations.linear import on_every_token
 from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.model import huggingface, input_filters, layers
@@ -118,8 +119,11 @@ class Measurement:
     def quality(self, progress: Progress) -> tuple[Quality, ...]:
         if self.before is None or not self._table.quality:
             return ()
-        with evaluating(self.model), located(self._inputs.name):
-            return measure_quality(self.before, self.model, self.batches, self._inputs.name, progress, self._mask_token)
+        before, after = on_every_token(self.before), on_every_token(self.model)
+        if after is not self.model:
+            self.notes.append("Quality was measured with every token sparsified, whatever max_tokens, as in decoding.")
+        with evaluating(after), located(self._inputs.name):
+            return measure_quality(before, after, self.batches, self._inputs.name, progress, self._mask_token)
 
     def latency(self, progress: Progress) -> Latency | None:
         if self.before is None or not self._table.latency:

@@ -100,7 +100,7 @@ def sparsify_activations(
     commit([functools.partial(_replace, site.module, filters.get(site)) for site in patterns])
 
     if max_tokens is not None:
-        notes.append(f"Sequences above max_tokens = {max_tokens} stay dense, so measuring on them will show no loss.")
+        notes.append(f"Sequences above max_tokens = {max_tokens} stay dense, so your own tests on them show no loss.")
     weights = {site: site.weights for site in patterns if site in measured}
     return ActivationReport(
         pattern=str(target),
