@@ -8,6 +8,8 @@ import pickle
 import shutil
 import stat
 
+import accelerate
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -153,7 +155,7 @@ def test_a_sentence_transformers_folder_keeps_its_modules_through_every_step(tmp
     )
     sf.Pipeline.from_toml(tmp_path / "p.toml").run(measure=False)
     sf.prune(bare := hf.AutoModel.from_pretrained(tmp_path / "source"), "2:4")
-    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "source")
+    tokenizer = tiny_models.tokenizer()  # which has no limit of its own
     sf.export(bare, tmp_path / "second", tokenizer=tokenizer)
     loaded = sf.load(tmp_path / "out")
     for gone in "source", "out":
@@ -180,6 +182,7 @@ ALTERATIONS = {
     "replaced by Tanh": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.Tanh()),
     "variance_epsilon": lambda model: setattr(model.model.norm, "variance_epsilon", 0.5),
     "inv_freq": lambda model: model.model.rotary_emb.inv_freq.mul_(2),
+    "scaling": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1),
     "forward of its own": lambda model: setattr(model.model.norm, "forward", torch.tanh),
 }
 
@@ -194,6 +197,43 @@ def test_a_model_that_its_configuration_would_not_rebuild_is_not_rebuilt(tmp_pat
     with pytest.raises(sf.CheckpointError, match="pass a fresh instance"):
         sf.load(tmp_path)
     assert torch.equal(logits(sf.load(tmp_path, fresh)), logits(model))
+    with pytest.warns(UserWarning, match=f"will give another model.*{cause}"):
+        sf.export(model, tmp_path / "export")
+
+
+def test_changed_sizes_and_switches_are_named(tmp_path):
+    resnet, llama = tiny_models.resnet(), tiny_models.llama()
+    resnet.resnet.embedder.embedder.convolution.stride = 1, 1
+    llama.model.layers[0].self_attn.is_causal = False
+    assert "convolution.stride has been changed" in str(sf.save(resnet, tmp_path / "a"))
+    assert "does not hold model.layers.0.self_attn.is_causal" in str(sf.save(llama, tmp_path / "b"))
+
+
+def test_a_model_that_changes_itself_as_it_runs_is_still_rebuilt(tmp_path):
+    model = hf.BigBirdForMaskedLM(hf.BigBirdConfig(**tiny_models.SIZE, intermediate_size=48))
+    expected = logits(model)
+    sf.save(model, tmp_path)
+    assert torch.equal(logits(sf.load(tmp_path)), expected)
+
+
+def test_saving_only_adapters_is_never_taken_for_saving_the_model(tmp_path):
+    wrapped = peft.get_peft_model(tiny_models.llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    sparse(wrapped)
+    (native := tiny_models.llama()).add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    sparse(native)
+    for each in wrapped, native:
+        with pytest.warns(UserWarning, match=r"only the adapters.*sf\.save"):
+            each.save_pretrained(tmp_path / "adapters")
+    with pytest.raises(sf.CheckpointError, match="only this model's adapters"):
+        sf.export(native, tmp_path / "export")
+
+
+def test_accelerates_files_reload_right(tmp_path):
+    accelerator = accelerate.Accelerator(cpu=True)
+    sparse(model := tiny_models.classifier())
+    accelerator.save_model(model, tmp_path)
+    model.config.save_pretrained(tmp_path)
+    torch.testing.assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model), atol=1e-4, rtol=0)
 
 
 def test_hooks_that_are_not_saved_are_named(tmp_path):

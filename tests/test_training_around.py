@@ -41,6 +41,8 @@ def test_an_optimizer_from_before_compress_is_refused_and_a_new_one_trains():
     torch.testing.assert_close(model.state_dict(), before)
     step(model, optim.Adam(model.parameters()))
     assert not torch.equal(model[0].values, before["0.values"])
+    early.add_param_group({"params": [layer.values for layer in model[::2]]})
+    step(model, early)
 
 
 def test_an_optimizer_from_before_load_is_refused(tmp_path):
@@ -123,14 +125,19 @@ def test_averages_of_unlike_models_are_refused():
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "masked"])
 @pytest.mark.parametrize("decay", [0.9, 0.99, 0.999])
+@pytest.mark.parametrize("route", ["in place", "through data", "by loading"])
 @torch.no_grad()
-def test_an_average_of_every_tensor_by_hand_is_right_or_caught(form, decay):
+def test_an_average_of_every_tensor_by_hand_is_right_or_caught(tmp_path, form, decay, route):
     model = in_form(form).eval()
     average = copy.deepcopy(model)
     average(BAGS)
-    for own, theirs in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
-        own.copy_(decay * own + (1 - decay) * theirs)
+    state = copy.deepcopy(average.state_dict()) if route == "by loading" else average.state_dict()
+    for own, theirs in zip(state.values(), model.state_dict().values(), strict=True):
+        (own.data if route == "through data" else own).copy_(decay * own + (1 - decay) * theirs)
     try:
+        if route == "by loading":
+            average.load_state_dict(state)
+            sf.save(average, tmp_path)
         torch.testing.assert_close(average(BAGS), model(BAGS), atol=1e-4, rtol=1e-4)
     except sf.TensorError as error:
         assert "averaging" in str(error)
@@ -176,6 +183,7 @@ def test_parts_of_a_weight_read_and_differentiate_like_tensors():
     assert torch.equal(layer.weight.T[3], dense.weight.T[3]) and layer.weight[0].tolist() == dense.weight[0].tolist()
     assert type(layer.weight[0] * 2) is type(layer.weight[0].clone().zero_()) is torch.Tensor
     assert torch.equal(pickle.loads(pickle.dumps(layer.weight.data[2])), copy.deepcopy(layer.weight.data[2]))
+    assert type(own := nn.Parameter(layer.weight.detach().cpu())) is nn.Parameter and not own.data.zero_().any()
     layer.weight[0].square().sum().backward()
     assert layer.values.grad.abs().sum().item() == pytest.approx(2 * dense.weight[0].abs().sum().item())
 

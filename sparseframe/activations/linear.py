@@ -87,10 +87,10 @@ class ColumnLinear(CompressedLinear):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._again = None  # which would keep the old weights alive
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return super()._apply(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_again": None}  # type: ignore[no-any-return, no-untyped-call]
+        return super().__getstate__() | {"_again": None}
 
     def _values_of(self, matrix: Tensor) -> Tensor:
         return matrix.T if self.columns is None else matrix.index_select(1, self.columns)

@@ -60,7 +60,10 @@ def _completed(model: Any, batch: Batch) -> Batch:
     inputs = {key: value for key, value in batch.by_name(model).items() if not key.startswith("decoder_")}
     if not _generates(model):
         return with_source_decoded(model, inputs)
-    limits = (getattr(model.config, key, None) for key in ("max_position_embeddings", "max_target_positions"))
+    configs = model.config, getattr(model.config, "decoder", None)
+    limits = (
+        getattr(each, key, None) for each in configs for key in ("max_position_embeddings", "max_target_positions")
+    )
     count = min([NEW_TOKENS, *(max(1, limit - _PROMPT_TOKENS) for limit in limits if limit)])
     sources = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and key != "token_type_ids"}
     with evaluating(model), explained(batch), huggingface.quiet(), torch.no_grad(), FastProducts():

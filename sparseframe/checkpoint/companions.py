@@ -6,6 +6,7 @@ They go from the model's source into its checkpoints and exports. They are copie
 import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from sparseframe.model import huggingface
 
 MAX_BYTES = 2**30
 _MODULES = "modules.json"
-_SETTINGS = _MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"
+_TRANSFORMER = "sentence_bert_config.json"
+_SETTINGS = _MODULES, _TRANSFORMER, "config_sentence_transformers.json"
 _REMEMBERED = "_sparseframe_companions"
 
 
@@ -57,7 +59,12 @@ def _in_folder(folder: Path) -> dict[str, bytes]:
     paths = [path for path in paths if path.is_file()]
     if sum(path.stat().st_size for path in paths) > MAX_BYTES:
         raise CheckpointError(f"its sentence-transformers modules are above the limit of {MAX_BYTES // 2**30} GiB")
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    with suppress(KeyError, OSError, TypeError, ValueError):  # later releases keep the limit with the tokenizer alone
+        limit = json.loads((folder / "tokenizer_config.json").read_bytes())["model_max_length"]
+        if "max_seq_length" not in (settings := json.loads(files[_TRANSFORMER])) and limit < 2**31:
+            files[_TRANSFORMER] = json.dumps(settings | {"max_seq_length": limit}, indent=2).encode()
+    return files
 
 
 def write(files: Mapping[str, bytes], folder: Path) -> None:

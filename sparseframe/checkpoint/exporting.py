@@ -1,6 +1,7 @@
 """The verb `export`."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from sparseframe.checkpoint import companions, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
+from sparseframe.checkpoint.origin import obstacle
 from sparseframe.checkpoint.saving import check_tokenizer, kept_files, write_pretrained
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
-from sparseframe.errors import some
+from sparseframe.errors import CheckpointError, some
 from sparseframe.model import embedders, huggingface, input_filters, layer_masks, layers
 from sparseframe.model.layer_masks import filled_masks_warning
 from sparseframe.narrow.linear import NarrowLinear
@@ -31,11 +33,16 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     """
     size, path = dense_bytes(model, saveable_state(model)), folder_path(folder)
     check_tokenizer(tokenizer)
+    is_opened_by_library = huggingface.is_model(model) or embedders.is_model(model)
+    if is_opened_by_library and any(map(huggingface.saves_only_adapters, model.modules())):
+        raise CheckpointError("transformers would write only this model's adapters; merge them first, or use sf.save")
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
     dense = densified(model)
     notes = [*filled_masks_warning(model), *_fold_filters(dense)]
     state, more_files = _float_state(dense), companions.of_model(model, notes)
 
+    if more_files and tokenizer is None:
+        notes.append("SentenceTransformer also needs the tokenizer in the folder; pass it as tokenizer=.")
     if rounding := [n for n, m in model.named_modules() if isinstance(m, NarrowLinear) and m.precision.activations]:
         notes.append(f"Plain weights cannot round the inputs of {some(rounding)}: the export takes them as floats.")
 
@@ -44,6 +51,9 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
         companions.write(more_files, staging)
         if huggingface.is_model(dense):
             huggingface.save_pretrained(dense, staging, dict(state))
+            if huggingface.architecture(model) and (reason := obstacle(model, dense_state(model), staging, notes)):
+                notes.append(f"from_pretrained will give another model until you change it again: {reason}.")
+                warnings.warn(notes[-1], stacklevel=4)
         elif embedders.is_model(dense):
             with huggingface.quiet():
                 write_pretrained(dense, staging, "the model", create_model_card=False)

@@ -1,5 +1,6 @@
 """Decides, when a Hugging Face model is saved, whether its configuration alone would rebuild that very model."""
 
+import re
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,30 +17,45 @@ from sparseframe.model import huggingface, layers
 from sparseframe.model.packed import PackedModule
 
 _TRANSPARENT = "sparseframe", "transformers", "accelerate"  # whose hooks and wrappers come back, or change no result
+_NO_EFFECT = re.compile("^_|^num_emb|_features$|_channels$|training|checkpoint|cache|inplace|sparse$|grad|padding_idx")
 _ROUNDING = 2**-7  # of a buffer that has been cast to bfloat16
 
 
 def recorded_origin(model: nn.Module, state: State, staging: Path, notes: list[str]) -> TransformersModel | None:
     """How `load` can rebuild the model from the configuration in `staging`. If it cannot, a note says why."""
-    architecture, attention = huggingface.architecture(model), huggingface.attention(model)
-    try:
-        if architecture is None:
-            raise CheckpointError("its class is not one of transformers' own")
-        check_settings(staging / "config.json")
-        rebuilt = huggingface.empty_model(staging, architecture, attention)
-        if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
-            raise CheckpointError("its weights have other names or shapes")
-        if difference := next(_differences(model, rebuilt), None):
-            raise CheckpointError(difference)
-    except (CheckpointError, ConfigError) as error:
-        notes.append(f"transformers cannot rebuild this model from its configuration ({error}): load it with model=.")
+    if reason := obstacle(model, state, staging, notes):
+        notes.append(f"transformers cannot rebuild this model from its configuration ({reason}): load it with model=.")
         return None
+    return TransformersModel(
+        architecture=type(model).__name__,
+        attention=huggingface.attention(model),
+        config=huggingface.config_digest(staging),
+    )
+
+
+def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str]) -> str | None:
+    """Why the configuration in `staging` builds another model, if it surely does. Doubts go into `notes`."""
+    if (architecture := huggingface.architecture(model)) is None:
+        return "its class is not one of transformers' own"
+    try:
+        check_settings(staging / "config.json")
+        rebuilt = huggingface.empty_model(staging, architecture, huggingface.attention(model))
+    except (CheckpointError, ConfigError) as error:
+        return str(error)
+    if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
+        return "its weights have other names or shapes"
+    doubts: list[str] = []
+    if difference := next(_differences(model, rebuilt, doubts), None):
+        return difference
+    if doubts:
+        notes.append(f"The configuration does not hold {some(doubts)}; if you changed that, do so again after loading.")
     if hooked := [name or "the model" for name, module in model.named_modules() if _has_foreign_hooks(module)]:
-        notes.append(f"A checkpoint holds no code, so the hooks of {some(hooked)} are not saved.")
-    return TransformersModel(architecture=architecture, attention=attention, config=huggingface.config_digest(staging))
+        notes.append(f"The folder holds no code, so the hooks of {some(hooked)} are not saved.")
+    return None
 
 
-def _differences(model: nn.Module, rebuilt: nn.Module) -> Iterator[str]:
+def _differences(model: nn.Module, rebuilt: nn.Module, doubts: list[str]) -> Iterator[str]:
+    """Some models change themselves as they run, as BigBird and Swin do. What may be that goes into `doubts`."""
     if function := huggingface.custom_function(model):
         yield f'it runs "{function}", a function of your own'
     theirs = dict(rebuilt.named_modules(remove_duplicate=False))
@@ -48,11 +64,18 @@ def _differences(model: nn.Module, rebuilt: nn.Module) -> Iterator[str]:
         if isinstance(module, PackedModule) or _computes_nothing(module, other):
             continue
         if other is None or not _is_same_kind(module, other):
-            yield f"{label} has been replaced by {type(module).__name__}"
+            if type(module).__module__ == type(other).__module__ and ".modeling_" in type(module).__module__:
+                doubts.append(f"the class of {label}")
+            else:
+                yield f"{label} has been replaced by {type(module).__name__}"
         elif "forward" in vars(module) and not _is_transparent(module.forward) and "_hf_hook" not in vars(module):
             yield f"{label} has a forward of its own"
         elif not _adapts_to_inputs(module):
             yield from (f"{label}.{key} has been changed" for key in _changed_settings(module, other))
+            if type(module).__module__.startswith("torch.nn."):
+                yield from (f"{label}.{key} has been changed" for key in _changed_integers(module, other))
+            else:
+                doubts += [f"{label}.{key}" for key in _changed_integers(module, other)]
 
 
 def _computes_nothing(*modules: nn.Module | None) -> bool:
@@ -75,13 +98,22 @@ def _changed_settings(module: nn.Module, other: nn.Module) -> Iterator[str]:
     """Its floats, such as a norm's epsilon, its functions, and the buffers that a constructor computes."""
     for key, value in vars(module).items():
         expected = vars(other).get(key)
-        if isinstance(value, float) and isinstance(expected, float) and value != expected and "drop" not in key:
+        if isinstance(value, int | float) and isinstance(expected, float) and value != expected and "drop" not in key:
             yield key
         is_function = isinstance(value, types.FunctionType | types.BuiltinFunctionType)
         if is_function and callable(expected) and value.__name__ != getattr(expected, "__name__", None):
             yield key
     for key in module._non_persistent_buffers_set:
         if _differ(module._buffers.get(key), other._buffers.get(key)):
+            yield key
+
+
+def _changed_integers(module: nn.Module, other: nn.Module) -> Iterator[str]:
+    """Its switches and sizes, such as a stride."""
+    for key, value in vars(module).items():
+        ours, theirs = (each if isinstance(each, tuple | list) else [each] for each in (value, vars(other).get(key)))
+        are_integers = all(isinstance(part, int) for part in (*ours, *theirs))
+        if are_integers and len({*ours, *theirs}) > 1 and list(ours) != list(theirs) and not _NO_EFFECT.search(key):
             yield key
 
 

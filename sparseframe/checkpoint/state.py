@@ -50,6 +50,8 @@ def saveable_state(model: nn.Module) -> State:
     huggingface.settle(model, for_inference=False)
     state = dense_state(model)
     for key, item in state.items():
+        if isinstance(item, nn.Module):
+            item._check_seal()
         tensor = as_tensor(item)
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise CheckpointError(f"{key} has no values yet")

@@ -39,6 +39,12 @@ def core(model: Any) -> Any:
     return model if inner is None else core(inner)
 
 
+def saves_only_adapters(model: nn.Module) -> bool:
+    """Whether that is what its `save_pretrained` does."""
+    is_peft = isinstance(model, getattr(sys.modules.get("peft.peft_model"), "PeftModel", ()))
+    return is_peft or bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
 def is_trainer(trainer: object) -> bool:
     return isinstance(trainer, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 

@@ -1,17 +1,19 @@
 """What compressed layers and quantized weights have in common: their tensors are not those of the dense model."""
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sparseframe.errors import TensorError
 from sparseframe.model import averaging, savers
 
 _SAMPLE = 4096  # values of each buffer; arithmetic on one changes far more than one in so many
+_WATCHED = 128  # values
 _address, _writes = Tensor.data_ptr, attrgetter("_version")
 _seals: set[int] = set()  # of every weight that this process has packed or loaded
 
@@ -32,14 +34,24 @@ class PackedModule(nn.Module):
 
     _seal: int | None = None
     _sealed_state: list[int] | None = None
+    _watched: tuple[memoryview, ...] = ()
+    _as_sealed: tuple[bytes, ...] = ()
 
     def __init__(self) -> None:
         super().__init__()
         _guard()
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {key: value for key, value in state.items() if key not in ("_sealed_state", "_watched", "_as_sealed")}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_sealed_state": None})  # type: ignore[no-untyped-call]
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         _guard()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._sealed_state, self._watched, self._as_sealed = None, (), ()  # the memory may move
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _dense_weight(self) -> Tensor:
         raise NotImplementedError
@@ -62,16 +74,46 @@ class PackedModule(nn.Module):
         if torch.compiler.is_compiling() or self._seal is None:
             return
         buffers = self._integers()
-        if buffers is None or (state := fingerprint(buffers)) == self._sealed_state:
+        if not buffers:
             return
+        if fingerprint(buffers) == self._sealed_state:
+            if not self._is_written_unseen():
+                return
+            torch.autograd.graph.increment_version(buffers)
         seal = self._checksum()
         is_broadcast = self.training and distributed.is_available() and distributed.is_initialized()  # as by DDP
         if seal != self._seal and seal not in _seals and not is_broadcast:
-            raise TensorError(
-                f"the indices or codes of this {type(self).__name__} have been overwritten, as by averaging a model's "
-                "buffers; average only float tensors, and use load_state_dict to give it another weight"
-            )
-        self._seal, self._sealed_state = seal, state
+            raise self._overwritten()
+        self._seal, self._sealed_state = seal, fingerprint(buffers)
+        with _disable_current_modes():
+            self._watched = tuple(buffer.flatten()[:_WATCHED].numpy().data for buffer in buffers if buffer.is_cpu)
+        self._as_sealed = tuple(map(memoryview.tobytes, self._watched))
+
+    def _is_written_unseen(self) -> bool:
+        """A quick look for a write through `.data`, which torch does not count. Compare the fingerprint first."""
+        return tuple(map(memoryview.tobytes, self._watched)) != self._as_sealed
+
+    def _refuse_averaged(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        """Raise if the incoming integers are our own, but for a trip through float32 that has cut or rounded some."""
+        pairs = [
+            (own.flatten()[:: own.numel() // _SAMPLE | 1], new.flatten()[:: own.numel() // _SAMPLE | 1])
+            for name, own in self._buffers.items()
+            if own is not None and not own.is_floating_point() and not own.is_meta
+            if (new := state_dict.get(prefix + name)) is not None and not new.is_meta
+        ]
+        if not pairs or any((own.shape, own.dtype) != (new.shape, new.dtype) for own, new in pairs):
+            return
+        ours, theirs = (torch.cat([each.cpu().double() for each in side]) for side in zip(*pairs, strict=True))
+        lost = ours.abs() - theirs.abs()
+        is_slight = lost.any() and ((lost == 1) | (lost.abs() <= ours.abs() * 2**-21)).all()
+        if is_slight and torch.stack([ours, theirs]).unique(dim=1).shape[1] == len(ours.unique()):  # like to like
+            raise self._overwritten()
+
+    def _overwritten(self) -> TensorError:
+        return TensorError(
+            f"the indices or codes of this {type(self).__name__} have been changed, as by averaging all of a model's "
+            "tensors; average only the float ones"
+        )
 
     def _integers(self) -> list[Tensor] | None:
         """None while they have no values, or a tracer or a transform has swapped them."""
@@ -87,7 +129,7 @@ class PackedModule(nn.Module):
         if (buffers := self._integers()) is None:
             return None
         checksum = 0
-        with torch.utils._python_dispatch._disable_current_modes():
+        with _disable_current_modes():
             for buffer in buffers:
                 sample = buffer.flatten()[:: buffer.numel() // _SAMPLE | 1]
                 checksum = zlib.crc32(sample.cpu().numpy().tobytes(), checksum)
@@ -104,6 +146,7 @@ class PackedModule(nn.Module):
             destination[f"{prefix}bias"] = bias.detach()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._refuse_averaged(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if any(prefix + name in state_dict for name in self._buffers):
             self._set_seal()

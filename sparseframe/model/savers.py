@@ -5,8 +5,9 @@ They write `state_dict()`, and their loaders give random weights to a layer whos
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,15 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import CheckpointError, TensorError, some
-from sparseframe.model import embedders
+from sparseframe.model import embedders, huggingface
 from sparseframe.model.patching import wrap
 
 _ADVICE = "use sf.save to keep the model as it is, or sf.export for plain weights"
-_SAVERS = {
-    "transformers.modeling_utils": "PreTrainedModel",
-    "huggingface_hub.hub_mixin": "ModelHubMixin",
-    "diffusers.models.modeling_utils": "ModelMixin",
-}
+_SAVERS = (
+    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"),
+    ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained"),
+    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained"),
+    ("peft.peft_model", "PeftModel", "save_pretrained"),
+    ("sentence_transformers.base.modules.module", "Module", "save_torch_weights"),
+)
 
 dense_weights: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("dense_weights", default=None)
 """While it is set, `state_dict()` gives dense weights. It keeps those that were made, so that tied ones stay tied."""
@@ -30,20 +33,37 @@ dense_weights: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("dense_we
 
 def guard() -> None:
     """Wrap the methods of those libraries that have been imported."""
-    kinds = [getattr(sys.modules.get(module), name, None) for module, name in _SAVERS.items()]
-    for kind in kinds:
-        wrap(kind, "save_pretrained", _save)
-    for kind in embedders.model_types():
-        wrap(kind, "save", _save)
-    wrap(kinds[0], "tie_weights", _tie_weights)
+    for module, kind, method in _SAVERS:
+        wrap(_imported(module, kind), method, _save)
+    for model_type in embedders.model_types():
+        wrap(model_type, "save", _save)
+    wrap(_imported("accelerate.accelerator", "Accelerator"), "save_model", _accelerate_save)
+    wrap(_imported("transformers.modeling_utils", "PreTrainedModel"), "tie_weights", _tie_weights)
+
+
+def _imported(module: str, kind: str) -> type | None:
+    return getattr(sys.modules.get(module), kind, None)
+
+
+def _accelerate_save(method: Callable[..., Any], accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Its files for a transformers model are meant for `from_pretrained`."""
+    if not huggingface.is_model(getattr(model, "module", model)):
+        return method(accelerator, model, *args, **kwargs)
+    _refuse_loss(model, "save_model")
+    with _writing_dense():
+        return method(accelerator, model, *args, **kwargs)
 
 
 def _save(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(model, nn.Module) or getattr(model, "_hf_peft_config_loaded", False):  # it saves only adapters
+    if not isinstance(model, nn.Module):
         return method(model, *args, **kwargs)
-    for name, module in model.named_modules():
-        if reason := _lost(module):
-            raise CheckpointError(f"{method.__name__} would lose the {reason} of {name or 'the model'}; {_ADVICE}")
+    if huggingface.saves_only_adapters(model):
+        packed = [name for name, module in model.named_modules() if _is_packed(module)]
+        if packed:
+            warnings.warn("only the adapters are saved; keep their compressed base with sf.save", stacklevel=3)
+        with _writing_dense() if any("modules_to_save" in name for name in packed) else nullcontext():
+            return method(model, *args, **kwargs)
+    _refuse_loss(model, method.__name__)
     call = inspect.signature(method).bind(model, *args, **kwargs)
     if call.arguments.get("state_dict") is not None and any(map(_is_packed, model.modules())):
         call.arguments["state_dict"] = _with_dense_weights(model, call.arguments["state_dict"])
@@ -51,10 +71,15 @@ def _save(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> 
         return method(*call.args, **call.kwargs)
 
 
-def _lost(module: nn.Module) -> str | None:
-    """What the module does that no dense weight can stand for."""
-    parts = module, *module._forward_pre_hooks.values()
-    return next(filter(None, (getattr(part, "_beyond_weights", None) for part in parts)), None)
+def _refuse_loss(model: nn.Module, saver: str) -> None:
+    """Raise if a layer does something that no dense weight can stand for."""
+    for name, module in model.named_modules():
+        for part in module, *module._forward_pre_hooks.values():
+            if lost := getattr(part, "_beyond_weights", None):
+                raise CheckpointError(
+                    f"{saver} would lose the {lost} of {name or 'the model'}; {_ADVICE}. "
+                    'A Trainer needs save_strategy="no"'
+                )
 
 
 def _is_packed(module: object) -> bool:

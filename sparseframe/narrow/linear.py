@@ -77,7 +77,12 @@ class NarrowLinear(CompressedLinear):
         ):
             return self._forward_in_graph(input)
         known = self._prepared
-        if known is None or self._seen != fingerprint(buffers.values()) or known.scales_changed():
+        if (
+            known is None
+            or self._seen != fingerprint(buffers.values())
+            or known.scales_changed()
+            or self._is_written_unseen()
+        ):
             if self.values.is_meta:
                 return self._forward_in_graph(input)
             known = self._prepare()
@@ -149,13 +154,14 @@ class NarrowLinear(CompressedLinear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A change of dtype is one of the inputs and outputs. It leaves the weight as it is."""
         before, self._prepared = self._tensors(), None
-        nn.Module._apply(self, fn, recurse)
+        CompressedLinear._apply(self, fn, recurse)
         for key, old, new in zip(self._keys, before, self._tensors(), strict=True):
             self._buffers[key] = new if new.dtype == old.dtype else old.to(new.device)
         return self
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Check the incoming weight whole, then take it: it may store another count of values."""
+        self._refuse_averaged(state_dict, prefix)
         if any(prefix + key in state_dict for key in self._keys):
             with torch.inference_mode(False), located(f"{prefix}values"):
                 incoming = [
@@ -168,7 +174,7 @@ class NarrowLinear(CompressedLinear):
         CompressedLinear._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_prepared": None}  # type: ignore[no-any-return, no-untyped-call]
+        return super().__getstate__() | {"_prepared": None}
 
     def extra_repr(self) -> str:
         return (

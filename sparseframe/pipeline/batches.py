@@ -109,8 +109,8 @@ def _sentences(rows: list[Row], tokenizer: Any, length: int, classes: dict[Row, 
     most = length * _MOST_CHARACTERS_PER_TOKEN  # a tokenizer would read all of a huge row before it cuts it
     kept = slice(-most, None) if getattr(tokenizer, "truncation_side", None) == "left" else slice(most)
     texts = [[row.text[kept] for row in rows]]
-    if rows[0].pair is not None:
-        texts.append([str(row.pair)[kept] for row in rows])
+    if any(row.pair for row in rows):
+        texts.append([(row.pair or "")[kept] for row in rows])
     inputs = tokenizer(*texts, padding=len(rows) > 1, truncation=True, max_length=length, return_tensors="pt")
     return Batch((), dict(inputs), None if classes is None else torch.tensor([classes[row] for row in rows]))
 

@@ -13,9 +13,17 @@ from torch import Tensor
 
 from sparseframe.errors import ConfigError, describe, some, suggest
 from sparseframe.pipeline.config import read_text
-from sparseframe.pipeline.tables import MAX_TEXT_BYTES, Record, filled_lines, plain, table_records
+from sparseframe.pipeline.tables import (
+    LABEL_NAMES,
+    MAX_TEXT_BYTES,
+    Record,
+    delimiter_in_txt,
+    filled_lines,
+    plain,
+    table_records,
+)
+from sparseframe.text import printable
 
-_LABEL_NAMES = ("label", "labels")
 _PAIR_NAME = "text_pair"
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
 _LINES_SNIFFED = 20
@@ -63,43 +71,24 @@ def read_data(
         raise ConfigError("the file is empty")
 
     notes: list[str] = []
+    delimiters = _DELIMITERS.get(suffix)
+    is_json = suffix == ".jsonl" or (suffix == ".txt" and _starts_with_records(content, texts[0]))
     if suffix == ".txt":
-        suffix = _kind_of_txt(content, texts[0])
-        if suffix == ".txt":
+        delimiters = None if is_json else delimiter_in_txt(content, texts[0], notes)
+        if not is_json and delimiters is None:
             if (labelled and label_column) or texts[1:]:
                 raise ConfigError(f'a .txt file has no columns, so none is "{label_column or texts[1]}"')
-            return Texts([Row(number, line.strip()) for number, line in filled_lines(content)], content)
-        notes.append(f"it has named columns, and was read as a {suffix} file.")
-    records = (
-        _json_records(content) if suffix == ".jsonl" else table_records(content, _DELIMITERS[suffix], texts[0], notes)
-    )
+            return Texts([Row(number, line.strip()) for number, line in filled_lines(content)], content, tuple(notes))
+        notes.append("it has named columns, and was read as a table.")
+    records = table_records(content, delimiters, texts[0], notes) if delimiters else _json_records(content)
     rows = _rows(records, texts, label_column, labelled, notes)
     whole = "\n\n".join(row.text if row.pair is None else f"{row.text}\n{row.pair}" for row in rows)
     return Texts(rows, whole, tuple(notes))
 
 
-def _kind_of_txt(content: str, text_column: str) -> str:
-    """Spreadsheets save a table as .txt, and its header and labels must not be read as text."""
-    lines = [line for _, line in islice(filled_lines(content), _LINES_SNIFFED)]
-
-    def is_header(line: str, delimiter: str) -> bool:
-        names = [plain(cell).strip('"') for cell in line.split(delimiter, 1000)]
-        is_short = all(len(name.split(maxsplit=4)) <= 4 for name in names)
-        return is_short and (plain(text_column) in names or (len(names) > 1 and bool(set(names) & set(_LABEL_NAMES))))
-
-    if any(is_header(line, "\t") for line in lines if "\t" in line) or is_header(lines[0], "\t"):
-        return ".tsv"
-    if any(is_header(lines[0], delimiter) for delimiter in ",;"):
-        return ".csv"
-    if all(re.fullmatch(r'\{\s*".*\}', line.strip()) and f'"{plain(text_column)}"' in plain(line) for line in lines):
-        return ".jsonl"
-    tabs = {line.strip().count("\t") for line in lines}
-    if len(lines) > 1 and len(tabs) == 1 and tabs != {0}:
-        raise ConfigError(
-            f'its lines have columns between tabs, and none is called "{text_column}"; set text_column, '
-            "or add a header, or replace the tabs if they are part of the text"
-        )
-    return ".txt"
+def _starts_with_records(content: str, text_column: str) -> bool:
+    lines = (plain(line) for _, line in islice(filled_lines(content), _LINES_SNIFFED))
+    return all(line.startswith("{") and line.endswith("}") and f'"{plain(text_column)}"' in line for line in lines)
 
 
 def _rows(
@@ -107,8 +96,9 @@ def _rows(
 ) -> list[Row]:
     rows, unread = [], dict[str, None]()
     for line, record in records:
-        pair = texts[1] if texts[1:] else _PAIR_NAME if _PAIR_NAME in record and plain(texts[0]) != _PAIR_NAME else None
-        label = label_column or next((name for name in _LABEL_NAMES if name in record), None)
+        has_pair = str(record.get(_PAIR_NAME) or "").strip() and plain(texts[0]) != _PAIR_NAME
+        pair = texts[1] if texts[1:] else _PAIR_NAME if has_pair else None
+        label = label_column or next((name for name in LABEL_NAMES if name in record), None)
         label = label if labelled else None
         rows.append(
             Row(
@@ -122,18 +112,17 @@ def _rows(
         unread |= dict.fromkeys(name for name in record if name not in read)
     if not rows:
         raise ConfigError("the file holds no examples")
-    for what, field in ("label", "label"), (_PAIR_NAME, "pair"):
-        lines = {getattr(row, field) is None: row.line for row in reversed(rows)}
-        if len(lines) > 1:
-            raise ConfigError(f"line {lines[True]} has no {what}, and line {lines[False]} has one")
-    if rows[0].pair is not None and not texts[1:]:
-        notes.append(f'"{_PAIR_NAME}" is read as the second text of each example.')
+    if len(lines := {row.label is None: row.line for row in reversed(rows)}) > 1:
+        raise ConfigError(f"line {lines[True]} has no label, and line {lines[False]} has one")
+    if not texts[1:] and (pairs := sum(row.pair is not None for row in rows)):
+        notes.append(f'"{_PAIR_NAME}" is read as the second text, in {pairs:,} of the {len(rows):,} examples.')
+        unread.pop(_PAIR_NAME, None)
     notes += _unread_notes(unread)
     return rows
 
 
 def _unread_notes(names: Iterable[str]) -> list[str]:
-    quoted = [f'"{name:.40}"' for name in names]
+    quoted = [f'"{printable(name[:40])}"' for name in names]
     return [f"these columns are not read: {some(quoted, 8)}."] if quoted else []
 
 
@@ -176,7 +165,7 @@ def _tensors(path: Path, label_column: str | None, labelled: bool) -> Tensors:
     if labelled and label_column and label_column not in inputs:
         raise ConfigError(f'there is no tensor "{label_column}". {suggest(label_column, inputs)}')
     counts = {name: len(tensor) if tensor.dim() else 0 for name, tensor in inputs.items()}
-    label_name = label_column or next((name for name in _LABEL_NAMES if name in inputs), "")
+    label_name = label_column or next((name for name in LABEL_NAMES if name in inputs), "")
     labels = inputs.pop(label_name, None)
     if not inputs or len(set(counts.values())) != 1 or 0 in counts.values():
         raise ConfigError(

@@ -1,7 +1,6 @@
 """Finds the header and the rows of a table, as spreadsheets save one."""
 
 import csv
-import io
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -11,6 +10,8 @@ import attrs
 from sparseframe.errors import ConfigError, some, suggest
 
 MAX_TEXT_BYTES = 2**30
+_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
+LABEL_NAMES = "label", "labels"
 _HEADER_WITHIN = 20  # rows; a spreadsheet may have a title above it
 
 Record = tuple[int, dict[str, object]]
@@ -42,7 +43,7 @@ def filled_lines(content: str) -> Iterator[tuple[int, str]]:
 
 def table_records(content: str, delimiters: str, text_column: str, notes: list[str]) -> Iterator[Record]:
     """The rows under the header that names `text_column`. The likeliest of the `delimiters` comes first."""
-    header = _find_header(content, delimiters, text_column)
+    header = _find_header(content, delimiters, text_column, notes)
     names = header.cells
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ConfigError(f'line {header.line}: two columns are called "{repeated[0]}"')
@@ -73,7 +74,30 @@ def table_records(content: str, delimiters: str, text_column: str, notes: list[s
     notes += [f"column {number} has no name, and is not read." for number in sorted(unnamed)]
 
 
-def _find_header(content: str, delimiters: str, text_column: str) -> _Row:
+def delimiter_in_txt(content: str, text_column: str, notes: list[str]) -> str | None:
+    """That of a table in a .txt, as spreadsheets save one; None for plain text. Labels must not be read as text."""
+    for delimiter in "\t,;|":
+        rows = [cells for _, cells in islice(_cells(content, delimiter, strict=False), 2 * _HEADER_WITHIN) if cells]
+        for position, cells in enumerate(rows[:_HEADER_WITHIN]):
+            names, below = {plain(cell) for cell in cells} - {""}, rows[position + 1 :]
+            is_lone = position == 0 and names == {plain(text_column)} and delimiter == "\t"
+            is_named = len(names) > 1 and names & {plain(text_column), *LABEL_NAMES}
+            is_short = all(len(name.split(maxsplit=3)) <= 3 for name in names)
+            fits = sum(len(row) == len(cells) for row in below) > len(below) / 2
+            if is_lone or (is_named and is_short and fits):
+                return delimiter
+        if len(rows) > 1 and len({len(row) for row in rows}) == 1 and len(rows[0]) > 1 and all(row[0] for row in rows):
+            label = r"\S*" if delimiter == "\t" else r"-?\d(\.\d+)?"
+            if all(re.fullmatch(label, row[-1].strip()) for row in rows[1:]) and (delimiter == "\t" or rows[2:]):
+                raise ConfigError(
+                    f"its lines have columns between {_NAMES[delimiter]}s, the last like labels, and none is called "
+                    f'"{text_column}"; set text_column, or add a header'
+                )
+            notes += ["each of its lines has tabs, and is read as one text."] * (delimiter == "\t")
+    return None
+
+
+def _find_header(content: str, delimiters: str, text_column: str, notes: list[str]) -> _Row:
     """The first row that names the text column, by whichever delimiter splits it most; unless that is a title."""
     rows = [
         _Row(delimiter, line, [plain(cell) for cell in cells])
@@ -86,14 +110,27 @@ def _find_header(content: str, delimiters: str, text_column: str) -> _Row:
         advice = suggest(plain(text_column), filter(None, fullest))
         raise ConfigError(f'there is no column "{text_column}"; set text_column. {advice}')
     found.sort(key=lambda row: (row.line, -len(row.cells)))
-    return next((row for row in found if row.line > found[0].line and _ends_titles(row, rows)), found[0])
+    later = [row for row in found if row.line > found[0].line and row.cells != found[0].cells]
+    header = next((row for row in later if _ends_titles(row, found[0], rows)), found[0])
+    if (
+        later
+        and header is found[0]
+        and later[0].cells.index(plain(text_column)) != header.cells.index(plain(text_column))
+    ):
+        notes.append(
+            f'line {later[0].line} also holds "{text_column}", and was taken for data under line {header.line}.'
+        )
+    return header
 
 
-def _ends_titles(row: _Row, rows: list[_Row]) -> bool:
-    """Whether it is fuller than all rows above it, and those below it have its width."""
+def _ends_titles(row: _Row, first: _Row, rows: list[_Row]) -> bool:
+    """Whether only it names the labels too; or all rows above it are lone cells, and those below have its width."""
+    if set(row.cells) & set(LABEL_NAMES) and not set(first.cells) & set(LABEL_NAMES):
+        return True
     others = [other for other in rows if other.delimiter == row.delimiter and other.filled]
     widths = {len(other.cells) for other in others if other.line > row.line}
-    return widths == {len(row.cells)} and all(other.filled < row.filled for other in others if other.line < row.line)
+    are_titles = all(other.filled == 1 < row.filled for other in others if other.line < row.line)
+    return are_titles and widths == {len(row.cells)}
 
 
 def _quotes_semicolons(table: str) -> bool:
@@ -102,8 +139,7 @@ def _quotes_semicolons(table: str) -> bool:
 
 
 def _too_wide(line: int, count: int, header: _Row, delimiter: str) -> str:
-    name = {",": "comma", ";": "semicolon", "\t": "tab"}[delimiter]
-    advice = f"put quotes around a text that holds a {name}"
+    advice = f"put quotes around a text that holds a {_NAMES[delimiter]}"
     if header.filled == 1:
         advice = (
             f"if line {header.line} is a title, set text_column; if each line is one text, {advice}, "
@@ -118,7 +154,15 @@ def _cells(content: str, delimiter: str, *, strict: bool = True) -> Iterable[tup
         yield from ((number, [_unquoted(cell) for cell in line.split("\t")]) for number, line in filled_lines(content))
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
-    reader, line = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=strict), 1
+    reader, line = (
+        csv.reader(
+            (match[0] for match in re.finditer(r".*\n|.+", content)),
+            delimiter=delimiter,
+            skipinitialspace=True,
+            strict=strict,
+        ),
+        1,
+    )
     try:
         for cells in reader:
             yield line, cells

@@ -127,7 +127,7 @@ class SparseLinear(CompressedLinear):
         ):
             return self._forward_in_graph(input)
         known = self._checked
-        if known is None or known.fingerprint != fingerprint(self._buffers.values()):
+        if known is None or known.fingerprint != fingerprint(self._buffers.values()) or self._is_written_unseen():
             if values.is_meta:
                 return self._forward_in_graph(input)
             known = self._checked = checked(values, *self._structure())
@@ -158,6 +158,7 @@ class SparseLinear(CompressedLinear):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Check the incoming weight whole, then make room for it: it may store another count of values."""
+        self._refuse_averaged(state_dict, prefix)
         keys = {name: prefix + name for name in ("values", *self._names.split())}
         if any(key in state_dict for key in keys.values()):
             incoming = {name: state_dict.get(key, getattr(self, name)).detach() for name, key in keys.items()}
@@ -176,7 +177,7 @@ class SparseLinear(CompressedLinear):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_checked": None}  # type: ignore[no-any-return, no-untyped-call]
+        return super().__getstate__() | {"_checked": None}
 
     def extra_repr(self) -> str:
         return (

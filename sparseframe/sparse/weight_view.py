@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparseframe.errors import TensorError
@@ -32,6 +32,7 @@ _DESCRIPTIONS |= {
     "size",
     "__len__",
 }
+_AUTOGRAD = {"requires_grad_", "is_leaf", "grad_fn", "retain_grad", "register_hook"}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _WRITES |= {"__ifloordiv__", "__imod__"}
 
@@ -97,9 +98,15 @@ class PlainWeightView(WeightView):
 class WeightPart(Tensor):
     """A row, a transpose or any other view of a weight that was built. A write to it would never reach the layer."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_is_param":  # as nn.Parameter sets it: this is now another layer's own weight
+            self.__class__ = nn.Parameter  # type: ignore[assignment]
+        else:
+            super().__setattr__(name, value)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := _name(func)) in _DESCRIPTIONS or name in ("requires_grad_", "is_leaf", "grad_fn"):
+        if (name := _name(func)) in _DESCRIPTIONS or name in _AUTOGRAD:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         return _read(func, name, args, kwargs or {})
