@@ -142,6 +142,7 @@ FAMILIES = {
     "distilgpt2": decoder,
     "flan-t5-small": translator,
 }
+PATTERNS = {"DINOv2-small": "30%", "ResNet-50": "50%"}  # 2:4 leaves these at chance, unless the weights are refitted
 
 
 def outputs(family, model):
@@ -149,19 +150,20 @@ def outputs(family, model):
         return family.outputs(model)
 
 
-def check(folder, pattern="2:4"):
+def check(folder):
     """Print a table, and fail if a calibrated pruner does worse than magnitude."""
     rows, losers = [], []
     for name, build in FAMILIES.items():
-        family = build(folder)
+        family, pattern = build(folder), PATTERNS.get(name, "2:4")
         dense, scores = outputs(family, family.model), {}
         for method in METHODS:
             sf.prune(model := copy.deepcopy(family.model), pattern, method, family.calibration)
             scores[method] = family.score(outputs(family, model), dense)
         sign = -1 if family.metric == "perplexity" else 1
         losers += [f"{method} on {name}" for method in METHODS if sign * scores[method] < sign * scores["magnitude"]]
-        rows.append([name, family.metric, *(f"{each:.1f}" for each in (family.score(dense, dense), *scores.values()))])
+        figures = family.score(dense, dense), *scores.values()
+        rows.append([name, family.metric, pattern, *(f"{figure:.1f}" for figure in figures)])
         print(" ", *rows[-1], flush=True)
-    print_table([f"At {pattern}", "Measure", "dense", *METHODS], rows)
+    print_table(["Model", "Measure", "Pattern", "dense", *METHODS], rows)
     if losers:
         raise SystemExit(f"Worse than magnitude: {', '.join(losers)}")

@@ -20,7 +20,7 @@ class SparseGptOptions:
     """`damping` is added to the Hessian's diagonal, as a share of it. `smoothing` is as for wanda."""
 
     damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
-    smoothing: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
+    smoothing: float = attrs.field(default=0.03, validator=[ge(0), le(1000)])
 
 
 @attrs.frozen(kw_only=True)
@@ -33,7 +33,7 @@ class AdmmOptions:
     damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
     iterations: int = attrs.field(default=20, validator=[ge(1), le(10_000)])
     max_gain: float = attrs.field(default=1.2, validator=[ge(1), le(1000)])
-    smoothing: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
+    smoothing: float = attrs.field(default=0.03, validator=[ge(0), le(1000)])
 
 
 @sf.hookimpl

@@ -75,6 +75,7 @@ class PackedModule(nn.Module):
             return
         buffers = self._integers()
         if not buffers:
+            self._sealed_state, self._watched, self._as_sealed = None, (), ()
             return
         if fingerprint(buffers) == self._sealed_state:
             if not self._is_written_unseen():
@@ -119,11 +120,8 @@ class PackedModule(nn.Module):
         """None while they have no values, or a tracer or a transform has swapped them."""
         buffers = [buffer for buffer in self._buffers.values() if buffer is not None and not buffer.is_floating_point()]
         are_real = all(type(buffer) is Tensor and not buffer.is_meta for buffer in buffers)
-        return (
-            buffers
-            if are_real and not torch._C._are_functorch_transforms_active() and not torch._C._is_tracing()
-            else None
-        )
+        is_traced = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+        return buffers if are_real and not is_traced else None
 
     def _checksum(self) -> int | None:
         if (buffers := self._integers()) is None:

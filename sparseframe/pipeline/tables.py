@@ -140,7 +140,9 @@ def _quotes_semicolons(table: str) -> bool:
 
 def _too_wide(line: int, count: int, header: _Row, delimiter: str) -> str:
     advice = f"put quotes around a text that holds a {_NAMES[delimiter]}"
-    if header.filled == 1:
+    if delimiter == "\t":
+        advice = "if a text holds a tab, save the file as .csv or .jsonl"
+    elif header.filled == 1:
         advice = (
             f"if line {header.line} is a title, set text_column; if each line is one text, {advice}, "
             "or save the file as .txt"
