@@ -25,7 +25,7 @@ def prune(
     damping: float,
     iterations: int,
     max_gain: float,
-    smoothing: float,
+    smoothing: float = 0,
 ) -> tuple[Tensor, Tensor]:
     """The share of zeros rises along a parabola from the weight's own: fast at first, and slowly where it hurts."""
     problem = Problem(weight, statistics, damping, smoothing)

@@ -15,7 +15,7 @@ _RUNS_IN_PANEL = 4  # a panel's effect on all later inputs is one product
 
 
 def prune(
-    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, damping: float, smoothing: float
+    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, damping: float, smoothing: float = 0
 ) -> tuple[Tensor, Tensor]:
     """N:M is chosen run by run and a share of zeros panel by panel, as the weights move. Blocks are chosen at once."""
     problem, (outputs, inputs) = Problem(weight, statistics, damping, smoothing), weight.shape

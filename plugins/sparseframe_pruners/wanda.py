@@ -9,7 +9,7 @@ from sparseframe_pruners.smoothing import smoothed_squares
 
 
 def prune(
-    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, smoothing: float
+    weight: Tensor, statistics: sf.Statistics, pattern: Pattern, select: Select, *, smoothing: float = 0
 ) -> tuple[Tensor, Tensor]:
     """Score each weight by its size times its input's norm. For a share of zeros, each output loses the same share."""
     norms = smoothed_squares(statistics, smoothing).sqrt()[:, None]

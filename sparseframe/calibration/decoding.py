@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.products import FastProducts
-from sparseframe.model import huggingface
+from sparseframe.model import huggingface, pretrained
 from sparseframe.model.batch import Batch, evaluating, explained
 
 NEW_TOKENS = 64
@@ -66,7 +66,7 @@ def _completed(model: Any, batch: Batch) -> Batch:
     )
     count = min([NEW_TOKENS, *(max(1, limit - _PROMPT_TOKENS) for limit in limits if limit)])
     sources = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and key != "token_type_ids"}
-    with evaluating(model), explained(batch), huggingface.quiet(), torch.no_grad(), FastProducts():
+    with evaluating(model), explained(batch), pretrained.quiet(), torch.no_grad(), FastProducts():
         tokens = model.generate(
             **{key: value.to(model.device) for key, value in sources.items()},
             max_new_tokens=count,

@@ -16,7 +16,7 @@ from sparseframe.checkpoint.origin import obstacle
 from sparseframe.checkpoint.saving import check_tokenizer, kept_files, write_pretrained
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import CheckpointError, some
-from sparseframe.model import embedders, huggingface, input_filters, layer_masks, layers
+from sparseframe.model import embedders, huggingface, input_filters, layer_masks, layers, pretrained
 from sparseframe.model.layer_masks import filled_masks_warning
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import quantized_weights
@@ -50,12 +50,12 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
         write_pretrained(tokenizer, staging)
         companions.write(more_files, staging)
         if huggingface.is_model(dense):
-            huggingface.save_pretrained(dense, staging, dict(state))
-            if huggingface.architecture(model) and (reason := obstacle(model, dense_state(model), staging, notes)):
+            pretrained.save_pretrained(dense, staging, dict(state))
+            if pretrained.architecture(model) and (reason := obstacle(model, dense_state(model), staging, notes)):
                 notes.append(f"from_pretrained will give another model until you change it again: {reason}.")
                 warnings.warn(notes[-1], stacklevel=4)
         elif embedders.is_model(dense):
-            with huggingface.quiet():
+            with pretrained.quiet():
                 write_pretrained(dense, staging, "the model", create_model_card=False)
         else:
             save_file(separate(state), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})

@@ -13,7 +13,7 @@ from sparseframe.checkpoint.manifest import TransformersModel
 from sparseframe.checkpoint.rebuilding import check_settings
 from sparseframe.checkpoint.state import State, dense_shapes, dense_state
 from sparseframe.errors import CheckpointError, ConfigError, some
-from sparseframe.model import huggingface, layers
+from sparseframe.model import huggingface, layers, pretrained
 from sparseframe.model.packed import PackedModule
 
 _TRANSPARENT = "sparseframe", "transformers", "accelerate"  # whose hooks and wrappers come back, or change no result
@@ -29,17 +29,17 @@ def recorded_origin(model: nn.Module, state: State, staging: Path, notes: list[s
     return TransformersModel(
         architecture=type(model).__name__,
         attention=huggingface.attention(model),
-        config=huggingface.config_digest(staging),
+        config=pretrained.config_digest(staging),
     )
 
 
 def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str]) -> str | None:
     """Why the configuration in `staging` builds another model, if it surely does. Doubts go into `notes`."""
-    if (architecture := huggingface.architecture(model)) is None:
+    if (architecture := pretrained.architecture(model)) is None:
         return "its class is not one of transformers' own"
     try:
         check_settings(staging / "config.json")
-        rebuilt = huggingface.empty_model(staging, architecture, huggingface.attention(model))
+        rebuilt = pretrained.empty_model(staging, architecture, huggingface.attention(model))
     except (CheckpointError, ConfigError) as error:
         return str(error)
     if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):

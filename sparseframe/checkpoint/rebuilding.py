@@ -14,7 +14,7 @@ from torch import nn
 from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, regular
 from sparseframe.checkpoint.reader import Reader
 from sparseframe.errors import CheckpointError, describe
-from sparseframe.model import huggingface
+from sparseframe.model import pretrained
 
 MAX_COUNT = 2**16
 MAX_MODULES_PER_TENSOR = 16
@@ -33,16 +33,16 @@ def rebuilt(path: Path, reader: Reader, files: Collection[str]) -> nn.Module:
             check_settings(path / name)
         elif name in files:
             raise CheckpointError(f"{name} is missing")
-    if huggingface.config_digest(path) != origin.config:
+    if pretrained.config_digest(path) != origin.config:
         raise CheckpointError("config.json is not what was saved; restore it, or build the model and pass it as model=")
     reader.check_expansion(_ADVICE)
     with _at_most(MAX_MODULES_PER_TENSOR * (len(reader.shapes) + 16)), torch.device("meta"):
-        sketch = huggingface.empty_model(path, origin.architecture, origin.attention)
+        sketch = pretrained.empty_model(path, origin.architecture, origin.attention)
     if sum(tensor.numel() for tensor in (*sketch.parameters(), *sketch.buffers())) > (
         reader.most_values + MAX_BUFFER_VALUES
     ):
         raise CheckpointError(f"config.json describes a far larger model than the weights, {_ADVICE}")
-    return huggingface.empty_model(path, origin.architecture, origin.attention)
+    return pretrained.empty_model(path, origin.architecture, origin.attention)
 
 
 def check_settings(path: Path) -> None:

@@ -31,7 +31,7 @@ from sparseframe.checkpoint.state import (
     unsaved_buffers,
 )
 from sparseframe.errors import CheckpointError, ConfigError, describe, located
-from sparseframe.model import huggingface, layer_masks, layers
+from sparseframe.model import huggingface, layer_masks, layers, pretrained
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
 from sparseframe.narrow.linear import NarrowLinear
 from sparseframe.quantized import QuantizedWeight
@@ -59,7 +59,7 @@ def save(
     def write(staging: Path) -> dict[str, Any]:
         origin = None
         if huggingface.is_model(model):
-            huggingface.write_config(model, staging)
+            pretrained.write_config(model, staging)
             origin = recorded_origin(model, state, staging, notes)
         content = attrs.asdict(attrs.evolve(manifest, transformers=origin))
         save_file(separate(tensors), staging / WEIGHTS, {CHECKSUM_KEY: checksum(content)})
@@ -87,7 +87,7 @@ def stored_bytes(model: nn.Module) -> Counter[str]:
 
 def kept_files(model: nn.Module, tokenizer: object, folder: Path) -> Callable[[str], bool]:
     """Which files of an earlier save in `folder` still belong there: the tokenizer's, if it fits and none is given."""
-    fits = tokenizer is None and huggingface.same_vocabulary(model, folder)
+    fits = tokenizer is None and pretrained.same_vocabulary(model, folder)
     return lambda name: fits and not companions.is_companion(name)
 
 

@@ -1,23 +1,13 @@
-"""All that sparseframe knows about transformers, which is imported only when one of its models is involved."""
+"""What sparseframe knows about the models of transformers, which is imported only when one of them is involved."""
 
-import copy
-import hashlib
-import itertools
-import json
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
-from sparseframe.errors import ConfigError, SparseframeError, describe, some
+from sparseframe.errors import ConfigError
 from sparseframe.model import embedders
-
-_LOCAL_IMPLEMENTATIONS = {"eager", "sdpa", "batched_mm", "grouped_mm"}  # any other name may fetch code from the hub
 
 
 def is_model(model: object) -> bool:
@@ -109,12 +99,6 @@ def head_modules(model: Any) -> set[nn.Module]:
     return heads
 
 
-def architecture(model: nn.Module) -> str | None:
-    """The model's class name, if transformers alone can rebuild it from its configuration."""
-    name = type(model).__name__
-    return name if is_model(model) and getattr(_transformers(), name, None) is type(model) else None
-
-
 def attention(model: Any) -> Literal["eager", "sdpa"] | None:
     """The attention implementation, which the saved configuration leaves out."""
     name = model.config._attn_implementation
@@ -137,147 +121,9 @@ def custom_function(model: nn.Module) -> str | None:
     return None
 
 
-def from_pretrained(name: str, class_name: str | None, dtype: str) -> tuple[nn.Module, list[str]]:
-    """A model from the hub or a folder, as the class it was saved from, and the keys in its files that it does not use.
-
-    Runs no remote code, invents no weights, and takes no codes for weights.
-    """
-    with _explained(f'cannot load "{name}"'), quiet():
-        config = _config(name)
-        if class_name is None and not config.architectures:
-            raise ConfigError(f'"{name}" does not say which class it is; set architecture, such as "BertModel"')
-        model, found = _model_class(class_name or config.architectures[0]).from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
-        )
-    unused = sorted(found["unexpected_keys"])
-    check_quantization(model, unused)
-    if missing := sorted(found["missing_keys"]):
-        others = f"; it has {some(unused)}, which that does not use" if unused else ""
-        raise ConfigError(f'"{name}" has no weights for {some(missing)} of {type(model).__name__}{others}')
-    if companions := [key for key in unused if _goes_with_a_weight(model, key)]:
-        raise ConfigError(
-            f'"{name}" has {some(companions)}, which {type(model).__name__} does not use. '
-            "The weights beside them may be codes that need them, so convert the model to plain floats first"
-        )
-    return model, unused
-
-
-def check_quantization(model: nn.Module, unused: Sequence[str] = ()) -> None:
-    """transformers only warns about a quantizer that it does not know, and takes the codes for the weights."""
-    for part in filter(is_model, model.modules()):
-        settings = getattr(part.config, "quantization_config", None)
-        if isinstance(settings, dict) and not _is_known_quantization(settings):
-            keys = f", and it ignores {some(unused)}" if unused else ""
-            raise ConfigError(
-                f'the model\'s quantization_config has the quant_method "{settings.get("quant_method")}", which '
-                f"transformers does not know{keys}: its weights would be garbage. Use the model from before quantizing"
-            )
-
-
-def weight_files_bytes(name: str) -> int | None:
-    """The size of the files that `from_pretrained` has loaded the weights from."""
-    from transformers.utils.hub import cached_file
-
-    def find(file: str) -> Path | None:
-        with suppress(OSError):
-            found = cached_file(name, file, local_files_only=True, _raise_exceptions_for_missing_entries=False)
-            return Path(found) if found else None
-        return None
-
-    for file in "model.safetensors", "pytorch_model.bin":
-        if whole := find(file):
-            return whole.stat().st_size
-        if index := find(f"{file}.index.json"):
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
-            return sum((index.parent / shard).stat().st_size for shard in shards)
-    return None
-
-
 def declared_ties(model: nn.Module) -> dict[str, str]:
     """The keys that the model's configuration ties to others, whether or not they still are."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {}) if is_model(model) else {}
-
-
-def stored_dtype(name: str) -> str | None:
-    """The dtype that a pretrained model's configuration states."""
-    dtype = _config(name).dtype
-    return None if dtype is None else str(dtype).removeprefix("torch.")
-
-
-def find_preprocessor(name: str, model: Any) -> Any:
-    """The tokenizer of a text model, or the processor of another. Raises `ConfigError` if there is none."""
-    transformers = _transformers()
-    takes_text = model.main_input_name == "input_ids"
-    with _explained(f'cannot load the {"tokenizer" if takes_text else "processor"} of "{name}"'):
-        loader = transformers.AutoTokenizer if takes_text else transformers.AutoProcessor
-        found = loader.from_pretrained(name, trust_remote_code=False)
-    if (
-        takes_text and len(found) <= len(found.all_special_tokens) + 1
-    ):  # what transformers makes up when files are absent
-        raise ConfigError(f'"{name}" has no tokenizer')
-    return found
-
-
-def write_config(model: Any, folder: Path) -> None:
-    """Write config.json and, for a model that generates, generation_config.json."""
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.save_pretrained(folder)
-    if model.can_generate():
-        # save_pretrained refuses settings that generate() only warns about.
-        model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def save_pretrained(model: Any, folder: Path, state: dict[str, torch.Tensor]) -> None:
-    with quiet():
-        model.save_pretrained(folder, state_dict=state)
-
-
-def config_digest(folder: Path) -> str:
-    """The SHA-256 of the settings in config.json. Line endings that git or an editor changed make no difference."""
-    return hashlib.sha256(json.dumps(_settings(folder), sort_keys=True).encode()).hexdigest()
-
-
-def same_vocabulary(model: Any, folder: Path) -> bool:
-    """Whether the folder's config.json is of this model's family and vocabulary size, or neither has any."""
-    ours, theirs = model.config.to_dict() if is_model(model) else {}, _settings(folder)
-    return all(ours.get(key) == theirs.get(key) for key in ("model_type", "vocab_size"))
-
-
-def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Module:
-    """The model that `write_config` described, with real buffers and with parameters that take no memory."""
-    with (
-        _explained("cannot build the model from config.json"),
-        _parameters_on_meta(),
-        torch.random.fork_rng(devices=[]),
-    ):
-        options = {"attn_implementation": attention} if attention else {}
-        model = _model_class(class_name)._from_config(_config(str(folder)), **options)
-        if model.can_generate() and (folder / "generation_config.json").is_file():
-            model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
-    return model.eval()  # type: ignore[no-any-return]
-
-
-def _is_known_quantization(settings: dict[str, Any]) -> bool:
-    from transformers.quantizers.auto import AutoHfQuantizer
-
-    with suppress(ValueError), quiet():
-        return bool(AutoHfQuantizer.supports_quant_method(settings))
-    return False
-
-
-def _goes_with_a_weight(model: Any, key: str) -> bool:
-    """Whether the key lies within a linear layer, a convolution or an embedding of the model, as scales do."""
-    parts = key.split(".")
-    for root, start in itertools.product((model, model.base_model), (0, 1)):  # a file may have or lack the base's name
-        module = root
-        for depth, part in enumerate(parts[start:-1], start + 1):
-            module = module._modules.get(part)
-            if module is None:
-                break
-            if getattr(module._parameters.get("weight"), "ndim", 0) >= 2:
-                return parts[depth:] not in (["weight"], ["bias"])
-    return False
 
 
 def _is_for_task(model: nn.Module, table: str) -> bool:
@@ -286,78 +132,3 @@ def _is_for_task(model: nn.Module, table: str) -> bool:
     from transformers.models.auto import modeling_auto
 
     return any(cls.__name__ in getattr(modeling_auto, table).values() for cls in type(core(model)).__mro__)
-
-
-def _settings(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, TypeError, ValueError, RecursionError):
-        return {}
-
-
-def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ConfigError('Hugging Face models need transformers: install sparseframe with its "hf" extra') from error
-    return transformers
-
-
-def _config(name: str) -> Any:
-    config = _transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
-    parts = [config]
-    while parts:
-        part = parts.pop()
-        parts += filter(None, (getattr(part, key, None) for key in part.sub_configs))
-        for setting in "_attn_implementation", "_experts_implementation":
-            if getattr(part, setting, None) not in (None, *_LOCAL_IMPLEMENTATIONS):
-                setattr(part, setting, None)
-    return config
-
-
-def _model_class(name: str) -> Any:
-    transformers = _transformers()
-    found = getattr(transformers, name, None) if name.isidentifier() and name[0].isupper() else None
-    if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):
-        raise ConfigError(
-            f'transformers has no model class "{name}", and sparseframe runs no code that comes with a model'
-        )
-    return found
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except SparseframeError:
-        raise
-    except Exception as error:  # transformers and its hub client raise a great many kinds
-        raise ConfigError(f"{what}: {describe(error)}") from error
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Without transformers' own warnings and progress bars. Those of downloads stay."""
-    logging = _transformers().logging
-    verbosity = logging.get_verbosity()
-    earlier = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    logging.set_verbosity(max(verbosity, logging.ERROR))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(earlier)
-
-
-@contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Unlike `torch.device("meta")`, this leaves real the buffers that a constructor computes and no file holds."""
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if threading.get_ident() != thread or parameter.is_meta:
-            return None
-        return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield

@@ -12,7 +12,7 @@ from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, MANIF
 from sparseframe.checkpoint.saving import write_pretrained
 from sparseframe.checkpoint.state import check_dtypes, dense_state
 from sparseframe.errors import ConfigError, located
-from sparseframe.model import huggingface
+from sparseframe.model import huggingface, pretrained
 from sparseframe.pipeline import page, record
 from sparseframe.pipeline.config import Config, resolve
 from sparseframe.pipeline.sources import Source
@@ -45,7 +45,7 @@ class Destinations:
         check_dtypes(dense_state(source.model))
         with tempfile.TemporaryDirectory() as scratch:
             if huggingface.is_model(source.model):
-                huggingface.write_config(source.model, Path(scratch))
+                pretrained.write_config(source.model, Path(scratch))
             write_pretrained(source.tokenizer, Path(scratch))
             for folder, name in self.folders.items():
                 same = filecmp.cmpfiles(scratch, folder, names := [path.name for path in Path(scratch).iterdir()])[0]

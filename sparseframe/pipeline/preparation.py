@@ -14,7 +14,7 @@ from torch import nn
 
 from sparseframe.checkpoint.saving import check_tokenizer
 from sparseframe.errors import ConfigError, describe, located
-from sparseframe.model import embedders, huggingface, layers
+from sparseframe.model import embedders, layers, pretrained
 from sparseframe.pipeline.config import Config, MeasureTable
 from sparseframe.pipeline.destinations import Destinations, PathLike, checked_destinations
 from sparseframe.pipeline.inputs import Supply, read_files
@@ -59,7 +59,7 @@ def prepare(
     destinations = team.first(lambda: checked_destinations(config, base, given.output, given.html))
     files = read_files(config.data, base)
     source = _source(config, base, given, progress)
-    huggingface.check_quantization(source.model)
+    pretrained.check_quantization(source.model)
     layers.require_values(source.model)
     if source.tokenizer is None and embedders.is_model(source.model):
         source = attrs.evolve(source, tokenizer=getattr(source.model, "tokenizer", None))

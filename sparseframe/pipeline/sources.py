@@ -13,7 +13,7 @@ from torch import nn
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS
 from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
-from sparseframe.model import huggingface
+from sparseframe.model import huggingface, pretrained
 from sparseframe.pipeline.config import ModelTable, resolve
 from sparseframe.reports import Progress
 
@@ -70,18 +70,18 @@ def _from_name(table: ModelTable, base: Path) -> Source:
         size: int | None = (folder / WEIGHTS).stat().st_size
     else:
         with nullcontext() if folder.is_dir() else located(f"there is no folder {folder}, so the hub was tried"):
-            model, unused = huggingface.from_pretrained(name, table.architecture, table.dtype or "float32")
-        size = huggingface.weight_files_bytes(name)
+            model, unused = pretrained.from_pretrained(name, table.architecture, table.dtype or "float32")
+        size = pretrained.weight_files_bytes(name)
         if unused:
             notes.append(f"The model's files also hold {some(unused)}, which {type(model).__name__} does not use.")
-        if table.dtype is None and (stored := huggingface.stored_dtype(name)) not in (None, "float32"):
+        if table.dtype is None and (stored := pretrained.stored_dtype(name)) not in (None, "float32"):
             notes.append(f'The model is stored as {stored} and was loaded as float32; dtype = "auto" keeps it.')
     return attrs.evolve(_with_preprocessor(model, name, notes), file_bytes=size)
 
 
 def _with_preprocessor(model: nn.Module, name: str, notes: list[str]) -> Source:
     try:
-        return Source(model, huggingface.find_preprocessor(name, model), tuple(notes))
+        return Source(model, pretrained.find_preprocessor(name, model), tuple(notes))
     except ConfigError as error:
         return Source(model, None, (*notes, f"No tokenizer or processor is saved along: {error}"))
 
