@@ -1,7 +1,7 @@
 """Quality after calibrated pruning and recovery: python benchmarks/quality.py FOLDER [CASE ...]
 
 FOLDER holds WikiText-2, SST-2, STS-B and ImageNet pictures; docs/benchmarks.md names the files and says what they
-are. All cases together take over five hours on two cores. The recovered models are kept in out/quality.
+are. All cases together take about six hours on two cores. The recovered models are kept in out/quality.
 """
 
 import copy
