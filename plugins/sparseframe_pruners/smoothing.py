@@ -19,7 +19,7 @@ def smoothed_squares(statistics: sf.Statistics, smoothing: float) -> Tensor:
     """The inputs' mean squares, where those that are seldom active get `smoothing` times the typical one on top.
 
     An input counts as such by its own kurtosis or its layer's median, from a limit on, and fully at twice the limit.
-    Steady inputs stay as they are, however small.
+    Steady inputs in a steady layer stay as they are, however small.
     """
     squares, kurtosis = statistics.squares, statistics.kurtosis
     if kurtosis is None or not smoothing:
