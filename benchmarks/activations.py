@@ -14,7 +14,7 @@ from torch import nn
 
 import sparseframe as sf
 from harness import against, decoder, print_machine, print_table
-from sparseframe.timing import OneDnnLinear, median_seconds, with_onednn
+from sparseframe.evaluation.timing import OneDnnLinear, median_seconds, with_onednn
 
 WIDTH, COPIES = 4096, 4  # 256 MiB for each contender
 CASES = [("threshold", 0.5, 1, 1.7), ("threshold", 0.7, 1, 2.8), ("channels", 0.5, 512, 1.7)]

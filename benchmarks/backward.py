@@ -9,7 +9,7 @@ from torch import nn
 
 import sparseframe as sf
 from harness import PATTERNS, SHAPES, against, geometric_mean, print_machine, print_table, pruned_linear
-from sparseframe.timing import median_seconds
+from sparseframe.evaluation.timing import median_seconds
 
 ROWS = 512
 FLOORS = [1.0, 1.7, 3.2, 5]

@@ -16,8 +16,8 @@ import transformers
 from safetensors import safe_open
 
 import sparseframe as sf
+from sparseframe.evaluation.timing import median_seconds, with_onednn
 from sparseframe.model import layers
-from sparseframe.timing import median_seconds, with_onednn
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FLOORS = {"2:4": {"speed": 1.1, "disk": 54, "memory": 65}, "90%": {"speed": 2.6, "disk": 14, "memory": 20}}

@@ -17,7 +17,7 @@ from torch import nn
 
 import sparseframe as sf
 from harness import against, print_machine, print_table
-from sparseframe.timing import median_seconds
+from sparseframe.evaluation.timing import median_seconds
 
 ROWS, BAGS, LENGTH, BATCHES = 10**6, 4096, 40, 8
 PEERS = {8: "embedding_bag_byte", 4: "embedding_bag_4bit"}

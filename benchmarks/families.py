@@ -13,7 +13,7 @@ from scipy.stats import spearmanr
 
 import sparseframe as sf
 from harness import print_table
-from sparseframe.calibration.products import FastProducts
+from sparseframe.model.fast_matmul import FastMatmuls
 
 METHODS = "magnitude", "wanda", "sparsegpt", "admm"
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -146,7 +146,7 @@ PATTERNS = {"DINOv2-small": "30%", "ResNet-50": "50%"}  # 2:4 leaves these at ch
 
 
 def outputs(family, model):
-    with torch.no_grad(), FastProducts():
+    with torch.no_grad(), FastMatmuls():
         return family.outputs(model)
 
 

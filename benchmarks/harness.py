@@ -1,4 +1,4 @@
-"""What the benchmarks share: the machine's description, pruned layers and their rivals, and tables."""
+"""What the benchmarks share: the machine's description, pruned layers and their baselines, and tables."""
 
 import copy
 import functools
@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import sparseframe as sf
+from sparseframe.evaluation.timing import OneDnnLinear, median_seconds, with_dynamic_int8
 from sparseframe.kernels.processor import HAS_VNNI, TARGET, X86_LANES
-from sparseframe.reports import memory_bytes
-from sparseframe.timing import OneDnnLinear, median_seconds, with_dynamic_int8
+from sparseframe.model.reports import memory_bytes
 
 SHAPES = [(768, 768), (3072, 768), (768, 3072)]
 PATTERNS = ["2:4", "75%", "90%", "95%"]
@@ -79,7 +79,7 @@ class WeightOnlyLinear(nn.Module):
         return torch._weight_int8pack_mm(x, self.codes, self.scales).add_(self.bias)
 
 
-def dense_rivals(dense, weights, rows, total=0):
+def dense_baselines(dense, weights, rows, total=0):
     """torch's ways at a precision: for each, layers that fill `total` bytes, and the dtype that they take."""
     if weights == "float32":
         makers = {"linear": (copy.deepcopy, torch.float32), "oneDNN": (lambda d: OneDnnLinear(d, rows), torch.float32)}
@@ -122,10 +122,10 @@ def check(layer, dense, x, tolerance=1e-5):
 
 def speedup(dense, sparse, rows, budget, repeats=1):
     """Over the fastest dense float32, with the weights in the cache."""
-    x, rivals = torch.randn(rows, dense.in_features), dense_rivals(dense, "float32", rows)
+    x, baselines = torch.randn(rows, dense.in_features), dense_baselines(dense, "float32", rows)
     check(sparse, dense, x)
-    seconds = seconds_per_call(rivals | {"ours": ([sparse], torch.float32)}, x, budget, repeats)
-    return min(map(seconds.get, rivals)) / seconds["ours"]
+    seconds = seconds_per_call(baselines | {"ours": ([sparse], torch.float32)}, x, budget, repeats)
+    return min(map(seconds.get, baselines)) / seconds["ours"]
 
 
 def decoder(model, tokens):

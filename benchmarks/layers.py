@@ -12,14 +12,14 @@ from harness import (
     against,
     check,
     compressed,
-    dense_rivals,
+    dense_baselines,
     geometric_mean,
     print_machine,
     print_table,
     pruned_linear,
     seconds_per_call,
 )
-from sparseframe.reports import memory_bytes
+from sparseframe.model.reports import memory_bytes
 
 BOTH = {"weights": "int8", "activations": "int8"}
 CASES = {  # the rows, the arguments of compress, and each pattern's floor
@@ -36,7 +36,7 @@ CASES = {  # the rows, the arguments of compress, and each pattern's floor
 def measure(shape, rows, settings, patterns, total, budget):
     """For each pattern: the kernel, the limit, and the speed at one and two threads."""
     weights, x = settings.get("weights", "float32"), torch.randn(rows, shape[1])
-    rivals, ours, results = dense_rivals(pruned_linear(shape, 0.0), weights, rows, total), {}, {}
+    baselines, ours, results = dense_baselines(pruned_linear(shape, 0.0), weights, rows, total), {}, {}
     for pattern in patterns:
         dense = pruned_linear(shape, pattern)
         layout = {} if settings else {"layout": "nm" if ":" in pattern else "csr"}
@@ -47,19 +47,19 @@ def measure(shape, rows, settings, patterns, total, budget):
         ours[pattern], results[pattern] = (layers, torch.float32), [layers[0].layout, limit]
     for threads in 1, 2:
         torch.set_num_threads(threads)
-        seconds = seconds_per_call(rivals | ours, x, budget)
+        seconds = seconds_per_call(baselines | ours, x, budget)
         for pattern in patterns:
-            results[pattern].append(min(map(seconds.get, rivals)) / seconds[pattern])
+            results[pattern].append(min(map(seconds.get, baselines)) / seconds[pattern])
     return results
 
 
 def torch_csr(rows):
     """torch's own sparse product, on one thread and one shape, since it is slow."""
     torch.set_num_threads(1)
-    x, rivals = torch.randn(rows, 768), dense_rivals(pruned_linear(SHAPES[0], 0.0), "float32", rows)
+    x, baselines = torch.randn(rows, 768), dense_baselines(pruned_linear(SHAPES[0], 0.0), "float32", rows)
     theirs = {p: ([TorchCsrLinear(pruned_linear(SHAPES[0], p))], torch.float32) for p in CASES["float32-512"][2]}
-    seconds = seconds_per_call(rivals | theirs, x, 1)
-    return ", ".join(f"{min(map(seconds.get, rivals)) / seconds[p]:.2f} at {p}" for p in theirs)
+    seconds = seconds_per_call(baselines | theirs, x, 1)
+    return ", ".join(f"{min(map(seconds.get, baselines)) / seconds[p]:.2f} at {p}" for p in theirs)
 
 
 def overheads():

@@ -11,7 +11,7 @@ import torch
 
 import sparseframe as sf
 from harness import against, print_machine, print_table
-from sparseframe.timing import median_seconds
+from sparseframe.evaluation.timing import median_seconds
 
 SIZE = 4096
 PADDLE_SIZE = 1024  # Paddle loops in Python, and the whole size would take it minutes
@@ -71,13 +71,15 @@ def two_of_four(weight):
     pruned = weight * sf.create_mask(weight, "2:4", "2d_best")
     calls = {name: lambda name=name: sf.create_mask(weight, "2:4", name) for name in ("1d", "2d_greedy", "2d_best")}
     calls |= {f"checker {name}": lambda name=name: sf.check_sparsity(pruned, "2:4", name) for name in ("1d", "2d")}
-    rivals = {"1d": lambda: topk_and_scatter(weight), "2d_best": lambda: product_with_patterns(weight)}
-    for name, rival in rivals.items():  # theirs differ at ties, and where float32 rounds a sum
-        assert 0 <= kept_sum(calls[name]()) - kept_sum(rival()) < 1e-3
+    baselines = {"1d": lambda: topk_and_scatter(weight), "2d_best": lambda: product_with_patterns(weight)}
+    for name, baseline in baselines.items():  # theirs differ at ties, and where float32 rounds a sum
+        assert 0 <= kept_sum(calls[name]()) - kept_sum(baseline()) < 1e-3
     assert calls["checker 1d"]() and calls["checker 2d"]() and sf.check_sparsity(calls["2d_greedy"](), "2:4", "2d")
 
     ours = median_seconds({(name, n): on_threads(n, call) for name, call in calls.items() for n in (1, 2)}, 15, 9)
-    turns = {(name, who): on_threads(1, side[name]) for name in rivals for who, side in enumerate([calls, rivals])}
+    turns = {
+        (name, who): on_threads(1, side[name]) for name in baselines for who, side in enumerate([calls, baselines])
+    }
     beside = median_seconds(turns, 15, 7)
     floors = {
         "1d": f"{against(beside['1d', 1] / beside['1d', 0], 25)} times the speed of topk and scatter",

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import sparseframe as sf
 from harness import NEW_TOKENS, PROMPT, against, decoder, print_machine, print_table
 from quality import DISTILBERT, KEPT, SMOL, perplexity, predictions, sentences, windows
-from sparseframe.timing import median_seconds, with_dynamic_int8, with_onednn
+from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
 
 SECONDS = 12
 

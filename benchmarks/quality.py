@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import families
 import sparseframe as sf
 from harness import against, print_machine
-from sparseframe.timing import median_seconds, with_onednn
+from sparseframe.evaluation.timing import median_seconds, with_onednn
 
 SMOL, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 KEPT = Path(__file__).parent.parent / "out" / "quality"

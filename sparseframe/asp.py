@@ -16,8 +16,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from sparseframe.errors import ConfigError, PatternError, TensorError, suggest
-from sparseframe.patterns import NM
-from sparseframe.verbs import masks
+from sparseframe.host.patterns import NM
+from sparseframe.pruning.masks import tensors
 
 __all__ = [
     "CheckMethod",
@@ -104,12 +104,12 @@ def check_sparsity(
     checker, pattern = _member(CheckMethod, func_name).value.removeprefix("check_mask_"), _pattern(n, m)
     kept = _array(tensor) != 0
     arranged = kept if axis is not None else _flat(_paddle_order(kept, m))
-    return not kept.any() if n == 0 else bool(masks.check_sparsity(_tensor(arranged), pattern, checker, axis=axis))
+    return not kept.any() if n == 0 else bool(tensors.check_sparsity(_tensor(arranged), pattern, checker, axis=axis))
 
 
 def calculate_density(x: ArrayLike) -> float:
     """The share of values that are not zero."""
-    return masks.calculate_density(_tensor(np.atleast_1d(_array(x) != 0)))
+    return tensors.calculate_density(_tensor(np.atleast_1d(_array(x) != 0)))
 
 
 density = calculate_density
@@ -119,7 +119,7 @@ def _mask(array: NDArray[Any], algorithm: str, n: int, m: int, axis: int | None,
     pattern = _pattern(n, m)
     ordered = array if axis is not None else _paddle_order(array, m)
     scores = _tensor(ordered if axis is not None else _flat(ordered))
-    mask = masks.create_mask(scores, pattern, algorithm, axis=axis, algorithm_options=options).numpy()
+    mask = tensors.create_mask(scores, pattern, algorithm, axis=axis, algorithm_options=options).numpy()
     mask = mask.reshape(ordered.shape) & (n > 0)
     return np.ascontiguousarray(mask.swapaxes(2, 3)) if axis is None and array.ndim == 4 else mask
 

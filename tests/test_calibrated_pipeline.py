@@ -10,9 +10,9 @@ from click.testing import CliRunner
 import sparseframe as sf
 import tiny_models
 from sparseframe.cli import main
+from sparseframe.evaluation.gate import Gate
+from sparseframe.evaluation.quality import Quality
 from sparseframe.pipeline import inputs
-from sparseframe.pipeline.gate import Gate
-from sparseframe.pipeline.quality import Quality
 from support import mlp, snapshot
 
 TEXTS = [" ".join(tiny_models.WORDS[2 + (k * j + k) % 14] for j in range(3 + k % 5)) for k in range(40)]
@@ -132,7 +132,8 @@ def test_from_python_the_error_holds_the_report():
 )
 def test_each_limit(gate, metric, before, at_the_limit, past_it):
     measures = [
-        Quality(metric=metric, before=before, after=a, count=1, data="") for a in (at_the_limit, past_it, torch.nan)
+        Quality(definition=None, metric=metric, before=before, after=a, count=1, data="")
+        for a in (at_the_limit, past_it, torch.nan)
     ]
     assert [len(gate.failures([measure])) for measure in measures] == [0, 1, 1]
 

@@ -11,7 +11,7 @@ from torch import nn
 import sparseframe as sf
 import tiny_models
 from sparseframe.calibration import data as data_module
-from sparseframe.calibration import shelf
+from sparseframe.calibration import offload
 from sparseframe.model import layers
 from support import LargestTensor, Mixed, actions, mlp, plugin, snapshot
 
@@ -306,7 +306,7 @@ def test_activations_beyond_the_memory_limit_wait_on_disk(monkeypatch):
     model, data = mlp().bfloat16(), list(torch.randn(6, 50, 24).bfloat16())
     other = copy.deepcopy(model)
     sf.prune(model, "2:4", "admm", data)
-    monkeypatch.setattr(shelf, "MEMORY_BYTES", 5000)
+    monkeypatch.setattr(offload, "MEMORY_BYTES", 5000)
     sf.prune(other, "2:4", "admm", data)
     torch.testing.assert_close(other.state_dict(), model.state_dict(), atol=0, rtol=0)
 
@@ -359,7 +359,7 @@ def test_bad_data_is_named_and_changes_nothing(monkeypatch, data, message):
 
 @pytest.mark.parametrize("method", ["wanda", "admm"])
 def test_a_failure_in_a_late_block_takes_back_the_earlier_ones(monkeypatch, method):
-    monkeypatch.setattr(shelf, "MEMORY_BYTES", 4000)
+    monkeypatch.setattr(offload, "MEMORY_BYTES", 4000)
     model, data = mlp(), [torch.randn(50, 24)]
     model[2].weight.data[0] = 1e30
     before = snapshot(model)

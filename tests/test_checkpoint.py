@@ -93,6 +93,18 @@ def test_version_4_loads(tmp_path):
     torch.testing.assert_close(model(torch.arange(20)), expected, atol=1e-3, rtol=0)  # an input may round the other way
 
 
+@pytest.mark.parametrize("name", ["version_4_every_kind"])
+def test_every_kind_of_record_loads(tmp_path, name):
+    model = sf.load(shutil.copytree(VERSION_1.with_name(name), tmp_path / "copy"), every_kind())
+    layouts = {key: model[key].layout for key in ("nm", "half_nm", "indices", "trained", "dense")}
+    assert layouts == {"nm": "nm", "half_nm": "nm", "indices": "csr", "trained": "columns", "dense": "columns"}
+    assert [model[key].precision.weights for key in ("csr", "conv1d")] == ["bfloat16", "int8"]
+    assert model["shared"] is model["nm"] and sf.check_masks(model)
+    sf.export(model, tmp_path / "export")
+    expected = load_file(VERSION_1.with_name("version_4_every_kind_dense.safetensors"))
+    torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize(("pattern", "limit"), [("2:4", 0.54), (0.5, 0.54), (0.9, 0.14), (0.99, 0.02)])
 def test_size_on_disk(tmp_path, pattern, limit, compress):

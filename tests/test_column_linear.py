@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sparseframe as sf
-from sparseframe.activations import products
+from sparseframe.layers.sparse_inputs import operators
 from support import actions, quick, run_script
 
 
@@ -43,7 +43,7 @@ def test_any_shape_gives_the_dense_result(inputs, outputs, shape, strategy, shar
 
 @pytest.mark.parametrize("rows", [64, 257, 530])
 def test_many_rows_are_right_also_where_mkl_is_slow(rows, monkeypatch):
-    monkeypatch.setattr(products, "HAS_FAST_MKL", False)
+    monkeypatch.setattr(operators, "HAS_FAST_MKL", False)
     (hooked, model), x = pair(131, 801), torch.randn(rows, 131)
     with torch.no_grad():
         torch.testing.assert_close(model(x), hooked(x))

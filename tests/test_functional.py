@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear as dense_linear
 
 import sparseframe as sf
-from sparseframe.sparse import structure
+from sparseframe.layers.sparse import structure
 from sparseframe_layouts import strips
 from support import LargestTensor, quick
 

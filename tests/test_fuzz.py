@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import sparseframe as sf
-from sparseframe.reports import no_progress
-from sparseframe.verbs import survey
+from sparseframe.model.reports import no_progress
+from sparseframe.pruning.masks import inspection
 
 MANIFEST, WEIGHTS = "sparseframe.json", "sparseframe.safetensors"
 TIMES = int(os.environ.get("FUZZ", 1))
@@ -98,7 +98,7 @@ def write(folder, manifest, tensors):
 
 def opens(folder):
     with suppress(sf.SparseframeError):
-        survey.inspect(folder, None, no_progress)
+        inspection.inspect(folder, None, no_progress)
     try:
         model = sf.load(folder, build())
     except (sf.CheckpointError, sf.PluginError):

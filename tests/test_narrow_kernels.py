@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import sparseframe as sf
-from sparseframe.narrow import choice, dense
-from sparseframe.narrow.linear import narrow_stand_in
-from sparseframe.sparse.precision import round_weight
+from sparseframe.layers.low_precision import choice, dense
+from sparseframe.layers.low_precision.linear import low_precision_stand_in
+from sparseframe.layers.precision import round_weight
 from support import pruned_linear
 
 BFLOAT16, INT8 = sf.Precision(weights="bfloat16"), sf.Precision(weights="int8")
@@ -20,10 +20,12 @@ INTEGER_KERNELS = ["quads", "octets"]
 
 def on_kernel(linear, kernel, precision):
     codes, scales = round_weight(linear.weight.detach(), precision)
-    weight = choice.Rounded(codes=codes, scales=scales, precision=precision, was_pruned=True, layout=None, rows=None)
+    weight = choice.RoundedWeight(
+        codes=codes, scales=scales, precision=precision, was_pruned=True, layout=None, rows=None
+    )
     layout = {"csr": "csr", "quads": "csr", "windows": "csr", "nm": "nm", "octets": "nm", "dense": None}[kernel]
     (option,) = (o for o in choice.options(attrs.evolve(weight, layout=layout)) if o.kernel.name == kernel)
-    return narrow_stand_in(linear, weight, option, torch.float32)
+    return low_precision_stand_in(linear, weight, option, torch.float32)
 
 
 def on_a_grid(matrix, size=None, by_reciprocal=False):
@@ -139,13 +141,13 @@ def test_rows_of_any_size_keep_their_precision(kernel):
 
 @pytest.mark.parametrize("kernel", [*INTEGER_KERNELS, "dense"])
 def test_sums_neither_saturate_nor_overflow(kernel, monkeypatch):
-    monkeypatch.setattr(dense, "HAS_INTEGER_PRODUCT", True)
+    monkeypatch.setattr(dense, "HAS_INTEGER_MATMUL", True)
     for inputs in 2**16, 300_000:  # 150,000 * 127 * 127 is beyond 32 bits
         assert_no_saturation(kernel, inputs, 8 if kernel == "dense" else 4)
 
 
 def test_the_dense_integer_product(monkeypatch):
-    monkeypatch.setattr(dense, "HAS_INTEGER_PRODUCT", True)
+    monkeypatch.setattr(dense, "HAS_INTEGER_MATMUL", True)
     for outputs, inputs in (33, 70), (1, 70), (33, 1):
         assert_right(nn.Linear(inputs, outputs), "dense", BOTH, [5, 70])
 

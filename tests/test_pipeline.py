@@ -10,8 +10,8 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
-from sparseframe.pipeline import measurement
-from sparseframe.timing import OneDnnLinear, with_onednn
+from sparseframe.evaluation import measurement
+from sparseframe.evaluation.timing import OneDnnLinear, with_onednn
 from support import mlp, snapshot
 
 STEPS = '[[steps]]\nkind = "prune"\npattern = "2:4"\n[[steps]]\nkind = "compress"\nlayout = "nm"\n'
@@ -182,9 +182,9 @@ def test_the_dense_rival_computes_the_same_on_onednn():
     model, tokens = tiny_models.gpt2(), torch.tensor([[2, 3, 4]])
     before = snapshot(model)
     with torch.no_grad():
-        rival = with_onednn(model, lambda m: m(tokens))
-        torch.testing.assert_close(rival(tokens).logits, model(tokens).logits)
-    assert sum(isinstance(module, OneDnnLinear) for module in rival.modules()) == 9
+        baseline = with_onednn(model, lambda m: m(tokens))
+        torch.testing.assert_close(baseline(tokens).logits, model(tokens).logits)
+    assert sum(isinstance(module, OneDnnLinear) for module in baseline.modules()) == 9
     assert snapshot(model) == before
 
 

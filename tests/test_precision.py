@@ -15,7 +15,7 @@ import sparseframe as sf
 import tiny_models
 from sparseframe.checkpoint.folder import digest
 from sparseframe.cli import main
-from sparseframe.verbs import tuning
+from sparseframe.compression import tuning
 from support import actions, mlp, pruned_linear, snapshot
 from test_narrow_kernels import BFLOAT16, BOTH, GROUPS, INT8, expected
 

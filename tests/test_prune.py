@@ -9,7 +9,7 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
-from sparseframe.verbs.commit import commit
+from sparseframe.model.commit import commit
 from support import actions, mlp, plugin, snapshot
 
 

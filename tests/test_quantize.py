@@ -15,8 +15,8 @@ from torch.nn import functional
 
 import sparseframe as sf
 import tiny_models
-from sparseframe.reports import no_progress
-from sparseframe.verbs import survey
+from sparseframe.model.reports import no_progress
+from sparseframe.pruning.masks import inspection
 from sparseframe_quantization import operators, rows
 from support import actions, mlp, plugin, run, snapshot
 
@@ -207,7 +207,7 @@ def test_the_result_survives_copies_saving_export_and_compiling(form, lookup, tm
         torch.testing.assert_close(each(*INPUTS), model(*INPUTS))
     with pytest.raises(sf.CheckpointError, match="pass a fresh instance"):
         sf.load(tmp_path / "saved", sf.quantize(fresh()).model)
-    stored = {tensor.name: tensor for tensor in survey.inspect(tmp_path / "saved", None, no_progress).tensors}
+    stored = {tensor.name: tensor for tensor in inspection.inspect(tmp_path / "saved", None, no_progress).tensors}
     assert (stored["bag.weight"].bytes, stored["bag.weight"].density) == (8 * 14 + 40, pytest.approx(0.8, abs=0.02))
 
 

@@ -10,9 +10,11 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
+from sparseframe.calibration import comparison
+from sparseframe.calibration.comparison import divergence
 from sparseframe.calibration.data import digest
-from sparseframe.calibration.products import FastProducts
-from sparseframe.recovery import budget, distillation, losses, student
+from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.recovery import budget, distillation, student
 from support import Mixed, mlp, run, snapshot
 
 
@@ -123,6 +125,7 @@ def test_a_teacher_of_another_shape_teaches_by_its_output_alone():
 def test_a_budget_of_minutes_ends_both_phases_in_time(monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(budget, "time", type(time)("clock"))
+    monkeypatch.setattr(comparison, "time", budget.time)
     budget.time.monotonic = lambda: next(ticks)  # a second for each look at the clock
     report = sf.recover(*pair(), inputs(), minutes=5)
     assert report.block_steps > 10 and report.steps > 10 and 280 < report.seconds <= 305
@@ -230,9 +233,9 @@ def test_refusals_leave_the_model_as_it_was(change, message):
 def test_the_short_way_has_the_gradient_of_torchs_divergence():
     logits, target = torch.randn(3, 4, 7, requires_grad=True), torch.randn(3, 4, 7)
     exact = nn.functional.kl_div(logits.log_softmax(-1), target.softmax(-1), reduction="sum") / 12
-    short = losses.with_divergence_gradient(logits, target)
+    short = distillation.with_divergence_gradient(logits, target)
     torch.testing.assert_close(torch.autograd.grad(short, logits), torch.autograd.grad(exact, logits))
-    assert losses.divergence(logits.detach(), target) == pytest.approx(exact.item())
+    assert divergence(logits.detach(), target) == pytest.approx(exact.item())
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -244,7 +247,7 @@ def test_fast_products_equal_torchs(transposed):
         y = layer(x if transposed else x.transpose(0, 1))
         return y, *torch.autograd.grad(y.sin().sum(), (x, *layer.parameters()))
 
-    with FastProducts():
+    with FastMatmuls():
         found = both_passes()
     torch.testing.assert_close(found, both_passes(), atol=1e-3, rtol=1e-4)
 

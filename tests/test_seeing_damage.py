@@ -14,8 +14,8 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
-from sparseframe.calibration import decoding
-from sparseframe.pipeline.config import MeasureTable
+from sparseframe.evaluation.settings import MeasureTable
+from sparseframe.model import decoding
 from support import mlp
 
 

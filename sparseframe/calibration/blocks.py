@@ -13,17 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from sparseframe.model import layer_types
 from sparseframe.model.batch import evaluating
-from sparseframe.sparse.compressed import CompressedLinear
+from sparseframe.model.compressed import CompressedLinear
 
 Call = Callable[[], Any]
 """Runs a block on the arguments that the model gave it."""
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model within torch.compile, DistributedDataParallel and DataParallel."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
 
 
 @contextmanager

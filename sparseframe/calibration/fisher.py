@@ -9,16 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe.calibration.data import Data
-from sparseframe.calibration.padding import Padding
 from sparseframe.model.batch import Batch
 from sparseframe.model.outputs import outputs_of
-
-
-def spread_sample(data: Data, count: int) -> list[Batch]:
-    """This rank's part of about `count` batches, from all over the data."""
-    own = min(len(data.batches), -(-count // data.team.size))
-    return [data.batches[k * len(data.batches) // own] for k in range(own)]
+from sparseframe.model.padding import Padding
 
 
 def real_scores(model: nn.Module, batch: Batch, output: Any) -> tuple[Tensor, bool]:

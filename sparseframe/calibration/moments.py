@@ -6,17 +6,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from sparseframe.calibration.padding import Padding
-from sparseframe.calibration.products import product
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Stop
 from sparseframe.calibration.uses import Input, Inputs, Uses
 from sparseframe.errors import TensorError, needing_memory
+from sparseframe.host.text import format_bytes
 from sparseframe.model.axes import Axes
 from sparseframe.model.batch import Batch
+from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.layer_masks import Slot
-from sparseframe.team import Team
-from sparseframe.text import format_bytes
+from sparseframe.model.padding import Padding
+from sparseframe.model.process_group import ProcessGroup
 
 MAX_INPUTS = 2**16  # of a weight with a Hessian, which then takes 16 GiB
 _VALUES_AT_ONCE = 2**22
@@ -58,9 +58,9 @@ class Moments:
 
         return Uses(self._axes, see)
 
-    def statistics(self, team: Team) -> dict[Slot, Statistics | None]:
+    def statistics(self, group: ProcessGroup) -> dict[Slot, Statistics | None]:
         """The means over all ranks; None for a weight that no sample reached. This uses up the sums."""
-        return {sums.slot: sums.means(team) for sums in self._sums.values()}
+        return {sums.slot: sums.means(group) for sums in self._sums.values()}
 
 
 class _Sums:
@@ -104,9 +104,9 @@ class _Sums:
             band = (slice(k * _BAND, (k + 1) * _BAND), slice(k * _BAND, None)) if self._hessian else ()
             self._total[groups, *band] += term
 
-    def means(self, team: Team) -> Statistics | None:
+    def means(self, group: ProcessGroup) -> Statistics | None:
         counts, total = self._counts, self._total
-        team.add_up(counts, total, self._fourths)
+        group.add_up(counts, total, self._fourths)
         if (samples := int(counts.min())) == 0:
             return None
         total /= counts.to(total).view(-1, *[1] * (total.dim() - 1))
@@ -131,4 +131,4 @@ def _bands(columns: Tensor) -> list[Tensor]:
     starts = range(0, columns.shape[1], _BAND)
     if len(columns) > 1:
         return [columns[:, k : k + _BAND] @ columns[:, k:].mT for k in starts]
-    return [product(columns[0, k : k + _BAND], columns[0, k:])[None] for k in starts]
+    return [matmul(columns[0, k : k + _BAND], columns[0, k:])[None] for k in starts]

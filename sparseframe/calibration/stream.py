@@ -9,9 +9,9 @@ import attrs
 from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import Call, intercepted
-from sparseframe.calibration.products import FastProducts
-from sparseframe.calibration.shelf import Shelf
+from sparseframe.calibration.offload import OffloadStore
 from sparseframe.model.batch import Batch, explained
+from sparseframe.model.fast_matmul import FastMatmuls
 
 Watch = Callable[[Batch], AbstractContextManager[Any]]
 
@@ -22,7 +22,7 @@ class Route:
 
     `last_reader` has the position of the last block that depends on each one's output. It is None if stored outputs
     cannot stand in for the blocks. `owners` has, for the id of each weight that was used, the position of the block
-    that used it, or None if no single one did. `used_once` has those that were in just one product.
+    that used it, or None if no single one did. `used_once` has those that were in just one matmul.
     """
 
     blocks: list[nn.Module]
@@ -44,16 +44,16 @@ class Stream:
 
     def __init__(self, model: nn.Module, batches: Sequence[Batch], route: Route) -> None:
         self.model, self.batches, self.route = model, batches, route
-        self.shelves: list[Shelf] = []
+        self.stores: list[OffloadStore] = []
         self.off_route = set(range(len(batches)) if route.last_reader is None else ())
 
     @property
     def position(self) -> int:
-        return len(self.shelves)
+        return len(self.stores)
 
     def visit(self, index: int, action: Callable[[Call], object]) -> None:
         """Run one batch up to the present block, and hand its call to `action`, unless the batch does not reach it."""
-        with FastProducts(), explained(self.batches[index]):
+        with FastMatmuls(), explained(self.batches[index]):
             if index in self.off_route or not self._replay(index, action):
                 self.off_route.add(index)
                 self._run(index, action)
@@ -65,17 +65,17 @@ class Stream:
 
     def advance(self, watch: Watch = nullcontext) -> None:
         """Run the present block on every batch, each within `watch(batch)`, and store its outputs."""
-        shelf = Shelf()
+        store = OffloadStore()
 
         def keep(index: int, call: Call) -> None:
-            shelf.put(index, _watched(watch, self.batches[index], call))
+            store.put(index, _watched(watch, self.batches[index], call))
 
         for index in range(len(self.batches)):
             self.visit(index, functools.partial(keep, index))
-        for earlier, stale in enumerate(self.shelves):
+        for earlier, stale in enumerate(self.stores):
             if not self._is_read(earlier, self.position + 1):
                 stale.empty()
-        self.shelves.append(shelf)
+        self.stores.append(store)
 
     def _is_read(self, position: int, start: int) -> bool:
         return self.route.last_reader is not None and self.route.last_reader[position] >= start
@@ -93,8 +93,8 @@ class Stream:
                 arrived = True
                 action(call)
                 raise Stop
-            shelf, passed = self.shelves[passed], passed + 1
-            return shelf.get(index) if self._is_read(passed - 1, self.position) else shelf.blank(index, zeros)
+            store, passed = self.stores[passed], passed + 1
+            return store.get(index) if self._is_read(passed - 1, self.position) else store.blank(index, zeros)
 
         try:
             with intercepted([*self.route.blocks, *self.route.unseen], handle):

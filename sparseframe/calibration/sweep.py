@@ -8,12 +8,12 @@ from torch import nn
 from sparseframe.calibration.blocks import find_blocks
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.moments import Moments
-from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Stream
 from sparseframe.calibration.tracing import trace
 from sparseframe.model.axes import Axes
 from sparseframe.model.batch import explained
+from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.layer_masks import Slot
 
 SLOW_NOTE = "Stored outputs cannot stand in for this model's blocks, so earlier blocks ran anew for each later one."
@@ -48,29 +48,29 @@ class Sweep:
 
     def __iter__(self) -> Iterator[dict[Slot, Statistics | None]]:
         yield from self._along_route()
-        team = self._data.team
+        group = self._data.group
         for weights in self._elsewhere.values():
             moments = Moments(self._model, weights, self._hessian)
-            team.gather(functools.partial(self._whole_passes, moments))
-            yield moments.statistics(team)
+            group.gather(functools.partial(self._whole_passes, moments))
+            yield moments.statistics(group)
 
     def _along_route(self) -> Iterator[dict[Slot, Statistics | None]]:
-        batches, team = self._data.batches, self._data.team
+        batches, group = self._data.batches, self._data.group
         stream = Stream(self._model, batches, self._route)
         for position, weights in enumerate(self._on_route, 1):
             moments = Moments(self._model, weights, self._hessian)
             if not self._in_turn:
-                team.gather(functools.partial(stream.advance, moments.watching))
+                group.gather(functools.partial(stream.advance, moments.watching))
             elif weights:
                 all_once = all(id(slot.weight) in self._route.used_once for slot in weights)
-                team.gather(functools.partial(stream.look, functools.partial(moments.watching, stop=all_once)))
-            yield moments.statistics(team)
+                group.gather(functools.partial(stream.look, functools.partial(moments.watching, stop=all_once)))
+            yield moments.statistics(group)
             if self._in_turn and position < len(self._on_route):
-                team.gather(stream.advance)
-        if any(team.gather(lambda: bool(stream.off_route))) and len(self._on_route) > 1:
+                group.gather(stream.advance)
+        if any(group.gather(lambda: bool(stream.off_route))) and len(self._on_route) > 1:
             self.notes = [SLOW_NOTE]
 
     def _whole_passes(self, moments: Moments) -> None:
         for batch in self._data.batches:
-            with FastProducts(), moments.watching(batch), explained(batch):
+            with FastMatmuls(), moments.watching(batch), explained(batch):
                 batch.run(self._model)

@@ -13,11 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparseframe.calibration.blocks import find_blocks, intercepted, main_tensor
 from sparseframe.calibration.data import Data
-from sparseframe.calibration.products import FastProducts
 from sparseframe.calibration.stream import Route, Stream
 from sparseframe.calibration.uses import Uses
 from sparseframe.model.axes import Axes
 from sparseframe.model.batch import Batch, explained
+from sparseframe.model.fast_matmul import FastMatmuls
 
 _MOST_STORED = 8  # blocks whose outputs are needed at once
 _COMPARED = 4096  # values of each output
@@ -29,7 +29,7 @@ def trace(model: nn.Module, data: Data, weights: Mapping[int, Axes], wanted: Cal
     """The route up to the last `wanted` block, for the `weights` with these ids. Replaying it has been checked."""
     blocks, tracer, batch = find_blocks(model), _Tracer(), data.probe
     uses = Uses(weights, lambda weight, inputs: tracer.users[id(weight)].append(tracer.running))
-    with FastProducts(), tracer, uses, intercepted(blocks, tracer.handle), explained(batch):
+    with FastMatmuls(), tracer, uses, intercepted(blocks, tracer.handle), explained(batch):
         batch.run(model)
 
     once = [k for k, block in enumerate(tracer.calls) if tracer.counts[block] == 1]
@@ -111,7 +111,7 @@ def _replays(model: nn.Module, batches: Sequence[Batch], route: Route, samples: 
             return False
         if 0 in stream.off_route:
             return False
-        found = _sample(stream.shelves[-1].get(0))
+        found = _sample(stream.stores[-1].get(0))
         if found.shape != expected.shape or (found - expected).norm() > _TOLERANCE * expected.norm():
             return False
     return True

@@ -1,4 +1,4 @@
-"""The verb `export`."""
+"""The function `export`."""
 
 import os
 import warnings
@@ -13,15 +13,14 @@ from sparseframe.checkpoint import companions, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
 from sparseframe.checkpoint.origin import obstacle
-from sparseframe.checkpoint.saving import check_tokenizer, kept_files, write_pretrained
+from sparseframe.checkpoint.saving import SaveReport, check_tokenizer, kept_files, write_pretrained
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import CheckpointError, some
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.quantized import quantized_weights
 from sparseframe.model import embedders, huggingface, input_filters, layer_masks, layers, pretrained
+from sparseframe.model.compressed import densified
 from sparseframe.model.layer_masks import filled_masks_warning
-from sparseframe.narrow.linear import NarrowLinear
-from sparseframe.quantized import quantized_weights
-from sparseframe.reports import SaveReport
-from sparseframe.sparse.compressed import densified
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> SaveReport:
@@ -43,7 +42,9 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
 
     if more_files and tokenizer is None:
         notes.append("SentenceTransformer also needs the tokenizer in the folder; pass it as tokenizer=.")
-    if rounding := [n for n, m in model.named_modules() if isinstance(m, NarrowLinear) and m.precision.activations]:
+    if rounding := [
+        n for n, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.precision.activations
+    ]:
         notes.append(f"Plain weights cannot round the inputs of {some(rounding)}: the export takes them as floats.")
 
     def write(staging: Path) -> dict[str, Any]:
@@ -66,16 +67,16 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size, notes=tuple(notes))
 
 
-def _float_state(twin: nn.Module) -> dict[str, Tensor]:
-    state: dict[str, Any] = dense_state(twin)
-    floats = {weight: weight.dequantize() for weight in set(quantized_weights(twin).values())}
+def _float_state(copied: nn.Module) -> dict[str, Tensor]:
+    state: dict[str, Any] = dense_state(copied)
+    floats = {weight: weight.dequantize() for weight in set(quantized_weights(copied).values())}
     return {key: floats[item] if isinstance(item, nn.Module) else item.detach() for key, item in state.items()}  # type: ignore[index]
 
 
-def _fold_filters(twin: nn.Module) -> tuple[str, ...]:
+def _fold_filters(copied: nn.Module) -> tuple[str, ...]:
     """Fixed masks of a linear layer's channels become zeros in its weight. Returns a note about any other filters."""
-    sharers, lost = layer_masks.sharers(twin), []
-    for name, layer in twin.named_modules():
+    sharers, lost = layer_masks.sharers(copied), []
+    for name, layer in copied.named_modules():
         is_own = layers.is_plain_linear(layer) and len(sharers.get(id(layer.weight), ())) == 1
         for each in input_filters.filters(layer):
             if is_own and (kept := each.channels((matrix := layers.matrix(layer).detach()).shape[1])) is not None:

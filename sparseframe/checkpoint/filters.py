@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from sparseframe.activations.filters import MaskFilter, Strategy, StrategyFilter
 from sparseframe.checkpoint.manifest import Filter
 from sparseframe.errors import CheckpointError, PluginError
+from sparseframe.host.patterns import NM, parse_pattern
+from sparseframe.layers.sparse_inputs.filters import MaskFilter, Strategy, StrategyFilter
+from sparseframe.model.compressed import all_filters
 from sparseframe.model.input_filters import InputFilter
-from sparseframe.patterns import NM, parse_pattern
-from sparseframe.sparse.compressed import all_filters
 
 
 def encode(model: nn.Module) -> tuple[dict[str, tuple[Filter, ...]], dict[str, Tensor]]:

@@ -38,7 +38,7 @@ class Record:
 
 
 def folder_path(folder: object) -> Path:
-    """A verb's `folder` argument."""
+    """A function's `folder` argument."""
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise ConfigError(
             f"expected the path of a folder, not {'an empty one' if folder == '' else type(folder).__name__}"

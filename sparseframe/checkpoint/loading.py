@@ -1,4 +1,4 @@
-"""The verb `load`."""
+"""The function `load`."""
 
 import os
 from collections import OrderedDict
@@ -9,7 +9,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from sparseframe.activations.linear import ColumnLinear
 from sparseframe.checkpoint import companions, filters, narrow
 from sparseframe.checkpoint.folder import file_errors, folder_path
 from sparseframe.checkpoint.manifest import Manifest
@@ -19,16 +18,17 @@ from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, ke
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy, LayoutHandler, QuantizationRewrite, Spec
+from sparseframe.layers.low_precision.choice import options
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear, low_precision_stand_in
+from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
+from sparseframe.layers.sparse.checked import find_layout
+from sparseframe.layers.sparse.linear import stand_in
+from sparseframe.layers.sparse_inputs.linear import ColumnLinear
 from sparseframe.model import huggingface, input_filters, layer_types, layers
+from sparseframe.model.compressed import CompressedLinear, install
 from sparseframe.model.layer_masks import Slot
+from sparseframe.model.reports import Progress, no_progress, tracked
 from sparseframe.model.retired import retire
-from sparseframe.narrow.choice import options
-from sparseframe.narrow.linear import NarrowLinear, narrow_stand_in
-from sparseframe.quantized import Origin, QuantizedWeight, module_name
-from sparseframe.reports import Progress, no_progress
-from sparseframe.sparse.checked import find_layout
-from sparseframe.sparse.compressed import CompressedLinear, install
-from sparseframe.sparse.linear import stand_in
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, progress: Progress | None = None) -> Any:
@@ -89,8 +89,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
 
     loaded: State = {}
     masks: dict[str, Tensor] = {}
-    for done, key in enumerate(reader.stored):
-        progress("load", done, len(reader.stored))
+    for key in tracked(reader.stored, "load", progress):
         with located(key):
             if reader.is_compressed(key):
                 loaded[key] = _compressed_layer(reader, key, owners.get(key), devices[key])
@@ -105,7 +104,6 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
                 linear = _replaceable(owners.get(key), None)
                 loaded[key] = ColumnLinear(linear, tensor, input_filters.filters(linear))
             masks |= {} if mask is None else {key: mask.to(devices[key])}
-    progress("load", len(reader.stored), len(reader.stored))
 
     tensors: Any = OrderedDict()
     tensors._metadata = getattr(model.state_dict(), "_metadata", None)
@@ -208,7 +206,7 @@ def _compressed_layer(reader: Reader, key: str, linear: Any, device: torch.devic
     if (record := reader.manifest.narrow.get(key)) is not None:
         _replaceable(linear, record.transposed)
         rounded = narrow.moved(reader.rounded(key), device)
-        return narrow_stand_in(linear, rounded, options(rounded)[0], getattr(torch, record.dtype))
+        return low_precision_stand_in(linear, rounded, options(rounded)[0], getattr(torch, record.dtype))
     weight = reader.manifest.sparse[key]
     _replaceable(linear, weight.transposed)
     indices, values = reader.entries(key)
@@ -238,7 +236,7 @@ def _device(item: Item) -> torch.device:
 
 def _dense_shell(layer: CompressedLinear) -> nn.Module:
     shell: nn.Module = layers.empty_linear(layer.in_features, layer.out_features, transposed=layer.transposed)
-    is_trained = layer.values.requires_grad or isinstance(layer, NarrowLinear)  # which was frozen by no user
+    is_trained = layer.values.requires_grad or isinstance(layer, LowPrecisionLinear)  # which was frozen by no user
     shell.requires_grad_(is_trained).train(layer.training).register_parameter("bias", layer.bias)
     return shell
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import attrs
 
 from sparseframe.errors import CheckpointError
-from sparseframe.sparse.precision import Precision
+from sparseframe.layers.precision import Precision
 
 VERSION = 4
 MANIFEST = "sparseframe.json"

@@ -6,12 +6,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from sparseframe.checkpoint import encoding
 from sparseframe.checkpoint.manifest import Narrow
 from sparseframe.errors import CheckpointError
-from sparseframe.narrow.choice import Rounded
-from sparseframe.narrow.linear import NarrowLinear
-from sparseframe.narrow.prepared import check_scales
+from sparseframe.layers import encoding
+from sparseframe.layers.low_precision.choice import RoundedWeight
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.low_precision.prepared import check_scales
 
 
 def parts(record: Narrow) -> tuple[str, ...]:
@@ -19,7 +19,7 @@ def parts(record: Narrow) -> tuple[str, ...]:
     return *(encoding.PARTS[record.encoding] if record.encoding else ("values",)), "scales"
 
 
-def encode(layer: NarrowLinear) -> tuple[Narrow, dict[str, Tensor]]:
+def encode(layer: LowPrecisionLinear) -> tuple[Narrow, dict[str, Tensor]]:
     """The non-zeros and their places, or the whole matrix if that is smaller."""
     weight, shape = layer.rounded(), (layer.out_features, layer.in_features)
     codes, count, size = weight.codes.cpu(), weight.count(), weight.codes.dtype.itemsize
@@ -43,7 +43,7 @@ def encode(layer: NarrowLinear) -> tuple[Narrow, dict[str, Tensor]]:
     return record, tensors | {"scales": weight.scales}
 
 
-def decode(record: Narrow, part: Callable[[str], Tensor]) -> Rounded:
+def decode(record: Narrow, part: Callable[[str], Tensor]) -> RoundedWeight:
     """The weight, checked. `part` reads one of `parts`."""
     if record.encoding is None:
         values = codes = part("values")
@@ -55,7 +55,7 @@ def decode(record: Narrow, part: Callable[[str], Tensor]) -> Rounded:
     if values.dtype != record.precision.dtype:
         raise CheckpointError(f"its values must be {record.precision.dtype}, not {values.dtype}")
     check_scales(scales := part("scales"), record.shape, record.precision)
-    return Rounded(
+    return RoundedWeight(
         codes=codes,
         scales=scales,
         precision=record.precision,
@@ -65,5 +65,5 @@ def decode(record: Narrow, part: Callable[[str], Tensor]) -> Rounded:
     )
 
 
-def moved(weight: Rounded, device: torch.device) -> Rounded:
+def moved(weight: RoundedWeight, device: torch.device) -> RoundedWeight:
     return attrs.evolve(weight, codes=weight.codes.to(device), scales=weight.scales.to(device))

@@ -10,16 +10,17 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from sparseframe.checkpoint import encoding, narrow
+from sparseframe.checkpoint import narrow
 from sparseframe.checkpoint.folder import Record, digest, file_errors, opened, regular
 from sparseframe.checkpoint.manifest import CHECKSUM_KEY, MANIFEST, WEIGHTS, Manifest, checksum
 from sparseframe.errors import CheckpointError, located, some
-from sparseframe.narrow.choice import Rounded
-from sparseframe.quantized import Origin, QuantizedWeight
-from sparseframe.records import build
-from sparseframe.sparse.precision import widened
+from sparseframe.host.records import build
+from sparseframe.layers import encoding
+from sparseframe.layers.low_precision.choice import RoundedWeight
+from sparseframe.layers.precision import dequantized
+from sparseframe.layers.quantized import Origin, QuantizedWeight
 
-# The rounding of a dense product depends on the weight's alignment, so tensors are copied to torch's own memory.
+# The rounding of a dense matmul depends on the weight's alignment, so tensors are copied to torch's own memory.
 # Embedding tables are spared, since a copy of one would be the peak of the whole load.
 _LARGEST_COPY = 32 * 2**20
 # A few bytes can claim any shape. These bound the dense values where no model of the caller's vouches for them.
@@ -82,7 +83,7 @@ class Reader:
     def is_compressed(self, key: str) -> bool:
         return key in self.manifest.narrow or getattr(self.manifest.sparse.get(key), "layout", None) is not None
 
-    def rounded(self, key: str) -> Rounded:
+    def rounded(self, key: str) -> RoundedWeight:
         return narrow.decode(self.manifest.narrow[key], lambda part: self.tensor(f"{key}:{part}"))
 
     def entries(self, key: str) -> tuple[Tensor, Tensor]:
@@ -107,7 +108,9 @@ class Reader:
             tensor = self.quantized(key).dequantize()
         elif (record := self.manifest.narrow.get(key)) is not None:
             weight = self.rounded(key)
-            tensor = widened(weight.codes.to_dense(), weight.scales, weight.precision).to(getattr(torch, record.dtype))
+            tensor = dequantized(weight.codes.to_dense(), weight.scales, weight.precision).to(
+                getattr(torch, record.dtype)
+            )
             tensor = tensor.T.contiguous() if record.transposed else tensor
         elif key in self.manifest.sparse:
             indices, values = self.entries(key)

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from sparseframe.checkpoint.manifest import Role
 from sparseframe.errors import TensorError
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.model import layer_masks
-from sparseframe.narrow.linear import NarrowLinear
-from sparseframe.selection import select, spared
-from sparseframe.sparse.compressed import CompressedLinear
-from sparseframe.sparse.linear import SparseLinear
+from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.selection import select, skipped_by_default
 
 UNKNOWN = "not a weight that can be pruned"
 
@@ -33,7 +33,7 @@ _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 
 def recorded(model: nn.Module) -> dict[str, Role]:
     """The role of each layer's matrix, by its key in the dense model's `state_dict`."""
-    special, sharers, roles = spared(model), layer_masks.sharers(model), {}
+    special, sharers, roles = skipped_by_default(model), layer_masks.sharers(model), {}
     for candidate in select(model, None, None):
         module, slot = candidate.module, candidate.slot
         weight = module._parameters.get(slot.name)
@@ -42,7 +42,7 @@ def recorded(model: nn.Module) -> dict[str, Role]:
                 input_axis=int(not module.transposed),
                 output_axis=int(module.transposed),
                 pruned=_is_pruned(module),
-                spared=special.get(module) if isinstance(module, NarrowLinear) else None,
+                spared=special.get(module) if isinstance(module, LowPrecisionLinear) else None,
             )
         elif weight is None or weight.dim() < 2:
             continue
@@ -51,7 +51,7 @@ def recorded(model: nn.Module) -> dict[str, Role]:
                 axes = candidate.axes
             except TensorError:  # a mistaken registration must not stand in the way of saving
                 continue
-            reasons = [_spared(other.module, special) for other in sharers[id(weight)]]
+            reasons = [_skip_reason(other.module, special) for other in sharers[id(weight)]]
             if candidate.orientation is None:
                 reasons.append(UNKNOWN)
             role = Role(
@@ -91,15 +91,17 @@ def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
         if key.endswith("_orig") and f"{key.removesuffix('_orig')}_mask" in matrices:
             reason = "the values behind a mask of torch.nn.utils.prune"
         inputs = 0 if transposed and _CONV1D.search(key) else 1
-        roles[key] = Role(input_axis=inputs, output_axis=1 - inputs, spared=reason and f"{reason}, by its name")
+        roles[key] = Role(
+            input_axis=inputs, output_axis=1 - inputs, skipped_by_default=reason and f"{reason}, by its name"
+        )
     return roles
 
 
 def _is_pruned(layer: CompressedLinear) -> bool:
-    return layer.was_pruned if isinstance(layer, NarrowLinear) else isinstance(layer, SparseLinear)
+    return layer.was_pruned if isinstance(layer, LowPrecisionLinear) else isinstance(layer, SparseLinear)
 
 
-def _spared(module: nn.Module, special: dict[nn.Module, str]) -> str | None:
+def _skip_reason(module: nn.Module, special: dict[nn.Module, str]) -> str | None:
     return "an embedding" if isinstance(module, nn.Embedding | nn.EmbeddingBag) else special.get(module)
 
 

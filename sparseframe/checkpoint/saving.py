@@ -1,4 +1,4 @@
-"""The verb `save`."""
+"""The function `save`."""
 
 import os
 from collections import Counter
@@ -10,7 +10,7 @@ import attrs
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import companions, encoding, filters, narrow, roles
+from sparseframe.checkpoint import companions, filters, narrow, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import (
     CHECKSUM_KEY,
@@ -31,14 +31,31 @@ from sparseframe.checkpoint.state import (
     unsaved_buffers,
 )
 from sparseframe.errors import CheckpointError, ConfigError, describe, located
+from sparseframe.host.text import format_bytes
+from sparseframe.layers import encoding
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.quantized import QuantizedWeight
+from sparseframe.layers.sparse.linear import SparseLinear, entries
 from sparseframe.model import huggingface, layer_masks, layers, pretrained
+from sparseframe.model.compressed import CompressedLinear
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
-from sparseframe.narrow.linear import NarrowLinear
-from sparseframe.quantized import QuantizedWeight
-from sparseframe.reports import Progress, SaveReport, no_progress
-from sparseframe.selection import select
-from sparseframe.sparse.compressed import CompressedLinear
-from sparseframe.sparse.linear import SparseLinear, entries
+from sparseframe.model.reports import Progress, Report, no_progress, tracked
+from sparseframe.model.selection import select
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class SaveReport(Report):
+    """The files that were written, and the bytes of the weight files among them, beside those of dense weights."""
+
+    path: Path
+    files: tuple[str, ...]
+    weight_bytes: int
+    dense_bytes: int
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        sizes = f"{format_bytes(self.weight_bytes)} of weights ({format_bytes(self.dense_bytes)} dense)"
+        return "\n".join([f"Wrote {self.path}: {sizes}.", *self.notes])
 
 
 def save(
@@ -117,11 +134,10 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
     records, tensors = filters.encode(model)
     manifest.filters.update(records)
     stored = [key for key in state if key not in manifest.tied]
-    for done, key in enumerate(stored):
-        progress("save", done, len(stored))
+    for key in tracked(stored, "save", progress):
         item = state[key]
         with located(key):
-            if isinstance(item, NarrowLinear):
+            if isinstance(item, LowPrecisionLinear):
                 manifest.narrow[key], parts = narrow.encode(item)
                 tensors |= {f"{key}:{part}": tensor for part, tensor in parts.items()}
             elif isinstance(item, SparseLinear):
@@ -135,7 +151,6 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
                 tensors |= _dense_layer(manifest, key, item._dense_weight().detach().contiguous(), Slot(item, "weight"))
             else:
                 tensors |= _dense_layer(manifest, key, item, slots[key]) if key in slots else {key: item}
-    progress("save", len(stored), len(stored))
     return manifest, tensors
 
 
@@ -151,20 +166,20 @@ def _dense_layer(manifest: Manifest, key: str, weight: Tensor, slot: Slot) -> di
     mask_covers = False
     if mask is not None:
         allowed = mask.T if transposed else mask.flatten(1)
-        spare_bytes = int(allowed.count_nonzero() - kept.count_nonzero()) * matrix.element_size()
-        mask_covers = spare_bytes <= mask.numel() // 8 and not (kept & ~allowed).any()  # training may fill the zeros
+        extra_bytes = int(allowed.count_nonzero() - kept.count_nonzero()) * matrix.element_size()
+        mask_covers = extra_bytes <= mask.numel() // 8 and not (kept & ~allowed).any()  # training may fill the zeros
         kept = allowed if mask_covers else kept
     count, shape = int(kept.count_nonzero()), (matrix.shape[0], matrix.shape[1])
     as_entries = count * matrix.element_size() + encoding.smallest(count, shape)[1] < matrix.nbytes
     tensors = {key: weight}
     if as_entries:
-        places = kept.flatten().nonzero().flatten()
+        flat_indices = kept.flatten().nonzero().flatten()
         about = {
             "shape": shape,
             "transposed": transposed,
             "full_shape": tuple(weight.shape) if weight.dim() > 2 else None,
         }
-        tensors = _sparse(manifest, key, places, matrix.flatten()[places], layout=None, **about)
+        tensors = _sparse(manifest, key, flat_indices, matrix.flatten()[flat_indices], layout=None, **about)
     if mask is not None:
         manifest.masks[key] = "entries" if as_entries and mask_covers else "bits"
         if manifest.masks[key] == "bits":
@@ -181,8 +196,8 @@ def _quantized(manifest: Manifest, key: str, weight: QuantizedWeight) -> dict[st
     return {f"{key}:{name}": tensor for name, tensor in tensors.items()}
 
 
-def _sparse(manifest: Manifest, key: str, places: Tensor, values: Tensor, **about: Any) -> dict[str, Tensor]:
-    chosen = encoding.smallest(len(places), about["shape"])[0]
+def _sparse(manifest: Manifest, key: str, flat_indices: Tensor, values: Tensor, **about: Any) -> dict[str, Tensor]:
+    chosen = encoding.smallest(len(flat_indices), about["shape"])[0]
     manifest.sparse[key] = SparseWeight(encoding=chosen, **about)
-    parts = {"values": values, **encoding.encode(places.cpu(), about["shape"], chosen)}
+    parts = {"values": values, **encoding.encode(flat_indices.cpu(), about["shape"], chosen)}
     return {f"{key}:{part}": tensor for part, tensor in parts.items()}

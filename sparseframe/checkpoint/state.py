@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import CheckpointError
+from sparseframe.layers.quantized import QuantizedWeight, module_name, quantized_weights
 from sparseframe.model import huggingface, sharding
-from sparseframe.quantized import QuantizedWeight, module_name, quantized_weights
-from sparseframe.selection import check_model
-from sparseframe.sparse.compressed import CompressedLinear
+from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.selection import check_model
 
 Item = Tensor | CompressedLinear | QuantizedWeight
 State = dict[str, Item]

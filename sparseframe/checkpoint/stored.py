@@ -15,7 +15,7 @@ from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, file_errors, opened,
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, MANIFEST, WEIGHTS, ExportRecord, Role
 from sparseframe.checkpoint.reader import checkpoint_reader
 from sparseframe.errors import CheckpointError, located, some
-from sparseframe.records import build
+from sparseframe.host.records import build
 
 _INDEX = ".safetensors.index.json"
 
@@ -128,7 +128,9 @@ def _files(path: Path) -> tuple[list[str], set[str]]:
 def _roles(shapes: dict[str, tuple[int, ...]], known: dict[str, Role]) -> dict[str, Role]:
     found = roles.guessed(shapes)
     if known:
-        found = {key: known.get(key, Role(input_axis=1, output_axis=0, spared=roles.UNKNOWN)) for key in found}
+        found = {
+            key: known.get(key, Role(input_axis=1, output_axis=0, skipped_by_default=roles.UNKNOWN)) for key in found
+        }
     for key, role in found.items():
         axes, shape = {role.input_axis, role.output_axis}, shapes[key]
         if len(axes & set(range(len(shape)))) != 2 or role.groups < 1 or shape[role.output_axis] % role.groups:

@@ -14,7 +14,7 @@ from sparseframe.cli.console import quieten_transformers, reporting, show
 from sparseframe.cli.progress import ProgressBars
 from sparseframe.errors import QualityError
 from sparseframe.host.registry import default_registry
-from sparseframe.text import as_json
+from sparseframe.host.text import as_json
 
 _factory_option = click.option(
     "--factory", metavar="MODULE:FUNCTION", help="Makes a fresh instance, if transformers cannot."
@@ -104,9 +104,9 @@ def export(path: Path, destination: Path, factory: str | None, json: bool, trace
 def inspect(path: Path, axis: int | None, json: bool, traceback: bool) -> None:
     """Show the density, pattern and bytes of each weight in PATH: a checkpoint, or a safetensors file or folder."""
     with reporting(traceback), ProgressBars(log=False) as progress:
-        from sparseframe.verbs import survey
+        from sparseframe.pruning.masks import inspection
 
-        found = survey.inspect(path.expanduser(), axis, progress)
+        found = inspection.inspect(path.expanduser(), axis, progress)
     show(found, json)
 
 
@@ -134,9 +134,9 @@ def check(
     The exit status is 0 if they have, 1 if one has not, and 2 if they could not be checked.
     """
     with reporting(traceback, exit_code=2), ProgressBars(log=False) as progress:
-        from sparseframe.verbs import survey
+        from sparseframe.pruning.masks import inspection
 
-        found = survey.check(path.expanduser(), pattern, checker, axis, include or None, exclude, progress)
+        found = inspection.check(path.expanduser(), pattern, checker, axis, include or None, exclude, progress)
     show(found, json)
     sys.exit(0 if found.ok else 1)
 

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from sparseframe.errors import PluginWarning, SparseframeError, describe
-from sparseframe.text import as_json, printable
+from sparseframe.host.text import as_json, printable
 
 INTERRUPTED = 130
 

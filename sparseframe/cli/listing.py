@@ -10,8 +10,8 @@ import attrs
 from sparseframe.errors import PluginError, suggest
 from sparseframe.host.hookspecs import PLUGIN_API_VERSION
 from sparseframe.host.registry import Registry
-from sparseframe.host.specs import Spec
-from sparseframe.text import columns
+from sparseframe.host.specs import Spec, StepKind
+from sparseframe.host.text import columns
 
 
 def collect(registry: Registry) -> dict[str, Any]:
@@ -78,14 +78,15 @@ def render_specs(specs: list[dict[str, Any]]) -> str:
 
 def _plain(plugin: str, spec: Spec) -> dict[str, Any]:
     common = attrs.fields_dict(Spec)
+    options = spec.load() if isinstance(spec, StepKind) else spec.options
     found = {
         "kind": spec.kind,
         "plugin": plugin,
         "name": spec.name,
         "summary": spec.summary,
         "properties": attrs.asdict(spec, filter=lambda field, value: field.name not in common and bool(value)),
-        "options": [_option(field) for field in attrs.fields(spec.options) if field.init] if spec.options else [],
-        "options_help": inspect.cleandoc(spec.options.__doc__ or "") if spec.options else "",
+        "options": [_option(field) for field in attrs.fields(options) if field.init] if options else [],
+        "options_help": inspect.cleandoc(options.__doc__ or "") if options else "",
     }
     return dict(json.loads(json.dumps(found, default=repr)))
 

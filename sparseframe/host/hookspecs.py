@@ -12,9 +12,11 @@ from sparseframe.host.specs import (
     Pruner,
     QuantizationRewrite,
     Spec,
+    StepKind,
+    Task,
 )
 
-PLUGIN_API_VERSION = 1
+PLUGIN_API_VERSION = 2
 """Rises when plugins gain something. A plugin states the least that it needs as `SPARSEFRAME_PLUGIN_API`."""
 
 PROJECT = "sparseframe"
@@ -58,6 +60,18 @@ def sparseframe_quantization_rewrites() -> Iterable[QuantizationRewrite]:
     return ()
 
 
+@_hookspec
+def sparseframe_steps() -> Iterable[StepKind]:
+    """Yield kinds of step for pipeline files."""
+    return ()
+
+
+@_hookspec
+def sparseframe_tasks() -> Iterable[Task]:
+    """Yield tasks, each with its data files and its metrics."""
+    return ()
+
+
 YIELDS: dict[str, type[Spec]] = {
     "sparseframe_mask_algorithms": MaskAlgorithm,
     "sparseframe_checkers": Checker,
@@ -65,4 +79,6 @@ YIELDS: dict[str, type[Spec]] = {
     "sparseframe_layout_handlers": LayoutHandler,
     "sparseframe_activation_sparsifiers": ActivationStrategy,
     "sparseframe_quantization_rewrites": QuantizationRewrite,
+    "sparseframe_steps": StepKind,
+    "sparseframe_tasks": Task,
 }

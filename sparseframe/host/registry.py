@@ -11,7 +11,7 @@ from typing import TypeVar
 import attrs
 import pluggy
 
-from sparseframe.errors import PluginError, PluginWarning, describe, suggest
+from sparseframe.errors import ConfigError, PluginError, PluginWarning, describe, suggest
 from sparseframe.host import hookspecs
 from sparseframe.host.specs import Spec
 
@@ -83,7 +83,7 @@ class Registry:
                 f'the {kind.kind} "{name}" is offered as {providers}. '
                 "Use one of those names, or name a plugin in SPARSEFRAME_DISABLE_PLUGINS."
             )
-        raise PluginError(f'no {kind.kind} "{name}". {self._advice(str(name), offers)}')
+        raise PluginError(f'no {kind.kind} "{name}". {advice(kind, str(name), self)}')
 
     def get(self, kind: type[_Spec], name: str) -> _Spec:
         """The spec called `name` or "plugin:name"."""
@@ -97,17 +97,10 @@ class Registry:
                 by_name.setdefault(spec.name, []).append(full)
             yield from ((kind, name, fulls) for name, fulls in by_name.items() if len(fulls) > 1)
 
-    def _advice(self, name: str, offers: dict[str, Spec]) -> str:
-        provider = name.rpartition(":")[0]
-        if provider and provider not in self.plugins:
-            return f'The plugin "{provider}" is not installed.'
-        absent = [f' The plugin "{p.name}" is {p.status}.' for p in self.plugins.values() if p.status != "loaded"]
-        return suggest(name, offers if provider else (spec.name for spec in offers.values())) + "".join(absent)
-
 
 @functools.cache
 def default_registry() -> Registry:
-    """The registry that the verbs use, loaded on first use.
+    """The registry that the functions use, loaded on first use.
 
     SPARSEFRAME_DISABLE_PLUGINS lists plugins to leave out, separated by commas. SPARSEFRAME_STRICT_PLUGINS=1 makes
     a broken plugin an error.
@@ -116,6 +109,24 @@ def default_registry() -> Registry:
         disable=os.environ.get("SPARSEFRAME_DISABLE_PLUGINS", "").replace(",", " ").split(),
         strict=os.environ.get("SPARSEFRAME_STRICT_PLUGINS") == "1",
     )
+
+
+def configured(kind: type[_Spec], name: str) -> _Spec:
+    """The spec that a key of a pipeline file names. An unknown name is the file's mistake, and so a `ConfigError`."""
+    registry = default_registry()
+    if not any(name in (full, spec.name) for full, spec in registry.offers(kind).items()):
+        raise ConfigError(f'there is no {kind.kind} "{name}". {advice(kind, name, registry)}')
+    return registry.get(kind, name)
+
+
+def advice(kind: type[Spec], name: str, registry: Registry) -> str:
+    """What to tell a user who has asked for an unknown name."""
+    offers = registry.offers(kind)
+    provider = name.rpartition(":")[0]
+    if provider and provider not in registry.plugins:
+        return f'The plugin "{provider}" is not installed.'
+    absent = [f' The plugin "{p.name}" is {p.status}.' for p in registry.plugins.values() if p.status != "loaded"]
+    return suggest(name, offers if provider else (spec.name for spec in offers.values())) + "".join(absent)
 
 
 def _distribution(point: EntryPoint) -> str:

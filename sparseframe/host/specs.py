@@ -11,7 +11,7 @@ import attrs
 from attrs.validators import deep_iterable, in_, instance_of, matches_re, optional
 
 from sparseframe.errors import ConfigError, PluginError, describe
-from sparseframe.records import build
+from sparseframe.host.records import build
 
 
 @attrs.frozen(kw_only=True)
@@ -56,9 +56,18 @@ class Spec:
     def bind(self, given: Mapping[str, Any] | None = None, path: str = "options") -> Callable[..., Any]:
         """The target, imported if need be, with its options applied."""
         options = self.read_options(given, path)
+        return functools.partial(self.load(), **options)
+
+    def load(self) -> Any:
+        """Return the target itself, which is imported if need be.
+
+        :raises PluginError: If it cannot be imported.
+        """
         try:
             target = pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
-            return functools.partial(target, **options)
+            if not callable(target):
+                raise TypeError("it is not callable")
+            return target
         except Exception as error:
             raise PluginError(f'the {self.kind} "{self.name}" cannot load {self.target}: {describe(error)}') from error
 
@@ -116,11 +125,13 @@ class Pruner(Spec):
     turn. The given weight must not be changed: return it as it is, or a new tensor. The host applies the mask.
 
     `needs` says what `statistics` must hold: "nothing", "squares" or "hessian". By default the pruner gets whole
-    `Statistics` when there is calibration data, and None when there is not.
+    `Statistics` when there is calibration data, and None when there is not. With `takes_name`, it also gets the keyword
+    `name`: that of the layer, as in reports.
     """
 
     kind: ClassVar[str] = "pruner"
     needs: str | None = attrs.field(default=None, validator=optional(in_(("nothing", "squares", "hessian"))))
+    takes_name: bool = attrs.field(default=False, validator=instance_of(bool))
 
 
 @attrs.frozen(kw_only=True)
@@ -138,7 +149,7 @@ class LayoutHandler(Spec):
 class ActivationStrategy(Spec):
     """`target()` returns a `sparseframe.InputRule`, which chooses the zeros in a layer's input.
 
-    `patterns` are the kinds that it takes: "unstructured", a share of zeros, and "n:m".
+    `patterns` are the kinds that it takes: "unstructured", a sparsity, and "n:m".
     """
 
     kind: ClassVar[str] = "activation sparsifier"
@@ -153,3 +164,25 @@ class QuantizationRewrite(Spec):
 
     kind: ClassVar[str] = "quantization rewrite"
     bits: tuple[int, ...] = attrs.field(default=(8,), validator=deep_iterable(instance_of(int)))
+
+
+@attrs.frozen(kw_only=True)
+class StepKind(Spec):
+    """A kind of pipeline step. `target` is an attrs subclass of `sparseframe.Step`, whose fields are the TOML keys."""
+
+    kind: ClassVar[str] = "step"
+
+    options: None = attrs.field(default=None, init=False)
+
+
+@attrs.frozen(kw_only=True)
+class Task(Spec):
+    """What a model is for. `target()` returns a `sparseframe.Evaluator`, which reads data and scores outputs.
+
+    `data.task` names one. Otherwise, of those that have a `priority` and fit the model, the highest is taken. The
+    built-in ones have priorities from 0 to 10.
+    """
+
+    kind: ClassVar[str] = "task"
+
+    priority: int | None = attrs.field(default=None, validator=optional(instance_of(int)))

@@ -1,7 +1,15 @@
 """The toolkit that plugins write CPU kernels with. Importing it imports Numba; docs/kernels.md explains it."""
 
 from sparseframe.kernels.compiler import POINTERS, Bytes, Floats, Offsets, Words, subroutine
-from sparseframe.kernels.narrow import CODE_BIAS, dot_codes, dot_picked, integer_zeros, round_row, widen, with_negatives
+from sparseframe.kernels.low_precision import (
+    CODE_BIAS,
+    dot_codes,
+    dot_picked,
+    integer_zeros,
+    round_row,
+    widen,
+    with_negatives,
+)
 from sparseframe.kernels.processor import LANES
 from sparseframe.kernels.threads import Kernel, thread_count
 from sparseframe.kernels.vectors import (

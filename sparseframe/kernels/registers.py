@@ -128,7 +128,7 @@ def permute(builder: Any, row: list[Any], positions: Any) -> Any:
     return picked
 
 
-def widened_half(builder: Any, bits: Any) -> Any:
+def upcast_half(builder: Any, bits: Any) -> Any:
     """The float for the 16 bits of a float16."""
     single = ir.FloatType()
     if X86_LANES >= 8:

@@ -67,7 +67,7 @@ def load_codes(builder: Any, pointer: Any, offset: Any, count: int, bits: int) -
 def load_half(builder: Any, pointer: Any, offset: Any) -> Any:
     """The float16 at a byte offset, as a vector of one float."""
     address = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(16).as_pointer())
-    value = registers.widened_half(builder, builder.load(address, align=1))
+    value = registers.upcast_half(builder, builder.load(address, align=1))
     return [builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))]
 
 

@@ -80,7 +80,7 @@ def decodes(model: Any) -> bool:
 def settle(model: nn.Module, *, for_inference: bool) -> None:
     """RWKV scales its own weights at its first call in eval mode, and back in training mode. Do either now.
 
-    A twin that shares the weights, or a model that is loaded from them, would not know, and scale them once more.
+    A shallow copy, or a model that is loaded from the weights, would not know, and scale them once more.
     """
     rwkv: Any = getattr(sys.modules.get("transformers.models.rwkv.modeling_rwkv"), "RwkvModel", ())
     for module in [module for module in model.modules() if isinstance(module, rwkv)]:

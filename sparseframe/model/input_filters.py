@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sparseframe.errors import TensorError
-from sparseframe.model import savers
+from sparseframe.model import layers, savers
 
 
 class InputHook(abc.ABC):
@@ -45,6 +45,10 @@ class InputHook(abc.ABC):
             raise TensorError(f"the first input of {type(layer).__name__} must be a tensor to be sparsified")
         x = self.apply_nested(x) if x.is_nested else self.apply(x)
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, key: x})
+
+
+class Observer(InputHook):
+    """A hook that collects inputs for the user. A copy of the model that we run for ourselves leaves it out."""
 
 
 class Tap(InputHook):
@@ -115,3 +119,11 @@ def on_nested(function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
         return torch.nested.nested_tensor_from_jagged(function(x.values()), x.offsets(), x.lengths())
     parts = x.unbind()
     return torch.nested.as_nested_tensor(list(function(torch.cat(parts)).split([len(part) for part in parts])))
+
+
+def unobserved_copies(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each module, its counterpart in a detached copy of the model without observers."""
+    copy_of = dict(zip(model.modules(), layers.detached_copy(model)[0].modules(), strict=True))
+    for module in copy_of.values():
+        remove(module, Observer)
+    return copy_of

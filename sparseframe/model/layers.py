@@ -25,7 +25,7 @@ def is_linear(module: object) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether calling the module computes the linear product and nothing else, so that another layer can stand in."""
+    """Whether calling the module computes the linear matmul and nothing else, so that another layer can stand in."""
     own_forward = "forward" not in vars(module) and any(type(module).forward is t.forward for t in linear_types())
     return is_linear(module) and own_forward
 
@@ -72,7 +72,7 @@ def empty_linear(inputs: int, outputs: int, *, transposed: bool) -> Any:
         return Conv1D(outputs, inputs) if transposed else nn.Linear(inputs, outputs)
 
 
-def twin(model: nn.Module) -> nn.Module:
+def shallow_copy(model: nn.Module) -> nn.Module:
     """A copy of the tree of modules that shares every tensor with `model`, for swapping layers in."""
     copies: dict[nn.Module, nn.Module] = {}
     for module in model.modules():
@@ -95,10 +95,10 @@ def _rebound(value: Any, copies: Mapping[nn.Module, nn.Module]) -> Any:
     return copies.get(value, value) if isinstance(value, nn.Module) else value
 
 
-def detached_twin(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
-    """A `twin` with frozen parameters of its own on the same memory, and those by the id of the model's."""
+def detached_copy(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
+    """A `shallow_copy` with frozen parameters of its own on the same memory, and those by the id of the model's."""
     huggingface.settle(model, for_inference=True)
-    clone = twin(model)
+    clone = shallow_copy(model)
     copies = {id(p): nn.Parameter(_differentiable(p.detach()), requires_grad=False) for p in model.parameters()}
     for module in clone.modules():
         module._parameters.update({name: copies[id(p)] for name, p in module._parameters.items() if p is not None})
@@ -119,3 +119,10 @@ def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn
                 if isinstance(parent, nn.TransformerEncoderLayer):
                     parent.activation_relu_or_gelu = 0  # turns off its fused path, which would not call the new layer
     return replacements.get(model, model)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model within torch.compile, DistributedDataParallel and DataParallel."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model

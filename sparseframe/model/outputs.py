@@ -54,7 +54,7 @@ def require_dependence(model: nn.Module, batch: Batch, parameters: Collection[Te
     """Raise `ConfigError` if the scores stay the same with other values in these parameters: no damage would show."""
     if not any(parameter.is_floating_point() and parameter.dim() >= 2 for parameter in parameters):
         return
-    spoilt, copies = layers.detached_twin(model)
+    spoilt, copies = layers.detached_copy(model)
     for module in spoilt.modules():
         module._buffers.update({name: b.clone() for name, b in module._buffers.items() if b is not None})
     for parameter in parameters:

@@ -1,29 +1,30 @@
-"""What `sparseframe bench` does: times a saved model against its dense twins at each precision."""
+"""What `sparseframe bench` does: times a saved model against its dense copies at each precision."""
 
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
+from sparseframe.evaluation.batches import tensor_batches
+from sparseframe.evaluation.datafiles import Tensors, read_data
+from sparseframe.evaluation.samples import timing_batch
+from sparseframe.evaluation.settings import DataTable, MeasureTable
+from sparseframe.evaluation.tasks import fitting_task
+from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
+from sparseframe.host.text import counted
 from sparseframe.model import huggingface, input_filters, layers
-from sparseframe.model.batch import Batch, evaluating
+from sparseframe.model.batch import Batch, each_batch, evaluating
+from sparseframe.model.compressed import densified
+from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.outputs import outputs_of
-from sparseframe.pipeline.batches import make_batches
-from sparseframe.pipeline.config import DataTable, MeasureTable
-from sparseframe.pipeline.datafiles import read_data
-from sparseframe.pipeline.samples import sample_batches, timing_batch
+from sparseframe.model.reports import Progress, Report, no_progress
 from sparseframe.pipeline.sources import load_checkpoint
-from sparseframe.reports import Progress, Report, no_progress
-from sparseframe.sparse.compressed import densified
-from sparseframe.text import counted
-from sparseframe.timing import median_seconds, with_dynamic_int8, with_onednn
 
 SAVED = "saved model"
 
@@ -40,7 +41,7 @@ class Timing:
 
 @attrs.frozen(kw_only=True, repr=False)
 class BenchReport(Report):
-    """The saved model comes first. `notes` names the rivals that could not run."""
+    """The saved model comes first. `notes` names the baselines that could not run."""
 
     shape: tuple[int, ...]
     threads: int
@@ -88,12 +89,12 @@ def bench_folder(
 
 
 def bench(model: nn.Module, batch: Batch, seconds: float, progress: Progress = no_progress) -> BenchReport:
-    """The rivals have the model's own weights, zeros included, and its quantized embeddings."""
+    """The baselines have the model's own weights, zeros included, and its quantized embeddings."""
     dense = _cast(densified(model), torch.float32)
     for module in dense.modules():
         input_filters.remove(module)
     wide, half = _cast_batch(batch, torch.float32), _cast_batch(batch, torch.bfloat16)
-    rivals: dict[str, tuple[Callable[[], nn.Module | None], Batch]] = {
+    baselines: dict[str, tuple[Callable[[], nn.Module | None], Batch]] = {
         "dense float32": (lambda: dense, wide),
         "dense float32, oneDNN": (lambda: with_onednn(dense, wide.run), wide),
         "dense bfloat16": (lambda: _cast(dense, torch.bfloat16), half),
@@ -101,20 +102,20 @@ def bench(model: nn.Module, batch: Batch, seconds: float, progress: Progress = n
     }
     calls, ours = {SAVED: functools.partial(batch.run, model)}, outputs_of(batch.run(model), model, batch).scores
     differences, notes = {SAVED: 0.0}, []
-    for done, (name, (make, own)) in enumerate(rivals.items()):
-        progress("time", done, len(rivals) + 1)
+    for done, (name, (make, own)) in enumerate(baselines.items()):
+        progress("time", done, len(baselines) + 1)
         try:
-            if (rival := make()) is None:
+            if (baseline := make()) is None:
                 notes.append(f"Not run: {name}, which this torch does not offer for the model.")
                 continue
-            theirs = outputs_of(own.run(rival), model, own).scores
+            theirs = outputs_of(own.run(baseline), model, own).scores
         except Exception as error:  # a model's code may not get on with torch's own layers or dtypes
             notes.append(f"Not run: {name}, which fails with {describe(error)}")
             continue
-        calls[name] = functools.partial(own.run, rival)
+        calls[name] = functools.partial(own.run, baseline)
         differences[name] = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
     times = median_seconds(calls, seconds, least_rounds=3)
-    progress("time", len(rivals) + 1, len(rivals) + 1)
+    progress("time", len(baselines) + 1, len(baselines) + 1)
     timings = [
         Timing(name=n, ms=1e3 * t, speedup=t / times[SAVED], difference=differences[n]) for n, t in times.items()
     ]
@@ -127,15 +128,15 @@ def _batch(model: Any, inputs: Path | None, table: MeasureTable) -> Batch:
             if inputs.suffix.lower() != ".safetensors":
                 raise ConfigError("--inputs takes a .safetensors file")
             data = read_data(inputs, "text", None, labelled=False)
-            return make_batches(data, model, None, DataTable(batch_size=table.batch_size), table.batch_size)[0]
-    batch = sample_batches(model, None)[0][0]
+            return next(tensor_batches(cast(Tensors, data), DataTable(batch_size=table.batch_size), table.batch_size))
+    batch = next(each_batch(fitting_task(model)[1].sample(model, None)[0]))
     if huggingface.is_model(model) and "input_ids" in batch.kwargs:
         return timing_batch([batch], model, None, table)
     return Batch(tuple(x[torch.arange(table.batch_size) % len(x)] for x in batch.args))
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    return layers.detached_twin(model)[0].to(dtype)
+    return layers.detached_copy(model)[0].to(dtype)
 
 
 def _cast_batch(batch: Batch, dtype: torch.dtype) -> Batch:

@@ -8,42 +8,23 @@ from typing import Any, Literal
 
 import attrs
 import tomli
-from attrs.validators import ge, le, lt, optional
+from attrs.validators import ge, lt, optional
 
 from sparseframe.errors import ConfigError
-from sparseframe.pipeline.gate import Gate
+from sparseframe.evaluation.gate import Gate
+from sparseframe.evaluation.settings import WINDOWS_HINT, DataTable, MeasureTable, path_field, read_text
+from sparseframe.host.records import build
 from sparseframe.pipeline.overrides import override
-from sparseframe.records import READ, build
 
 MAX_FILE_BYTES = 2**20
-MAX_BATCH_SIZE = 2**16
-MAX_LENGTH = 2**20
 FACTORY = r"[\w.]+:[\w.]+"
-
-_WINDOWS_HINT = "write Windows paths with / or in 'single quotes'"
-
-
-def _read_path(name: object) -> str:
-    if not isinstance(name, str):
-        raise ConfigError(f"expected a string in quotes, found {name!r:.80}")
-    if not name.strip():
-        raise ConfigError("a name cannot be empty")
-    if re.search(r"[\0-\x1f\ud800-\udfff]", name):  # in "out\test", TOML sees a tab
-        raise ConfigError(f"{name!r:.80} holds a control character; {_WINDOWS_HINT}")
-    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", name):
-        raise ConfigError(f"{name} is on a Windows drive, which this machine does not have")
-    return name
-
-
-def _path() -> Any:
-    return attrs.field(default=None, metadata={READ: _read_path})
 
 
 @attrs.frozen(kw_only=True)
 class ModelTable:
-    name: str | None = _path()
+    name: str | None = path_field()
     factory: str | None = None
-    factory_path: str | None = _path()
+    factory_path: str | None = path_field()
     architecture: str | None = None
     dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = None
 
@@ -59,31 +40,10 @@ class ModelTable:
 
 
 @attrs.frozen(kw_only=True)
-class DataTable:
-    calibration: str | None = _path()
-    evaluation: str | None = _path()
-    text_column: str | tuple[str, str] = "text"
-    label_column: str | None = None
-    batch_size: int | None = attrs.field(default=None, validator=optional([ge(1), le(MAX_BATCH_SIZE)]))
-    max_length: int = attrs.field(default=512, validator=[ge(2), le(MAX_LENGTH)])
-    calibration_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
-    recovery_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
-    evaluation_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
-
-
-@attrs.frozen(kw_only=True)
-class MeasureTable:
-    quality: bool = True
-    latency: bool = True
-    batch_size: int = attrs.field(default=4, validator=[ge(1), le(MAX_BATCH_SIZE)])
-    sequence_length: int = attrs.field(default=128, validator=[ge(1), le(MAX_LENGTH)])
-
-
-@attrs.frozen(kw_only=True)
 class OutputTable:
-    path: str | None = _path()
-    export: str | None = _path()
-    html: str | None = _path()
+    path: str | None = path_field()
+    export: str | None = path_field()
+    html: str | None = path_field()
 
 
 @attrs.frozen(kw_only=True)
@@ -92,9 +52,9 @@ class Config:
 
     seed: int | None = attrs.field(default=None, validator=optional([ge(0), lt(2**32)]))
     model: ModelTable | None = None
-    data: DataTable = DataTable()
+    data: DataTable = attrs.Factory(DataTable)
     steps: list[dict[str, Any]] = attrs.Factory(list)
-    measure: MeasureTable = MeasureTable()
+    measure: MeasureTable = attrs.Factory(MeasureTable)
     gate: Gate = attrs.Factory(Gate)
     output: OutputTable = OutputTable()
 
@@ -104,26 +64,11 @@ def read_config(path: Path, overrides: Mapping[str, Any]) -> Config:
     try:
         table = tomli.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = f"; {_WINDOWS_HINT}" if re.search("(?i)escape|hex", str(error)) else ""
+        hint = f"; {WINDOWS_HINT}" if re.search("(?i)escape|hex", str(error)) else ""
         raise ConfigError(f"not valid TOML: {error}{hint}") from error
     for key, value in overrides.items():
         override(table, key, value)
     return build(Config, table)
-
-
-def read_text(path: Path, limit: int) -> str:
-    """A UTF-8 file of at most `limit` bytes, with or without a byte-order mark, in any style of line ending."""
-    try:
-        if path.stat().st_size > limit:
-            raise ConfigError(f"the file is larger than the limit of {limit // 2**20} MiB")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"cannot read the file: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"the file is not UTF-8 (see byte {error.start}); save it as UTF-8") from error
-    if "\0" in text:
-        raise ConfigError("the file holds NUL bytes, as UTF-16 and binary files do; save it as UTF-8")
-    return text
 
 
 def resolve(base: Path, name: str) -> Path:

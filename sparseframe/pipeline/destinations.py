@@ -13,8 +13,8 @@ from sparseframe.checkpoint.saving import write_pretrained
 from sparseframe.checkpoint.state import check_dtypes, dense_state
 from sparseframe.errors import ConfigError, located
 from sparseframe.model import huggingface, pretrained
-from sparseframe.pipeline import page, record
 from sparseframe.pipeline.config import Config, resolve
+from sparseframe.pipeline.report import page, record
 from sparseframe.pipeline.sources import Source
 
 PathLike = str | os.PathLike[str]

@@ -10,12 +10,13 @@ import attrs
 
 from sparseframe.calibration.data import collected
 from sparseframe.errors import ConfigError, located
+from sparseframe.evaluation.datafiles import Texts
+from sparseframe.evaluation.measurement import Inputs
+from sparseframe.evaluation.settings import DataTable
+from sparseframe.evaluation.tasks import Evaluator
 from sparseframe.model import huggingface
 from sparseframe.model.batch import Batch, each_batch
-from sparseframe.pipeline.batches import make_batches, spread_batches
-from sparseframe.pipeline.config import DataTable, resolve
-from sparseframe.pipeline.datafiles import Tensors, Texts, read_data
-from sparseframe.pipeline.measurement import Inputs
+from sparseframe.pipeline.config import resolve
 from sparseframe.pipeline.sources import Source
 
 _COMPARED_BATCHES = 8  # of calibration data, when there is no evaluation data
@@ -23,16 +24,15 @@ _COMPARED_EXAMPLES = 32
 _CALIBRATION_WINDOWS, _CALIBRATION_ROWS = 128, 1024
 _RECOVERY_WINDOWS, _RECOVERY_ROWS = 2**13, 2**17  # more than hours of recovery get through
 
-Files = dict[str, Texts | Tensors]
+Files = dict[str, Any]
 
 
-def read_files(table: DataTable, base: Path) -> Files:
+def read_files(table: DataTable, base: Path, task: Evaluator) -> Files:
     files = {}
     for key in "calibration", "evaluation":
         if (name := getattr(table, key)) is not None:
             with located(f"data.{key}: {name}"):
-                path = resolve(base, name)
-                files[key] = read_data(path, table.text_column, table.label_column, labelled=key == "evaluation")
+                files[key] = task.read(resolve(base, name), table, key == "evaluation" or task.loss is not None)
     return files
 
 
@@ -41,6 +41,7 @@ class Supply:
     """The caller's `data` and `evaluation` take the place of the files. `notes` says what is left unread."""
 
     source: Source
+    task: Evaluator
     table: DataTable
     files: Files
     data: Iterable[Any] | None
@@ -71,11 +72,13 @@ class Supply:
         if (file := self.files.get("evaluation")) is None:
             return None
         model = self.source.model
-        if isinstance(file, Texts) and file.rows[0].label is not None and not huggingface.is_classifier(model):
+        batches = self._from_file("evaluation", self.table.evaluation_limit)
+        has_labels = isinstance(file, Texts) and file.rows[0].label is not None
+        if has_labels and (batches[0].labels is None or self.task._in_windows(file)):
             self.notes.append(
                 f"data.evaluation: its label column is not read, since {type(model).__name__} does not classify texts."
             )
-        return self._from_file("evaluation", self.table.evaluation_limit)
+        return batches
 
     def for_measuring(self, is_read_by_steps: bool) -> Inputs | None:
         """Evaluation data if there is any, else the start of the calibration data."""
@@ -101,10 +104,9 @@ class Supply:
 
     def _spread(self, windows: int, rows: int, reader: str, limit_key: str) -> list[Batch]:
         file, model = self.files["calibration"], self.source.model
-        in_windows = isinstance(file, Texts) and huggingface.is_causal_language_model(model)
-        unit, count = ("windows", windows) if in_windows else ("examples", rows)
+        unit, count = ("windows", windows) if self.task._in_windows(file) else ("examples", rows)
         with located(f"data.calibration: {self.table.calibration}"):
-            batches, total = spread_batches(file, model, self.source.tokenizer, self.table, count)
+            batches, total = self.task._spread(file, model, self.source.tokenizer, self.table, count)
         read = sum(batch.shape[0] for batch in batches)
         if read != total:
             whole = "" if total is None else f" of the {total:,}"
@@ -115,7 +117,8 @@ class Supply:
 
     def _from_file(self, key: str, limit: int | None) -> list[Batch]:
         with located(f"data.{key}: {getattr(self.table, key)}"):
-            return make_batches(self.files[key], self.source.model, self.source.tokenizer, self.table, limit)
+            batches = self.task.batches(self.files[key], self.source.model, self.source.tokenizer, self.table, limit)
+            return list(each_batch(batches))
 
     def _labelled(self, batch: Batch) -> Batch:
         """Data sets call the answers "label", which a transformers model would take and ignore."""

@@ -14,16 +14,18 @@ from torch import nn
 
 from sparseframe.checkpoint.saving import check_tokenizer
 from sparseframe.errors import ConfigError, describe, located
+from sparseframe.evaluation.measurement import Measurement
+from sparseframe.evaluation.settings import MeasureTable
+from sparseframe.evaluation.tasks import Evaluator, find_task, fitting_task
 from sparseframe.model import embedders, layers, pretrained
-from sparseframe.pipeline.config import Config, MeasureTable
+from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.reports import Progress
+from sparseframe.model.selection import check_model
+from sparseframe.model.steps import Step, StepContext
+from sparseframe.pipeline.config import Config
 from sparseframe.pipeline.destinations import Destinations, PathLike, checked_destinations
 from sparseframe.pipeline.inputs import Supply, read_files
-from sparseframe.pipeline.measurement import Measurement
 from sparseframe.pipeline.sources import Source, load_source
-from sparseframe.pipeline.steps import Context, Prune, Quantize, Recover, SparsifyActivations, Step
-from sparseframe.reports import Progress
-from sparseframe.selection import check_model
-from sparseframe.team import Team
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -44,52 +46,68 @@ class Prepared:
     """`contexts` has one for each step."""
 
     source: Source
+    task: str
     destinations: Destinations
-    contexts: list[Context]
+    contexts: list[StepContext]
     measurement: Measurement
     notes: tuple[str, ...]
 
 
 def prepare(
-    steps: Sequence[Step], config: Config, base: Path, given: Given, progress: Progress, team: Team
+    steps: Sequence[Step], config: Config, base: Path, given: Given, progress: Progress, group: ProcessGroup
 ) -> Prepared:
     """Raises every error that can be known before the steps, those that need no model first."""
     reading = _check_steps(steps, given.data is not None or config.data.calibration is not None)
     check_tokenizer(given.tokenizer)
-    destinations = team.first(lambda: checked_destinations(config, base, given.output, given.html))
-    files = read_files(config.data, base)
+    destinations = group.first(lambda: checked_destinations(config, base, given.output, given.html))
+    with located("data"):
+        named = None if config.data.task is None else find_task(config.data.task, config.data.task_options)
+        if named is None and config.data.task_options:
+            raise ConfigError("task_options go with task")
+    files = read_files(config.data, base, named or Evaluator())
     source = _source(config, base, given, progress)
     pretrained.check_quantization(source.model)
     layers.require_values(source.model)
     if source.tokenizer is None and embedders.is_model(source.model):
         source = attrs.evolve(source, tokenizer=getattr(source.model, "tokenizer", None))
     check_tokenizer(source.tokenizer if destinations.folders else None)
-    team.first(lambda: destinations.check_source(source))
+    group.first(lambda: destinations.check_source(source))
     for index, step in enumerate(steps):
         with located(f"steps[{index}]"):
             step.check_model(source.model)
-    supply = Supply(source=source, table=config.data, files=files, data=given.data, evaluation=given.evaluation)
-    batches = {k: supply.recovery if isinstance(steps[k], Recover | Quantize) else supply.calibration for k in reading}
-    other = supply.for_evaluation if any(isinstance(step, SparsifyActivations) for step in steps) else None
-    teacher = _teacher(source.model) if any(isinstance(step, Recover) for step in steps) else None
-    table = config.measure if given.measure and not team.rank else MeasureTable(quality=False, latency=False)
+    examples = files.get("evaluation", files.get("calibration"))
+    name, task = fitting_task(source.model, examples) if named is None else (str(config.data.task), named)
+    if not task.fits(source.model, examples):
+        raise ConfigError(f'data.task: "{name}" does not fit {type(source.model).__name__}, or its data')
+    if named is None and (type(task).read is not Evaluator.read or task.loss is not None):
+        files = read_files(config.data, base, task)
+    supply = Supply(
+        source=source, task=task, table=config.data, files=files, data=given.data, evaluation=given.evaluation
+    )
+    batches = {k: supply.recovery if "training_data" in steps[k].needs else supply.calibration for k in reading}
+    other = supply.for_evaluation if any("evaluation" in step.needs for step in steps) else None
+    teacher = next((_teacher(source.model, step) for step in steps if "teacher" in step.needs), None)
+    table = config.measure if given.measure and not group.rank else MeasureTable(quality=False, latency=False)
     inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None
-    measurement = Measurement(source.model, source.tokenizer, inputs, table, teacher)
-    team.first(lambda: config.gate.check(measurement.metrics() if config.gate.limits else ()))
+    measurement = Measurement(source.model, source.tokenizer, task, inputs, table, teacher)
+    group.first(lambda: config.gate.check(measurement.metrics() if config.gate.limits else ()))
     contexts = [
-        Context(
+        StepContext(
             data=batches.get(k),
             evaluation=other,
             teacher=teacher,
+            loss=task.loss,
             folder=destinations.progress and destinations.progress / f"step-{k}",
             seed=config.seed or 0,
             progress=progress,
         )
         for k in range(len(steps))
     ]
-    titles = [f"data.{key}: {note}" for key, file in files.items() for note in file.notes]
+    titles = [f"data.{key}: {note}" for key, file in files.items() for note in getattr(file, "notes", ())]
     notes = *source.notes, *titles, *supply.notes
-    return Prepared(source=source, destinations=destinations, contexts=contexts, measurement=measurement, notes=notes)
+    return Prepared(
+        source=source, task=name, destinations=destinations, contexts=contexts, measurement=measurement, notes=notes
+    )
 
 
 @contextmanager
@@ -116,8 +134,9 @@ def _check_steps(steps: Sequence[Step], has_data: bool) -> list[int]:
     for index, step in enumerate(steps):
         step.check(f"steps[{index}]")
         with located(f"steps[{index}]"):
-            if isinstance(step, Recover) and not any(isinstance(other, Prune) for other in steps[:index]):
-                raise ConfigError("recover must follow a prune step, since its teacher is the model before that")
+            if "masks" in step.needs and not any(other.prunes for other in steps[:index]):
+                reason = "its teacher is the model before that" if "teacher" in step.needs else "it needs masks"
+                raise ConfigError(f"{step.kind} must follow a prune step, since {reason}")
             reading += [index] if step.reads_data(has_data) and has_data else []
     return reading
 
@@ -134,8 +153,8 @@ def _source(config: Config, base: Path, given: Given, progress: Progress) -> Sou
     return source if given.tokenizer is None else attrs.evolve(source, tokenizer=given.tokenizer)
 
 
-def _teacher(model: nn.Module) -> nn.Module:
+def _teacher(model: nn.Module, step: Step) -> nn.Module:
     try:
         return copy.deepcopy(model).eval()
     except Exception as error:
-        raise ConfigError(f"recover needs a copy of the model as its teacher: {describe(error)}") from error
+        raise ConfigError(f"{step.kind} needs a copy of the model as its teacher: {describe(error)}") from error

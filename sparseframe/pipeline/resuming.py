@@ -3,45 +3,48 @@
 import json
 import shutil
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import attrs
 import torch
 from torch import nn
 
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import contents, digest
-from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import RUN_PREFIX, annotate
 from sparseframe.checkpoint.loading import load
-from sparseframe.checkpoint.manifest import MANIFEST
+from sparseframe.checkpoint.manifest import MANIFEST, VERSION
 from sparseframe.checkpoint.saving import save
-from sparseframe.errors import CheckpointError, located
+from sparseframe.errors import CheckpointError, SparseframeError, located
+from sparseframe.host.records import build
 from sparseframe.model import huggingface
 from sparseframe.model.batch import Batch, explained, tensors_in
-from sparseframe.pipeline.record import versions
-from sparseframe.pipeline.steps import Context, Step
-from sparseframe.records import build
+from sparseframe.model.decoding import with_decoder_inputs
+from sparseframe.model.reports import Report
+from sparseframe.model.steps import Step, StepContext
+from sparseframe.pipeline.report.record import versions
 from sparseframe.recovery import journal
-from sparseframe.reports import ActivationReport, CompressReport, PruneReport, QuantizeReport, RecoverReport, Report
 
 _FINISHED, _STEPS = "finished", f"{RUN_PREFIX}steps.json"
-_REPORTS = {cls.kind: cls for cls in (PruneReport, RecoverReport, ActivationReport, CompressReport, QuantizeReport)}
 
 
 class FinishedSteps:
     """Made before the first step. Kept work serves a run with the same model, data, versions and steps up to there."""
 
-    def __init__(self, folder: Path | None, model: nn.Module, steps: Sequence[Step], contexts: list[Context]) -> None:
+    def __init__(
+        self, folder: Path | None, model: nn.Module, steps: Sequence[Step], contexts: list[StepContext]
+    ) -> None:
         worth_it = [k for k, context in enumerate(contexts[:-1]) if context.data is not None and folder is not None]
         self._folder, self._keys, self.notes = Path(folder or "", _FINISHED), dict[int, str](), list[str]()
         if worth_it:
             first = (contexts[worth_it[0]].data or [])[0]
-            key = digest([versions(), contexts[0].seed, *_traits(model, first)])
+            key = digest([VERSION, versions(), contexts[0].seed, *_traits(model, first)])
             for k in range(worth_it[-1] + 1):
                 batches = [*(contexts[k].data or ()), *(contexts[k].evaluation or ())]
                 key = digest([key, repr(steps[k]), *contents(batches)])
@@ -59,7 +62,7 @@ class FinishedSteps:
             except (KeyError, TypeError, ValueError) as error:
                 raise CheckpointError(f"{_STEPS} is damaged") from error
             model = load(self._folder, model)
-            reports = [_report(kind, fields, model) for kind, fields in kept["reports"]]
+            reports = [_report(name, fields, model) for name, fields in kept["reports"]]
         self.notes.append(f"The steps up to steps[{len(reports) - 1}] were finished by an earlier run.")
         return model, reports
 
@@ -67,12 +70,15 @@ class FinishedSteps:
         """Call it after each step."""
         if len(reports) not in self._keys:
             return
-        text = json.dumps({"key": self._keys[len(reports)], "reports": [(r.kind, r.to_dict()) for r in reports]})
         try:
+            kept = [(_class_name(type(report)), report.to_dict()) for report in reports]
+            text = json.dumps({"key": self._keys[len(reports)], "reports": kept})
+            for name, fields in json.loads(text)["reports"]:
+                _report(name, fields, model)  # a plugin's report may not come back from JSON
             with interrupt_deferred():
                 save(model, self._folder)
                 annotate(self._folder, MANIFEST, {_STEPS: text})
-        except CheckpointError as error:
+        except (SparseframeError, TypeError) as error:
             self.notes.append(f"The result of steps[{len(reports) - 1}] could not be kept for resuming: {error}")
 
 
@@ -110,5 +116,14 @@ def _traits(model: nn.Module, batch: Batch) -> list[object]:
     return [str(model), repr(records), str(model.config) if huggingface.is_model(model) else None, *plain]
 
 
-def _report(kind: str, fields: dict[str, Any], model: nn.Module) -> Report:
-    return build(_REPORTS[kind], fields | ({"model": model} if kind == QuantizeReport.kind else {}))
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _report(name: str, fields: dict[str, Any], model: nn.Module) -> Report:
+    """The steps have imported their reports' classes, so nothing that the file names is imported."""
+    module, _, own = name.partition(":")
+    kind: Any = getattr(sys.modules.get(module), own, None)
+    if not isinstance(kind, type) or not issubclass(kind, Report):
+        raise CheckpointError(f"there is no report class {name} at the top level of a module")
+    return build(kind, fields | ({"model": model} if "model" in attrs.fields_dict(cast(Any, kind)) else {}))

@@ -10,27 +10,27 @@ from typing import Any
 import attrs
 from torch import nn
 
-from sparseframe.calibration.decoding import with_decoder_inputs
 from sparseframe.checkpoint.exporting import export
 from sparseframe.checkpoint.folder import annotate
-from sparseframe.checkpoint.saving import save
+from sparseframe.checkpoint.saving import SaveReport, save
 from sparseframe.checkpoint.state import dense_bytes, dense_state
 from sparseframe.errors import ConfigError, QualityError, located
+from sparseframe.evaluation.quality import Quality
+from sparseframe.host.records import build, read_switch
+from sparseframe.host.text import as_json
 from sparseframe.model.batch import Batch
-from sparseframe.pipeline import page, record
+from sparseframe.model.decoding import with_decoder_inputs
+from sparseframe.model.process_group import ProcessGroup, launched
+from sparseframe.model.reports import Progress, Report, memory_bytes, no_progress
+from sparseframe.model.steps import Step, StepContext, outcome, read_step
 from sparseframe.pipeline.config import Config, read_config
 from sparseframe.pipeline.destinations import Destinations
+from sparseframe.pipeline.dry_run import DryRunReport, check_order, dry_run_steps
 from sparseframe.pipeline.preparation import Given, Prepared, prepare, seeded
-from sparseframe.pipeline.quality import Quality
-from sparseframe.pipeline.rehearsal import DryRunReport, check_order, rehearse
-from sparseframe.pipeline.report import PipelineReport
+from sparseframe.pipeline.report import page, record
+from sparseframe.pipeline.report.summary import PipelineReport
 from sparseframe.pipeline.resuming import FinishedSteps, discard, interrupt_deferred
-from sparseframe.pipeline.steps import Context, Quantize, Recover, Step, read_step
-from sparseframe.records import build, read_switch
-from sparseframe.reports import Progress, PruneReport, QuantizeReport, Report, SaveReport, memory_bytes, no_progress
-from sparseframe.team import Team, launched
-from sparseframe.text import as_json
-from sparseframe.verbs.pruning import model_sparsity
+from sparseframe.pruning.weights.prune import model_sparsity
 
 
 class Pipeline:
@@ -44,11 +44,16 @@ class Pipeline:
     """
 
     def __init__(
-        self, steps: Iterable[Step], *, gate: Mapping[str, float] | None = None, seed: int | None = None
+        self,
+        steps: Iterable[Step],
+        *,
+        gate: Mapping[str, float] | None = None,
+        seed: int | None = None,
+        task: str | None = None,
     ) -> None:
         """`gate` and `seed` are those of a pipeline file."""
         self.steps = list(steps) if isinstance(steps, Iterable) else [steps]
-        self._config, self._base = build(Config, {"gate": gate or {}, "seed": seed}), Path()
+        self._config, self._base = build(Config, {"gate": gate or {}, "seed": seed, "data": {"task": task}}), Path()
         self._file: str | os.PathLike[str] | None = None
         for index, step in enumerate(self.steps):
             if not isinstance(step, Step):
@@ -90,10 +95,10 @@ class Pipeline:
         inputs: dict[str, Any] = {"model": model, "data": data, "evaluation": evaluation, "tokenizer": tokenizer}
         given = Given(**inputs, output=output, html=html, measure=read_switch(measure, "measure"))
         progress = progress or no_progress
-        with self._in_file(), launched() as team, team.together(), seeded(self._config.seed):
-            prepared = prepare(self.steps, self._config, self._base, given, progress, team)
+        with self._in_file(), launched() as group, group.together(), seeded(self._config.seed):
+            prepared = prepare(self.steps, self._config, self._base, given, progress, group)
             check_order(self.steps, prepared)
-            report = self._run(prepared, given, progress, team)
+            report = self._run(prepared, given, progress, group)
             if report.gate_failures:
                 folder = next(iter(prepared.destinations.folders), None)
                 kept = f". The result is saved in {folder} all the same." if folder else ""
@@ -111,34 +116,41 @@ class Pipeline:
         """
         given = Given(model=copy.deepcopy(model), data=data)
         with self._in_file(), seeded(self._config.seed):
-            return rehearse(
-                self.steps, prepare(self.steps, self._config, self._base, given, progress or no_progress, Team())
+            return dry_run_steps(
+                self.steps,
+                prepare(self.steps, self._config, self._base, given, progress or no_progress, ProcessGroup()),
             )
 
-    def _run(self, prepared: Prepared, given: Given, progress: Progress, team: Team) -> PipelineReport:
-        model, places, measurement = prepared.source.model, prepared.destinations, prepared.measurement
+    def _run(self, prepared: Prepared, given: Given, progress: Progress, group: ProcessGroup) -> PipelineReport:
+        model, destinations, measurement = prepared.source.model, prepared.destinations, prepared.measurement
         sparsity, size = model_sparsity(model), memory_bytes(model)
-        dense_size = dense_bytes(model, dense_state(model)) if places.folders else 0  # compress may part tied weights
-        finished = FinishedSteps(places.progress if team.size == 1 else None, model, self.steps, prepared.contexts)
+        dense_size = (
+            dense_bytes(model, dense_state(model)) if destinations.folders else 0
+        )  # compress may part tied weights
+        finished = FinishedSteps(
+            destinations.progress if group.size == 1 else None, model, self.steps, prepared.contexts
+        )
         saved = exported = None
         try:
             model, reports = self._apply(prepared, finished)
             measurement.model = model
             with interrupt_deferred():
-                saved, exported = team.first(lambda: self._save(model, prepared, given, progress))
-            quality, latency = team.first(lambda: (measurement.quality(progress), measurement.latency(progress)))
+                saved, exported = group.first(lambda: self._save(model, prepared, given, progress))
+            quality, latency = group.first(lambda: (measurement.quality(progress), measurement.latency(progress)))
         except KeyboardInterrupt as stop:
             if written := saved or exported:
                 stop.add_note(f"The result is saved in {written.path}, and was not measured.")
-            elif places.progress and any(places.progress.rglob("*.safetensors")):
-                stop.add_note(f"Finished work is kept in {places.progress}: the same command goes on from it.")
+            elif destinations.progress and any(destinations.progress.rglob("*.safetensors")):
+                stop.add_note(f"Finished work is kept in {destinations.progress}: the same command goes on from it.")
             raise
         saved, exported = (each and attrs.evolve(each, dense_bytes=dense_size) for each in (saved, exported))
         sparsity_after = model_sparsity(model)
-        blind = _blindness(quality, sparsity_after > sparsity and any(isinstance(r, PruneReport) for r in reports))
+        blind = _blindness(quality, sparsity_after > sparsity and any(step.prunes for step in self.steps))
         report = PipelineReport(
             model=model,
             steps=tuple(reports),
+            kinds=tuple(step.kind for step in self.steps),
+            task=prepared.task,
             sparsity_before=sparsity,
             sparsity_after=sparsity_after,
             bytes_before=size,
@@ -148,19 +160,19 @@ class Pipeline:
             latency=latency,
             saved=saved,
             exported=exported,
-            html=places.html,
+            html=destinations.html,
             notes=(
                 *prepared.notes,
                 *finished.notes,
                 *measurement.notes,
                 *(note for each in (saved, exported) if each for note in each.notes),
-                *self._remarks(places),
+                *self._remarks(destinations),
                 *(f"{remark.capitalize()}." for remark in blind),
             ),
             gate_failures=self._config.gate.failures(quality) + (blind if self._config.gate.limits else ()),
         )
         try:
-            team.first(lambda: self._publish(report, prepared, given))
+            group.first(lambda: self._publish(report, prepared, given))
         except KeyboardInterrupt as stop:
             if written := saved or exported:
                 stop.add_note(f"The result is saved in {written.path}.")
@@ -170,45 +182,52 @@ class Pipeline:
     def _apply(self, prepared: Prepared, finished: FinishedSteps) -> tuple[nn.Module, list[Report]]:
         contexts = _with_generations(self.steps, prepared)
         model, reports = finished.resume(prepared.source.model)
-        for index in range(len(reports), len(self.steps)):
+        for index, step in list(enumerate(self.steps))[len(reports) :]:
             with located(f"steps[{index}]"), seeded(self._config.seed):  # anew, so that resuming makes no difference
-                reports.append(done := self.steps[index].apply(model, contexts[index]))
-            model = done.model if isinstance(done, QuantizeReport) else model
+                model, report = outcome(step, model, step.apply(model, contexts[index]))
+            reports.append(report)
             finished.keep(model, reports)
         return model, reports
 
     def _save(
         self, model: nn.Module, prepared: Prepared, given: Given, progress: Progress
     ) -> tuple[SaveReport | None, SaveReport | None]:
-        places, tokenizer = prepared.destinations, prepared.source.tokenizer
-        saved = save(model, places.checkpoint, tokenizer=tokenizer, progress=progress) if places.checkpoint else None
-        exported = export(model, places.export, tokenizer=tokenizer) if places.export else None
-        self._record(places, given, {})
-        if places.progress:
-            discard(places.progress)
+        destinations, tokenizer = prepared.destinations, prepared.source.tokenizer
+        saved = (
+            save(model, destinations.checkpoint, tokenizer=tokenizer, progress=progress)
+            if destinations.checkpoint
+            else None
+        )
+        exported = export(model, destinations.export, tokenizer=tokenizer) if destinations.export else None
+        self._record(destinations, given, {})
+        if destinations.progress:
+            discard(destinations.progress)
         return saved, exported
 
     def _publish(self, report: PipelineReport, prepared: Prepared, given: Given) -> None:
-        places, table = prepared.destinations, self._config.model if given.model is None else None
-        self._record(places, given, {record.REPORT: as_json(report.portable())})
-        if places.html:
+        destinations, table = prepared.destinations, self._config.model if given.model is None else None
+        self._record(destinations, given, {record.REPORT: as_json(report.portable())})
+        if destinations.html:
             name = (table and (table.name or table.factory)) or type(report.model).__name__
-            texts = self._resolved(places, given, places.html.parent), as_json(record.versions())
-            page.write(places.html, f"sparseframe: {name}", report, prepared.measurement, *texts)
+            texts = self._resolved(destinations, given, destinations.html.parent), as_json(record.versions())
+            page.write(destinations.html, f"sparseframe: {name}", report, prepared.measurement, *texts)
 
-    def _record(self, places: Destinations, given: Given, more: dict[str, str]) -> None:
-        for folder, name in places.folders.items():
+    def _record(self, destinations: Destinations, given: Given, more: dict[str, str]) -> None:
+        for folder, name in destinations.folders.items():
             texts = {
-                record.PIPELINE: self._resolved(places, given, folder),
+                record.PIPELINE: self._resolved(destinations, given, folder),
                 record.VERSIONS: as_json(record.versions()),
             }
             annotate(folder, name, texts | more)
 
-    def _resolved(self, places: Destinations, given: Given, folder: Path) -> str:
+    def _resolved(self, destinations: Destinations, given: Given, folder: Path) -> str:
         """What the caller passed in Python is left out, and named."""
         passed = [name for name in ("model", "data", "evaluation") if getattr(given, name) is not None]
         files: dict[str, Any] = {"calibration" if name == "data" else name: None for name in passed if name != "model"}
-        paths = [str(path.absolute()) if path else None for path in (places.checkpoint, places.export, places.html)]
+        paths = [
+            str(path.absolute()) if path else None
+            for path in (destinations.checkpoint, destinations.export, destinations.html)
+        ]
         config = attrs.evolve(
             self._config,
             model=None if "model" in passed else self._config.model,
@@ -218,8 +237,8 @@ class Pipeline:
         comment = f"# Passed from Python, and not recorded: {', '.join(passed)}.\n" if passed else ""
         return comment + record.resolved_pipeline(config, self.steps, self._base, folder)
 
-    def _remarks(self, places: Destinations) -> Iterator[str]:
-        if self._file and not places.folders:
+    def _remarks(self, destinations: Destinations) -> Iterator[str]:
+        if self._file and not destinations.folders:
             yield "Nothing was saved: the file has no [output] path."
         for index, step in enumerate(self.steps if self._config.seed is not None else ()):
             if key := next((key for key in ("minutes", "tune") if getattr(step, key, None)), None):
@@ -229,7 +248,7 @@ class Pipeline:
         return located(self._file) if self._file else nullcontext()
 
 
-def _with_generations(steps: Sequence[Step], prepared: Prepared) -> list[Context]:
+def _with_generations(steps: Sequence[Step], prepared: Prepared) -> list[StepContext]:
     """A decoder reads what the model generated before any step changed it. `recover` asks its teacher."""
     made: dict[int, list[Batch]] = {}
 
@@ -240,7 +259,7 @@ def _with_generations(steps: Sequence[Step], prepared: Prepared) -> list[Context
 
     return [
         context
-        if isinstance(step, Recover | Quantize)
+        if "training_data" in step.needs
         else attrs.evolve(context, data=completed(context.data), evaluation=completed(context.evaluation))
         for step, context in zip(steps, prepared.contexts, strict=True)
     ]

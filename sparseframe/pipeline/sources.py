@@ -14,8 +14,8 @@ from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS
 from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
 from sparseframe.model import huggingface, pretrained
+from sparseframe.model.reports import Progress
 from sparseframe.pipeline.config import ModelTable, resolve
-from sparseframe.reports import Progress
 
 
 @attrs.frozen(eq=False)

@@ -8,16 +8,17 @@ import tomli
 import tomli_w
 
 from sparseframe.checkpoint.folder import file_errors
+from sparseframe.compression.compress import Compress
 from sparseframe.errors import ConfigError
+from sparseframe.host.records import build
 from sparseframe.model import huggingface
+from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.reports import no_progress
+from sparseframe.model.steps import read_step
 from sparseframe.pipeline.config import FACTORY, Config, ModelTable, resolve
 from sparseframe.pipeline.preparation import Given, prepare
-from sparseframe.pipeline.record import relative
+from sparseframe.pipeline.report.record import relative
 from sparseframe.pipeline.sources import load_source
-from sparseframe.pipeline.steps import Compress, read_step
-from sparseframe.records import build
-from sparseframe.reports import no_progress
-from sparseframe.team import Team
 
 _TEMPLATE = """\
 # Paths are relative to this file. `sparseframe run FILE --dry-run` shows what it would do.
@@ -35,7 +36,7 @@ seed = 0
 
 [[steps]]
 kind = "prune"
-# Keep 2 of every 4 weights. Or a share of zeros, such as 0.8, which is faster and costs more quality.
+# Keep 2 of every 4 weights. Or a sparsity, such as 0.8, which is faster and costs more quality.
 pattern = "2:4"
 # With calibration data, "admm" keeps far more quality than the default, "magnitude".
 {method}
@@ -47,7 +48,7 @@ pattern = "2:4"
 {compress}
 # A quarter of the bytes, which is what decoding waits for:
 {weights}
-# Integer products, for batches. Calibration data shows which layers they would harm.
+# Integer matmuls, for batches. Calibration data shows which layers they would harm.
 {activations}
 
 # Stores embedding tables, which pruning leaves alone, in 8 bits.
@@ -114,7 +115,7 @@ def write_starter(
     )
     config = build(Config, tomli.loads(text))
     steps = [read_step(table, f"steps[{k}]") for k, table in enumerate(config.steps)]
-    prepare(steps, config, folder, Given(model=source.model, tokenizer=source.tokenizer), no_progress, Team())
+    prepare(steps, config, folder, Given(model=source.model, tokenizer=source.tokenizer), no_progress, ProcessGroup())
     with file_errors(f"cannot write {file}"):
         folder.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as opened:

@@ -1,14 +1,19 @@
-"""Cuts a budget of steps or minutes into phases, and orders the batches."""
+"""Cuts a budget of steps or minutes into phases, and holds what those share."""
 
-import functools
 import math
 import time
 from collections.abc import Iterator
 
 import attrs
 import torch
+from torch import nn
 
-from sparseframe.team import Team
+from sparseframe.calibration.data import Data
+from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.reports import Progress
+from sparseframe.model.steps import Loss
+from sparseframe.recovery.journal import Journal
+from sparseframe.recovery.student import Student
 
 _DEFAULT_STEPS = 24  # times the root of the count of batches
 _MOST_PASSES = 32  # over the data, under a budget of time alone
@@ -67,7 +72,7 @@ class Clock:
 
 
 def schedule(
-    steps: int, clock: Clock, deadline: float, team: Team, step: int = 0, fraction: float = 0
+    steps: int, clock: Clock, deadline: float, group: ProcessGroup, step: int = 0, fraction: float = 0
 ) -> Iterator[tuple[int, float]]:
     """From `step` on, each step's number and the fraction of the phase that is over, the same on all ranks."""
     start = latest = clock.now()
@@ -77,18 +82,25 @@ def schedule(
             now = clock.now()
             by_time = fraction + (1 - fraction) * (now - start) / max(deadline - start, 1e-9)
             votes = torch.tensor([by_time, 2 * now - latest >= deadline], dtype=torch.float64)
-            by_time, too_late = team.add_up(votes).tolist()
+            by_time, too_late = group.add_up(votes).tolist()
             if too_late:
                 return
-            over, latest = max(over, by_time / team.size), now
+            over, latest = max(over, by_time / group.size), now
         yield number, over
 
 
-def batch_at(step: int, count: int, seed: int) -> int:
-    """Each pass takes the batches in another order."""
-    return _order(count, seed + step // count)[step % count]
+@attrs.frozen(kw_only=True, eq=False)
+class Run:
+    """`pace` multiplies the learning rates. The phases append to `notes` what the user should know."""
 
-
-@functools.lru_cache(1)
-def _order(count: int, seed: int) -> list[int]:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed % 2**63), device="cpu").tolist()
+    student: Student
+    teacher: nn.Module
+    data: Data
+    plan: Plan
+    clock: Clock
+    journal: Journal
+    pace: float
+    seed: int
+    loss: Loss | None
+    progress: Progress
+    notes: list[str]

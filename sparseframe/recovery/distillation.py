@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
+from sparseframe.calibration.comparison import relative_error
+from sparseframe.calibration.data import batch_at
 from sparseframe.calibration.fisher import real_scores
-from sparseframe.calibration.padding import Padding
-from sparseframe.calibration.products import FastProducts
-from sparseframe.calibration.shelf import Shelf
+from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
-from sparseframe.recovery import losses
-from sparseframe.recovery.budget import batch_at, schedule
+from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.padding import Padding
+from sparseframe.model.steps import Loss
+from sparseframe.recovery.budget import Run, schedule
 from sparseframe.recovery.journal import Entry
-from sparseframe.recovery.optimizer import Optimizer
-from sparseframe.recovery.run import Run
+from sparseframe.recovery.optimizer import Optimizer, check_finite
 
 ENTRY = "distillation"
 SAVE_SECONDS = 120.0
@@ -32,13 +33,13 @@ Targets = tuple[Tensor, dict[str, list[Tensor]]]
 
 def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     """Returns the count of steps. The journal gets the state now and then, and the result."""
-    student, team, clock = run.student, run.data.team, run.clock
+    student, group, clock = run.student, run.data.group, run.clock
     optimizer, steps, fraction = Optimizer(student.trained, student, _RATE * run.pace), 0, 0.0
     if saved is not None:
         for key, tensor in optimizer.state.items():
             tensor.copy_(saved[0].pop(key))
         steps, fraction = saved[1]["steps"], saved[1]["fraction"]
-    batches, kept, last_saved = run.data.batches or [run.data.probe], Shelf(), clock.now()
+    batches, kept, last_saved = run.data.batches or [run.data.probe], OffloadStore(), clock.now()
     total = run.plan.steps if deadline == math.inf else 100
 
     def targets(index: int) -> Targets:
@@ -51,15 +52,18 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
         return found
 
     with optimizer.training():
-        for step, over in schedule(run.plan.steps, clock, deadline, team, steps, fraction):
-            if run.journal.is_kept and team.first(lambda since=last_saved: clock.now() - since >= SAVE_SECONDS):  # type: ignore[misc]
+        for step, over in schedule(run.plan.steps, clock, deadline, group, steps, fraction):
+            if run.journal.is_kept and group.first(lambda since=last_saved: clock.now() - since >= SAVE_SECONDS):  # type: ignore[misc]
                 _save(run, optimizer.state, step, over)
                 last_saved = clock.now()
             run.progress("distil", min(total - 1, round(over * total)), total)
             batch = batches[index := batch_at(step, len(batches), run.seed)]
-            with FastProducts(), explained(batch), torch.enable_grad():
-                _loss(student.model, batch, targets(index)).backward(inputs=[*student.trained.values()])
-            optimizer.share_gradients(team)
+            with FastMatmuls(), explained(batch), torch.enable_grad():
+                loss = (
+                    _loss(student.model, batch, targets(index)) if run.loss is None else _own_loss(run, run.loss, batch)
+                )
+                loss.backward(inputs=[*student.trained.values()])
+            optimizer.share_gradients(group)
             optimizer.step(step, over)
             steps = step + 1
     _save(run, {}, steps, 1)
@@ -71,7 +75,7 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
 def teach(teacher: nn.Module, batch: Batch) -> Targets:
     hidden: dict[str, list[Tensor]] = {}
     with (
-        FastProducts(),
+        FastMatmuls(),
         explained(batch, "the teacher"),
         _block_outputs(teacher, lambda name, output: hidden.setdefault(name, []).append(output.clone())),
     ):
@@ -84,16 +88,27 @@ def _loss(model: nn.Module, batch: Batch, targets: Targets) -> Tensor:
 
     def compare(name: str, output: Tensor) -> None:
         if hidden.get(name) and (expected := hidden[name].pop(0)).shape == output.shape and output.numel():
-            errors.append(losses.relative_error(output, expected, padding, name))
+            errors.append(relative_error(output, expected, padding, name))
             tokens.append(math.prod(output.shape[:-1]) if output.dim() == 3 else len(output))
 
     with _block_outputs(model, compare):
         scores, are_logits = real_scores(model, batch, batch.run(model, grad=True))
-    loss = (losses.with_divergence_gradient if are_logits else losses.relative_error)(scores, target)
+    loss = (with_divergence_gradient if are_logits else relative_error)(scores, target)
     if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
         loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)
     if not loss.requires_grad:
         raise ConfigError("no gradient reaches the pruned weights from the model's output")
+    return loss
+
+
+def _own_loss(run: Run, function: Loss, batch: Batch) -> Tensor:
+    with explained(batch, "the teacher"):
+        expected = batch.run(run.teacher)
+    output = batch.run(run.student.model, grad=True)
+    with explained(batch, "the loss"):
+        loss = function(output, expected, batch)
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise ConfigError(f"loss: it must return one number that has a gradient, not {loss!r:.80}")
     return loss
 
 
@@ -115,5 +130,11 @@ def _block_outputs(model: nn.Module, see: Callable[[str, Tensor], object]) -> It
 
 
 def _save(run: Run, state: dict[str, Tensor], steps: int, fraction: float) -> None:
-    losses.check_finite([*run.student.trained.values()], "distillation", run.data.team)
+    check_finite([*run.student.trained.values()], "distillation", run.data.group)
     run.journal.write(ENTRY, run.student.trained | state, steps=steps, fraction=fraction, seconds=run.clock.now())
+
+
+def with_divergence_gradient(logits: Tensor, target: Tensor) -> Tensor:
+    """A number with the gradient of `divergence`, in a third of its passes over a large vocabulary."""
+    slope = logits.detach().softmax(-1).sub_(target.softmax(-1))
+    return torch.dot(logits.flatten(), slope.flatten()) / (logits.numel() // logits.shape[-1])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparseframe.checkpoint.folder import file_errors, flush
 from sparseframe.errors import located
-from sparseframe.team import Team
+from sparseframe.model.process_group import ProcessGroup
 
 Entry = tuple[dict[str, Tensor], dict[str, Any]]
 _PREFIX = "recovery-"
@@ -23,20 +23,20 @@ class Journal:
     `key` stands for the run's models, data and settings, so that no other run is ever continued.
     """
 
-    def __init__(self, folder: Path | None, key: str, team: Team) -> None:
-        self._folder, self._stem, self._team = folder, f"{_PREFIX}{key[:16]}-", team
-        self.has_others = folder is not None and team.first(lambda: self._open(folder))
+    def __init__(self, folder: Path | None, key: str, group: ProcessGroup) -> None:
+        self._folder, self._stem, self._group = folder, f"{_PREFIX}{key[:16]}-", group
+        self.has_others = folder is not None and group.first(lambda: self._open(folder))
 
     @property
     def is_kept(self) -> bool:
         return self._folder is not None
 
     def read(self, name: str) -> Entry | None:
-        return None if self._folder is None else self._team.first(lambda: _read(self._path(name)))
+        return None if self._folder is None else self._group.first(lambda: _read(self._path(name)))
 
     def write(self, name: str, tensors: Mapping[str, Tensor], **facts: Any) -> None:
         if self._folder is not None:
-            self._team.first(lambda: _write(self._path(name), tensors, facts))
+            self._group.first(lambda: _write(self._path(name), tensors, facts))
 
     def _path(self, name: str) -> Path:
         return Path(self._folder or "", f"{self._stem}{name}.safetensors")

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from sparseframe.errors import TensorError
+from sparseframe.layers.sparse.zeroing import zero_outside
+from sparseframe.model.process_group import ProcessGroup
 from sparseframe.recovery.student import Student
-from sparseframe.sparse.zeroing import zero_outside
-from sparseframe.team import Team
 
 _BETAS = 0.9, 0.99
 _EPSILON = 1e-12  # the gradients of a mean relative error are far below Adam's usual 1e-8
@@ -42,12 +43,12 @@ class Optimizer:
         for parameter in self._parameters.values():
             parameter.requires_grad_(False).grad = None
 
-    def share_gradients(self, team: Team) -> None:
+    def share_gradients(self, group: ProcessGroup) -> None:
         """Give every rank the sum of all ranks' gradients. Adam's step does not depend on their scale."""
-        if team.size == 1:
+        if group.size == 1:
             return
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters.values()]
-        team.add_up(*gradients)
+        group.add_up(*gradients)
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient
 
@@ -82,3 +83,9 @@ def _stiffness(sums: Tensor) -> Tensor:
     """
     typical = sums.where(sums > 0, math.nan).nanmedian().nan_to_num(1.0)
     return (sums / typical).sqrt_().clamp_(min=1 / _MOST_BOOST)
+
+
+def check_finite(parameters: list[Tensor], where: str, group: ProcessGroup) -> None:
+    broken = not all(parameter.isfinite().all() for parameter in parameters)
+    if group.add_up(torch.tensor([float(broken)])).any():
+        raise TensorError(f"{where} gave NaN or infinity: check the data and the teacher, or lower the pace")

@@ -8,15 +8,13 @@ import torch
 from torch import nn
 
 from sparseframe.calibration.blocks import Call, find_blocks, main_tensor
-from sparseframe.calibration.data import Data
-from sparseframe.calibration.fisher import spread_sample
-from sparseframe.calibration.padding import Padding
+from sparseframe.calibration.comparison import relative_error
+from sparseframe.calibration.data import Data, batch_at, spread_sample
 from sparseframe.calibration.stream import Stream
 from sparseframe.calibration.tracing import trace
-from sparseframe.recovery.budget import batch_at, schedule
-from sparseframe.recovery.losses import check_finite, relative_error
-from sparseframe.recovery.optimizer import Optimizer
-from sparseframe.recovery.run import Run
+from sparseframe.model.padding import Padding
+from sparseframe.recovery.budget import Run, schedule
+from sparseframe.recovery.optimizer import Optimizer, check_finite
 from sparseframe.recovery.student import Student
 
 _RATE = 0.006
@@ -41,15 +39,15 @@ class Reconstruction:
 
     def run(self, run: Run) -> list[int]:
         """Train the blocks, or take those that the journal has. Returns the steps that each block with weights got."""
-        team, clock, counts = run.data.team, run.clock, []
-        batches = spread_sample(run.data, run.plan.block_batches * team.size)
+        group, clock, counts = run.data.group, run.clock, []
+        batches = spread_sample(run.data, run.plan.block_batches * group.size)
         students, teachers = map(Stream, (self._student.model, self._teacher), (batches, batches), self._routes)
         sizes = [sum(self._student.trained[key].numel() for key in keys) for keys in self.keys]
         end, done = clock.limit * run.plan.block_share, 0
         for position, keys in enumerate(self.keys):
             run.progress("rebuild", done, len(self.keys))
             start = clock.now()
-            team.gather(teachers.advance)
+            group.gather(teachers.advance)
             if keys and (entry := run.journal.read(f"block-{position}")) is not None:
                 self._student.load(entry[0])
                 clock.set(entry[1]["seconds"])
@@ -59,23 +57,23 @@ class Reconstruction:
                 deadline = start + (end - start) * sizes[position] / sum(sizes[position:]) - (clock.now() - start)
                 counts.append(self._train(run, students, teachers, deadline if end < math.inf else end))
                 trained = {key: self._student.trained[key] for key in keys}
-                check_finite([*trained.values()], f"rebuilding {self._names[position] or 'the model'}", team)
+                check_finite([*trained.values()], f"rebuilding {self._names[position] or 'the model'}", group)
                 run.journal.write(f"block-{position}", trained, steps=counts[-1], seconds=clock.now())
             done += not keys or counts[-1] > 0
-            if clock.limit < math.inf and any(team.gather(lambda: clock.now() > clock.limit)):
+            if clock.limit < math.inf and any(group.gather(lambda: clock.now() > clock.limit)):
                 run.notes.append(f"The time ran out after {position + 1} of {len(self.keys)} blocks.")
                 break
             if position + 1 < len(self.keys):
-                team.gather(students.advance)
+                group.gather(students.advance)
         if any(counts) and 0 in counts:
             run.notes.append(f"The time allowed no step for {counts.count(0)} of the {len(counts)} blocks.")
         run.progress("rebuild", done, len(self.keys))
         return counts
 
     def _train(self, run: Run, students: Stream, teachers: Stream, deadline: float) -> int:
-        position, team, steps = students.position, run.data.team, 0
+        position, group, steps = students.position, run.data.group, 0
         parameters = {key: self._student.trained[key] for key in self.keys[position]}
-        optimizer, targets = Optimizer(parameters, self._student, _RATE * run.pace), teachers.shelves[-1]
+        optimizer, targets = Optimizer(parameters, self._student, _RATE * run.pace), teachers.stores[-1]
 
         def learn(index: int, call: Call) -> None:
             with torch.enable_grad():
@@ -87,11 +85,11 @@ class Reconstruction:
                     loss.backward(inputs=[*parameters.values()])
 
         with optimizer.training():
-            for step, fraction in schedule(run.plan.block_steps, run.clock, deadline, team):
+            for step, fraction in schedule(run.plan.block_steps, run.clock, deadline, group):
                 index = batch_at(step, len(students.batches), run.seed + 1000 * position) if students.batches else None
                 if index is not None and index in targets:
                     students.visit(index, functools.partial(learn, index))
-                optimizer.share_gradients(team)
+                optimizer.share_gradients(group)
                 optimizer.step(step, fraction)
                 steps = step + 1
         return steps

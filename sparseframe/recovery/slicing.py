@@ -8,8 +8,8 @@ import attrs
 from torch import nn
 
 from sparseframe.calibration.data import Data
-from sparseframe.calibration.products import FastProducts
 from sparseframe.model.batch import Batch
+from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.outputs import outputs_of
 
 _FORWARDS = 64  # that the budget should hold: measuring and tracing take about 12, and a step 4
@@ -18,12 +18,12 @@ _TOLERANCE = 1e-3
 
 def sliced_to_fit(data: Data, teacher: nn.Module, seconds: float, notes: list[str]) -> Data:
     """The same examples, in batches that leave time for steps, if the model computes each example by itself."""
-    rows = data.team.first(lambda: _affordable_rows(teacher, data.probe, seconds / _FORWARDS))
+    rows = data.group.first(lambda: _affordable_rows(teacher, data.probe, seconds / _FORWARDS))
     if rows is None:
         return data
     notes.append(f"The batches were cut to {rows} of their {data.probe.shape[0]} examples each, to fit the time.")
     batches = [part for batch in data.batches for part in _slices(batch, rows)]
-    most = max(data.team.gather(lambda: len(batches)))
+    most = max(data.group.gather(lambda: len(batches)))
     return attrs.evolve(data, batches=batches, probe=next(_slices(data.probe, rows)), most=most)
 
 
@@ -35,7 +35,7 @@ def _affordable_rows(model: nn.Module, batch: Batch, seconds: float) -> int | No
     while True:
         part, start = next(_slices(batch, rows)), time.monotonic()
         try:
-            with FastProducts():
+            with FastMatmuls():
                 scores = outputs_of(part.run(model), model, part).scores
         except Exception:  # its first axis does not count examples
             return None

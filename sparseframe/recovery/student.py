@@ -9,34 +9,34 @@ from torch.nn.parameter import is_lazy
 from sparseframe.calibration.blocks import find_blocks
 from sparseframe.errors import ConfigError, some
 from sparseframe.host.switches import uses_kernels
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.sparse.checked import scatter
+from sparseframe.layers.sparse.linear import SparseLinear
+from sparseframe.layers.sparse.operators import places
 from sparseframe.model import layer_masks, layers
-from sparseframe.narrow.linear import NarrowLinear
-from sparseframe.sparse.checked import scatter
-from sparseframe.sparse.linear import SparseLinear
-from sparseframe.sparse.operators import places
 
 _DENSEST_FOR_KERNELS = 0.25  # from here on, training a SparseLinear is faster than training the dense layer
 _SMALLEST_FOR_KERNELS = 2**17  # weights
 
 
-def widened(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
-    """A frozen twin in eval mode, in float32 at least, and its parameters by the id of the model's."""
-    twin, copies = layers.detached_twin(model)
+def upcast_copy(model: nn.Module) -> tuple[nn.Module, dict[int, nn.Parameter]]:
+    """A frozen shallow copy in eval mode, in float32 at least, and its parameters by the id of the model's."""
+    copied, copies = layers.detached_copy(model)
     for parameter in copies.values():
-        parameter.data = wide(parameter.data)
-    for module in twin.modules():
-        module._buffers.update({name: wide(b) for name, b in module._buffers.items() if b is not None})
-    return twin.eval(), copies
+        parameter.data = upcast(parameter.data)
+    for module in copied.modules():
+        module._buffers.update({name: upcast(b) for name, b in module._buffers.items() if b is not None})
+    return copied.eval(), copies
 
 
-def wide(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def trainable_masks(model: nn.Module) -> dict[layer_masks.Slot, Tensor]:
     """Raises `ConfigError` unless the model has pruned weights, and all of them can be trained."""
     masks = layer_masks.fitting_masks(model)
-    if frozen := [name for name, m in model.named_modules() if isinstance(m, NarrowLinear) and m.was_pruned]:
+    if frozen := [name for name, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.was_pruned]:
         raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
     if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
         raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")
@@ -48,7 +48,7 @@ class Student:
 
     def __init__(self, model: nn.Module) -> None:
         masks = trainable_masks(model)
-        self.model, copies = widened(model)
+        self.model, copies = upcast_copy(model)
         self.density = _density(model, masks.values())
         wanted = {id(slot.weight) for slot in masks} | set(map(id, _companions(model, {s.module for s in masks})))
         self._originals = {key: p for key, p in model.named_parameters() if id(p) in wanted}
@@ -74,7 +74,7 @@ class Student:
         layer = self.model.get_submodule(key.rpartition(".")[0])
         if not isinstance(layer, SparseLinear) or layer.values is not self.trained[key]:
             return []
-        found, inputs = layer._places(), layer.in_features
+        found, inputs = layer._flat_indices(), layer.in_features
         return [((found // inputs).int(), layer.out_features + 1), ((found % inputs).int(), inputs)]
 
     def load(self, tensors: dict[str, Tensor]) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparseframe.compression.compress import compress
+from sparseframe.host.patterns import NM, Unstructured
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy
 from sparseframe.model import input_filters
-from sparseframe.patterns import NM, Unstructured
+from sparseframe.pruning.activations.sparsify import sparsify_activations
+from sparseframe.pruning.masks.tensors import check_sparsity
 from sparseframe.testing.cases import Cases, expect, expect_close, reloaded
-from sparseframe.verbs.activations import sparsify_activations
-from sparseframe.verbs.compression import compress
-from sparseframe.verbs.masks import check_sparsity
 
 _PATTERNS: tuple[NM | Unstructured, ...] = Unstructured(0.3), Unstructured(0.7), NM(2, 4)
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.saving import save
 from sparseframe.errors import PatternError, PluginError, SparseframeError, describe
+from sparseframe.host.patterns import NM, Blocks, Pattern, Unstructured
 from sparseframe.host.specs import Spec
-from sparseframe.patterns import NM, Blocks, Pattern, Unstructured
 
 PATTERNS: tuple[Pattern, ...] = NM(2, 4), NM(1, 4), NM(3, 8), Unstructured(0.5), Unstructured(0.9), Blocks(0.5, (4, 4))
 

@@ -8,19 +8,19 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from sparseframe.compression.compress import compress
 from sparseframe.errors import PatternError, TensorError
+from sparseframe.host.patterns import NM, Blocks, Pattern, Unstructured
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
-from sparseframe.narrow.choice import options
-from sparseframe.narrow.linear import NarrowLinear, narrow_stand_in
-from sparseframe.patterns import NM, Blocks, Pattern, Unstructured
-from sparseframe.sparse.checked import find_layout
-from sparseframe.sparse.layout import Layout, PackedWeight, TorchLayout
-from sparseframe.sparse.linear import SparseLinear
-from sparseframe.sparse.precision import Precision
+from sparseframe.layers.low_precision.choice import options
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear, low_precision_stand_in
+from sparseframe.layers.precision import Precision
+from sparseframe.layers.sparse.checked import find_layout
+from sparseframe.layers.sparse.layout import Layout, PackedWeight, TorchLayout
+from sparseframe.layers.sparse.linear import SparseLinear
+from sparseframe.pruning.masks.tensors import create_mask
 from sparseframe.testing.cases import Cases, expect, expect_close, reloaded
-from sparseframe.verbs.compression import compress
-from sparseframe.verbs.masks import create_mask
 
 _PATTERNS: tuple[Pattern, ...] = NM(2, 4), Unstructured(0.9), Blocks(0.5, (4, 4))
 _SHAPES, _ROWS = ((32, 64), (9, 300)), (1, 3, 70)
@@ -45,7 +45,7 @@ def check_layout(name: str) -> None:
                 _check_layer(name, _pruned(shape, pattern))
             for precision in _PRECISIONS:
                 with case(f"{about}, with {precision}"):
-                    _check_narrow(name, _pruned(shape, pattern), precision)
+                    _check_low_precision(name, _pruned(shape, pattern), precision)
         with case("a weight of zeros"):
             (dense := nn.Linear(8, 4)).weight.detach().zero_()
             _check_layer(name, dense)
@@ -75,7 +75,7 @@ def _check_layer(name: str, dense: nn.Linear) -> None:
         expect_close(y := layer(x), dense(x), f"its product at {rows} rows must be the dense one")
         of_input, of_values = torch.autograd.grad(y, [x, layer.values], grad)
         expect_close(of_input, grad @ weight, f"its input's gradient at {rows} rows must be the dense one")
-        places = _places(layout, packed)
+        places = _flat_indices(layout, packed)
         expected = nn.functional.pad(grad.T @ x, (0, 1, 0, 1))[places]
         expect_close(of_values, expected, f"its values' gradient at {rows} rows must be the dense one")
     expect_close(reloaded(layer, lambda: copy.deepcopy(dense))(x), y, "a saved layer must load as it was")
@@ -97,14 +97,14 @@ def _check_damaged(name: str, layout: Layout, packed: PackedWeight, about: str) 
     expect_close(y, x @ weight.T, promise)
 
 
-def _check_narrow(name: str, dense: nn.Linear, precision: Precision) -> None:
+def _check_low_precision(name: str, dense: nn.Linear, precision: Precision) -> None:
     if not find_layout(name).narrow(precision):
         raise PatternError(f"it has no kernel for {precision}")
     compress(model := nn.Sequential(copy.deepcopy(dense)), layout=name, **attrs.asdict(precision))
-    layer: NarrowLinear = model[0]  # type: ignore[assignment]
+    layer: LowPrecisionLinear = model[0]  # type: ignore[assignment]
     for option, rows in itertools.product(options(weight := layer.rounded()), _ROWS):
         x = torch.randn(rows, dense.in_features)
-        y = narrow_stand_in(dense, weight, option, torch.float32)(x)
+        y = low_precision_stand_in(dense, weight, option, torch.float32)(x)
         expect_close(y, dense(x), f'the product of "{option.kernel.name}" at {rows} rows must be the dense one', 0.03)
 
 
@@ -120,7 +120,7 @@ def _damaged(packed: PackedWeight) -> Iterator[tuple[str, PackedWeight]]:
             yield f"if {key} {about}", attrs.evolve(packed, indices={**packed.indices, key: changed})
 
 
-def _places(layout: Layout, packed: PackedWeight) -> tuple[Tensor, Tensor]:
+def _flat_indices(layout: Layout, packed: PackedWeight) -> tuple[Tensor, Tensor]:
     """With all padding in one row or column beyond the shape."""
     rows, columns = layout.unpack(packed)
     is_sound = all(
@@ -132,4 +132,4 @@ def _places(layout: Layout, packed: PackedWeight) -> tuple[Tensor, Tensor]:
 
 def _unpacked(layout: Layout, packed: PackedWeight) -> Tensor:
     padded = packed.values.new_zeros([size + 1 for size in packed.shape])
-    return padded.index_put_(_places(layout, packed), packed.values, accumulate=True)[:-1, :-1]
+    return padded.index_put_(_flat_indices(layout, packed), packed.values, accumulate=True)[:-1, :-1]

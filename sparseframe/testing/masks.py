@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from sparseframe.errors import TensorError
+from sparseframe.host.patterns import NM, Pattern
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Checker, MaskAlgorithm
 from sparseframe.model.axes import Axes
-from sparseframe.patterns import NM, Pattern
+from sparseframe.pruning.masks.algorithms import BoundAlgorithm
+from sparseframe.pruning.masks.tensors import create_mask
 from sparseframe.testing.cases import PATTERNS, Cases, expect
-from sparseframe.verbs.algorithms import BoundAlgorithm
-from sparseframe.verbs.masks import create_mask
 
 _SHAPES = (32, 64), (7, 10), (1, 17), (8, 12, 3, 3)
 _SCORES: dict[str, Callable[[tuple[int, ...]], Tensor]] = {

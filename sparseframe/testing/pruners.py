@@ -1,6 +1,7 @@
 """The check of pruners."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.statistics import Statistics
+from sparseframe.host.patterns import NM, Pattern
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Pruner
-from sparseframe.patterns import NM, Pattern
+from sparseframe.pruning.weights.prune import prune
 from sparseframe.testing.cases import PATTERNS, Cases, expect
-from sparseframe.verbs.pruning import prune
 
 _LAYERS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
     "a Linear": lambda: (nn.Linear(64, 32), torch.randn(256, 64)),
@@ -31,7 +32,9 @@ def check_pruner(name: str, *, options: Mapping[str, Any] | None = None) -> None
     spec = default_registry().get(Pruner, name)
     with Cases(spec) as case:
         with case("a direct call"):
-            _check_call(spec.bind(options), spec.needs)
+            _check_call(
+                functools.partial(spec.bind(options), **{"name": "layer"} if spec.takes_name else {}), spec.needs
+            )
         for pattern, about in itertools.product(PATTERNS, _LAYERS):
             with case(f"{pattern} and {about}"):
                 dense, x = _LAYERS[about]()

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparseframe.compression.quantize import quantize
 from sparseframe.errors import TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import QuantizationRewrite
+from sparseframe.layers.quantized import Origin, QuantizedWeight, Rewrite, quantized_weights
 from sparseframe.model.batch import Batch
 from sparseframe.model.outputs import outputs_of
-from sparseframe.quantized import Origin, QuantizedWeight, Rewrite, quantized_weights
 from sparseframe.testing.cases import Cases, expect, expect_close, reloaded
-from sparseframe.verbs.quantization import quantize
 
 
 def check_quantization_rewrite(

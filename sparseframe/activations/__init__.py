@@ -1,1 +1,0 @@
-"""Zeros in the inputs of layers: the hooks that make them, and the layer that they make faster."""

@@ -1,0 +1,1 @@
+"""`compress` and `quantize`, which swap layers for smaller and faster ones."""

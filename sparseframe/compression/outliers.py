@@ -1,0 +1,61 @@
+"""Measures what rounding its inputs to int8 does to each layer's output."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.calibration.data import prepare, spread_sample
+from sparseframe.errors import TensorError
+from sparseframe.layers.precision import round_inputs
+from sparseframe.model import input_filters
+from sparseframe.model.batch import evaluating, explained
+from sparseframe.model.compressed import any_matrix
+from sparseframe.model.fast_matmul import FastMatmuls, matmul
+from sparseframe.model.padding import Padding
+from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.reports import Progress, tracked
+
+_BATCHES, _ROWS_OF_A_BATCH = 8, 64
+_OUTLIER = 8  # times the typical channel's size
+
+
+def input_errors(
+    model: nn.Module, names: Mapping[nn.Module, str], data: Iterable[Any], progress: Progress
+) -> dict[nn.Module, float]:
+    """For each layer that the data reaches: the mean over rows of the error in the output, relative to its size.
+
+    That size leaves out the channels that are outliers, or they would hide the loss of all the others.
+    """
+    copy_of = input_filters.unobserved_copies(model)
+    copied = copy_of[model]
+    errors: dict[nn.Module, list[Tensor]] = {}
+    generator = torch.Generator().manual_seed(0)  # a fixed stride would see the same positions of every text
+
+    def watch(layer: nn.Module, x: Tensor) -> Tensor:
+        rows = padding.dropped_from(x, x.dim() - 1, names[layer]).reshape(-1, x.shape[-1]).float()
+        if not rows.isfinite().all():
+            raise TensorError(f"{names[layer]}: its input holds NaN or infinity on the data")
+        rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")[:_ROWS_OF_A_BATCH]]
+        if len(rows):
+            errors.setdefault(layer, []).append(_errors(rows, any_matrix(layer)))
+        return x
+
+    for layer in names:
+        input_filters.Tap(functools.partial(watch, layer)).attach(copy_of[layer])
+    batches = spread_sample(prepare(model, data, ProcessGroup.current(False)), _BATCHES)
+    for batch in tracked(batches, "calibrate", progress):
+        padding = Padding(copied, batch)
+        with evaluating(copied), FastMatmuls(), explained(batch):
+            batch.run(copied)
+    return {layer: float(torch.cat(own).mean()) for layer, own in errors.items()}
+
+
+def _errors(rows: Tensor, weight: Tensor) -> Tensor:
+    sizes = rows.square().mean(0).sqrt()
+    usual = rows.where(sizes <= _OUTLIER * sizes[sizes > 0].median().nan_to_num(0), 0)
+    both = matmul(torch.cat([torch.mul(*round_inputs(rows)) - rows, usual]), weight.detach().float())
+    changes, signals = both.norm(dim=1).chunk(2)
+    return (changes / signals).nan_to_num(0).clamp(max=1).cpu()  # type: ignore[no-any-return]

@@ -1,0 +1,75 @@
+"""What the report of `compress` says about the model as a whole: what it has not made smaller, or faster."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import ClassVar
+
+import attrs
+from torch import nn
+
+from sparseframe.errors import some
+from sparseframe.host.text import counted, format_bytes
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.model import layer_masks
+from sparseframe.model.packed import PackedModule
+from sparseframe.model.reports import LayerReport, Report, memory_bytes, note_lines
+
+_MANY_ROWS = 512
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class CompressReport(Report):
+    """The bytes are those of all parameters and buffers in memory, masks included.
+
+    A layer's `error` is the relative change in its output that int8 inputs make, if there was data.
+    """
+
+    kind: ClassVar[str] = "compress"
+    layers: tuple[LayerReport, ...]
+    bytes_before: int
+    bytes_after: int
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        precisions = Counter(layer.precision for layer in self.layers if layer.precision)
+        layouts = [layer.layout for layer in self.layers if layer.layout]
+        kinds = f" ({', '.join(sorted(set(layouts)))})" if layouts else ""
+        return "\n".join([
+            f"Compressed {counted(len(layouts), 'layer')}{kinds}: the model went from "
+            f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)} in memory.",
+            *(f"  {counted(count, 'layer')} with {precision}" for precision, count in precisions.items()),
+            *note_lines(self.layers, skipped="left as it is" if precisions else "kept dense"),
+            *(f"  {note}" for note in self.notes),
+        ])  # fmt: skip
+
+
+def memory_notes(model: nn.Module, reported: Collection[nn.Module]) -> Iterator[str]:
+    """About masks, and about the matrices of modules that are not among the `reported` layers."""
+    total = memory_bytes(model)
+    kinds: dict[type, dict[str, int]] = {}
+    seen = {id(parameter) for module in reported for parameter in module.parameters(recurse=False)}
+    for name, module in model.named_modules():
+        own = [p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p) and id(p) not in seen]
+        seen.update(map(id, own))
+        if not isinstance(module, PackedModule) and (
+            size := sum(p.numel() * p.element_size() for p in own if p.dim() >= 2)
+        ):
+            kinds.setdefault(type(module), {})[name or "the model"] = size
+    for kind, sizes in kinds.items():
+        is_table = issubclass(kind, nn.Embedding | nn.EmbeddingBag)
+        reason = "quantize packs embeddings" if is_table else f"there is no compressed {kind.__name__}"
+        size = sum(sizes.values())
+        yield f"left as it is {some(sizes, 2)}: {format_bytes(size)}, or {size / total:.0%} of the bytes; {reason}"
+    if masks := {id(mask): mask.numel() for mask in layer_masks.masks(model).values()}:
+        size = format_bytes(sum(masks.values()))
+        yield f"The masks of layers that stay dense take {size} of the memory; remove_masks frees that."
+
+
+def speed_notes(made: Iterable[nn.Module], rows: Sequence[int] | None) -> Iterator[str]:
+    """About low-precision layers that have neither zeros to skip nor an integer matmul to gain from."""
+    count = max(rows or [_MANY_ROWS])
+    if slow := sum(isinstance(layer, LowPrecisionLinear) and layer._dequantizes(count) for layer in made):
+        yield (
+            f"On batches, such as {count} rows, {counted(slow, 'layer')} on the dense kernel will be slower than "
+            "float32 on this processor; the gain there is in memory, and at a few rows."
+        )

@@ -1,0 +1,1 @@
+"""Tasks, data files, metrics, the quality gate and latency."""

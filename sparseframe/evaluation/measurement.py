@@ -1,0 +1,187 @@
+"""Measures a model against a copy of itself from before the steps."""
+
+import copy
+import functools
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from sparseframe.errors import ConfigError, SparseframeError, describe, located
+from sparseframe.evaluation.metrics import predict
+from sparseframe.evaluation.quality import Quality, measure_quality
+from sparseframe.evaluation.samples import timing_batch, with_masked_tokens
+from sparseframe.evaluation.settings import MeasureTable
+from sparseframe.evaluation.tasks import Evaluator
+from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.sparse_inputs.linear import on_every_token
+from sparseframe.model import huggingface, input_filters, layers
+from sparseframe.model.batch import Batch, each_batch, evaluating
+from sparseframe.model.compressed import CompressedLinear, all_filters, densified
+from sparseframe.model.decoding import with_decoder_inputs
+from sparseframe.model.outputs import require_dependence
+from sparseframe.model.reports import Progress, tracked
+
+_TIMING_SECONDS = 2.0
+_SLOWER = 0.95  # a ratio of speeds, beyond the noise of the timing
+
+
+@attrs.frozen(kw_only=True)
+class Latency:
+    """Median milliseconds for one call on an input of `shape`. `fastest_dense` is "torch" or "oneDNN".
+
+    `dense_int8_ms` is that of torch's dynamic int8 layers, if the result has int8 weights.
+    """
+
+    before_ms: float
+    fastest_dense_ms: float
+    after_ms: float
+    fastest_dense: str
+    shape: tuple[int, ...]
+    threads: int
+    dense_int8_ms: float | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Inputs:
+    """Batches, what to call them, and whether they were made from text."""
+
+    batches: list[Batch]
+    name: str
+    from_text: bool = False
+
+
+class Measurement:
+    """Made before the steps, when it tries the inputs and copies the model. `notes` says what cannot be measured."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: Any,
+        task: Evaluator,
+        inputs: Inputs | None,
+        table: MeasureTable,
+        copied: nn.Module | None,
+    ) -> None:
+        """`copied` is a copy of the model in eval mode, if the run has made one anyway."""
+        self.notes: list[str] = []
+        self.model, self._table, self.before = model, table, None
+        self._task = task
+        self._metrics = task.metrics(model)
+        self._mask_token: int | None = None
+        if not (table.quality or table.latency):
+            return
+        try:
+            with evaluating(model):
+                self._prepare(tokenizer, inputs)
+        except Exception as error:
+            problem = str(error) if isinstance(error, SparseframeError) else f"the model fails on it: {describe(error)}"
+            if inputs is not None:
+                raise ConfigError(f"{inputs.name}: {problem}") from error
+            self.notes.append("Quality and latency were not measured: give data, since the inputs cannot be guessed.")
+            return
+        try:
+            self.before = copy.deepcopy(model).eval() if copied is None else copied
+        except Exception as error:
+            self.notes.append(f"Quality and latency were not measured: the model cannot be copied ({describe(error)}).")
+
+    def _prepare(self, tokenizer: Any, inputs: Inputs | None) -> None:
+        if inputs is None:
+            samples, name = self._task.sample(self.model, tokenizer)
+            batches = list(each_batch(samples))
+            inputs = Inputs(batches=batches, name=name, from_text="input_ids" in batches[0].kwargs)
+        self._inputs = self._masked(inputs, tokenizer) if huggingface.is_masked_language_model(self.model) else inputs
+        (self._first,) = with_decoder_inputs(self.model, self.batches[:1])
+        first = predict(self.model, self._first)
+        for metric in self._metrics:
+            metric.check(first, [torch.as_tensor(batch.labels) for batch in self.batches if batch.labels is not None])
+        self._timed = self._first
+        if inputs.from_text and "input_ids" in self._first.kwargs and self._table.latency:
+            self._timed = timing_batch(inputs.batches, self.model, tokenizer, self._table)
+            self._timed.run(self.model)
+        if self._table.quality:
+            require_dependence(self.model, self._first, list(self.model.parameters()))
+
+    def _masked(self, inputs: Inputs, tokenizer: Any) -> Inputs:
+        first = inputs.batches[0]
+        if first.labels is not None or "input_ids" not in first.by_name(self.model):
+            return inputs
+        self._mask_token = getattr(tokenizer, "mask_token_id", None)
+        if self._mask_token is None:
+            self.notes.append(
+                "No token was masked, so agreement is that on tokens which the model sees, and hides damage; "
+                "pass a tokenizer with a mask token, or labels."
+            )
+            return inputs
+        return attrs.evolve(inputs, batches=[with_masked_tokens(b, self.model, tokenizer) for b in inputs.batches])
+
+    @property
+    def batches(self) -> list[Batch]:
+        """Those that are measured on. There are some if there is a `before`."""
+        return self._inputs.batches
+
+    def metrics(self) -> list[str]:
+        """The names of the measures that `quality` will give."""
+        if self.before is None or not self._table.quality:
+            return []
+        first = measure_quality(self.before, self.before, self._metrics, [self._first], "", self._mask_token)
+        return [quality.metric for quality in first]
+
+    def quality(self, progress: Progress) -> tuple[Quality, ...]:
+        if self.before is None or not self._table.quality:
+            return ()
+        before, after = on_every_token(self.before), on_every_token(self.model)
+        if after is not self.model:
+            self.notes.append("Quality was measured with every token sparsified, whatever max_tokens, as in decoding.")
+        with evaluating(after), located(self._inputs.name):
+            batches = tracked(self.batches, "evaluate", progress)
+            return measure_quality(before, after, self._metrics, batches, self._inputs.name, self._mask_token)
+
+    def latency(self, progress: Progress) -> Latency | None:
+        if self.before is None or not self._table.latency:
+            return None
+        if not all(parameter.is_cpu for parameter in self.model.parameters()):
+            self.notes.append("Latency was not measured: the model is not on the CPU.")
+            return None
+        progress("time", 0, 1)
+        was_compressed = any(isinstance(m, CompressedLinear) or all_filters(m) for m in self.before.modules())
+        dense = densified(self.before) if was_compressed else self.before
+        for module in dense.modules():
+            input_filters.remove(module)
+        baselines = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
+        models = baselines | {"before": self.before if was_compressed else None, "after": self.model}
+        models["int8"] = self._dense_int8(dense)
+        with evaluating(self.model):
+            calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
+            seconds = median_seconds(calls, _TIMING_SECONDS)
+        progress("time", 1, 1)
+        fastest = min(baselines.keys() & seconds.keys(), key=seconds.__getitem__)
+        seconds.setdefault("before", seconds["torch"])
+        for key, name in ("before", "the model as it was"), ("int8", "dense int8"):
+            if key in seconds and (speed := seconds[key] / seconds["after"]) < _SLOWER:
+                self.notes.append(f"The result is slower than {name}: {speed:.2f} times its speed, on this input.")
+        return Latency(
+            before_ms=1e3 * seconds["before"],
+            fastest_dense_ms=1e3 * seconds[fastest],
+            after_ms=1e3 * seconds["after"],
+            fastest_dense=fastest,
+            shape=self._timed.shape,
+            threads=torch.get_num_threads(),
+            dense_int8_ms=1e3 * seconds["int8"] if "int8" in seconds else None,
+        )
+
+    def _dense_int8(self, dense: nn.Module) -> nn.Module | None:
+        """What users would run otherwise, if the result has int8 weights."""
+        if not any(isinstance(m, LowPrecisionLinear) and m.precision.weights == "int8" for m in self.model.modules()):
+            return None
+        try:
+            if (baseline := with_dynamic_int8(layers.detached_copy(dense)[0].float())) is not None:
+                self._timed.run(baseline)
+                return baseline
+            reason = "this torch has no dynamic int8 layers"
+        except Exception as error:  # a model's code may not get on with torch's layers
+            reason = f"the model fails on torch's dynamic int8 layers with {describe(error)}"
+        self.notes.append(f"Dense int8 was not timed: {reason}.")
+        return None

@@ -1,0 +1,91 @@
+"""Fair timing: the dense baselines, and interleaved rounds."""
+
+import random
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.model import layers
+
+
+class OneDnnLinear(nn.Module):
+    """A dense float32 layer on oneDNN with its weight prepacked, which is often twice as fast as nn.Linear."""
+
+    def __init__(self, linear: Any, rows: int) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias  # model code may read them
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layers.matrix(linear).detach().contiguous(), rows)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def with_onednn(model: nn.Module, run: Callable[[nn.Module], object]) -> nn.Module | None:
+    """A copy of `model` on the same tensors, with each linear layer that `run` calls prepacked for the rows it gets.
+
+    None if torch has no oneDNN, or no layer qualifies.
+    """
+    if not torch.backends.mkldnn.is_available():
+        return None
+    copied = layers.shallow_copy(model)
+    rows: dict[nn.Module, int] = {}
+
+    def note(layer: nn.Module, _: object, output: Tensor) -> None:
+        if not output.is_nested:
+            rows[layer] = output.numel() // output.shape[-1]
+
+    hooks = [layer.register_forward_hook(note) for layer in copied.modules() if _qualifies(layer)]
+    run(copied)
+    for hook in hooks:
+        hook.remove()
+    return (
+        layers.replace(copied, {layer: OneDnnLinear(layer, count) for layer, count in rows.items()}) if rows else None
+    )
+
+
+def with_dynamic_int8(model: nn.Module) -> nn.Module | None:
+    """A copy of a float32 `model` with torch's dynamic int8 layers, or None once torch has removed them."""
+    try:
+        from torch.ao.nn.quantized.dynamic import Linear
+    except ImportError:
+        return None
+
+    def quantized(layer: Any) -> nn.Module:
+        weight = layers.matrix(layer).detach().contiguous()
+        scales = (weight.abs().amax(1) / 127).clamp(min=1e-12).double()
+        result: Any = Linear(weight.shape[1], len(weight), layer.bias is not None)
+        codes = torch.quantize_per_channel(weight, scales, torch.zeros(len(weight), dtype=torch.int64), 0, torch.qint8)
+        result.set_weight_bias(codes, None if layer.bias is None else layer.bias.detach())
+        return result  # type: ignore[no-any-return]
+
+    copied = layers.shallow_copy(model)
+    read_directly = {module.out_proj for module in copied.modules() if isinstance(module, nn.MultiheadAttention)}
+    with warnings.catch_warnings(action="ignore"):
+        return layers.replace(
+            copied, {m: quantized(m) for m in copied.modules() if _qualifies(m) and m not in read_directly}
+        )
+
+
+def median_seconds(calls: Mapping[str, Callable[[], object]], budget: float, least_rounds: int = 5) -> dict[str, float]:
+    """The median time of each call. They take turns for about `budget` seconds, after one turn to warm up."""
+    for call in calls.values():
+        call()
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)  # a call pays for what the one before it did to the cache and the heap
+    deadline, rounds = time.perf_counter() + budget, 0
+    while rounds < least_rounds or time.perf_counter() < deadline:
+        for name in order.sample(list(calls), len(calls)):
+            start = time.perf_counter()
+            calls[name]()
+            times[name].append(time.perf_counter() - start)
+        rounds += 1
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def _qualifies(layer: Any) -> bool:
+    return layers.is_plain_linear(layer) and layer.weight.dtype == torch.float32 and layer.weight.is_cpu

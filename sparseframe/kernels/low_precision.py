@@ -1,0 +1,180 @@
+"""Operations on values of fewer bits: upcasting them, rounding floats to codes, and dot products of codes.
+
+A code is a byte from -127 to 127. Four of them travel as one 32-bit word, and their products add up in one lane.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from sparseframe.kernels import registers
+from sparseframe.kernels.compiler import Floats, subroutine
+from sparseframe.kernels.processor import HAS_VNNI, LANES, X86_LANES
+from sparseframe.kernels.registers import I32, I64, Vector, operation, regroup, shuffle
+from sparseframe.kernels.vectors import load, zeros
+
+# Without VNNI, x86 adds two products of an unsigned and a signed byte in 16 bits, and saturates at 2 * 255 * 127. It
+# cannot at 2 * 128 * 127, so there the weight's size is the unsigned byte, and its sign moves to the input.
+_SATURATES = X86_LANES >= 8 and not HAS_VNNI
+
+CODE_BIAS = 0 if _SATURATES else 128
+"""What `dot_codes` wants added to each input code. Its sums are too large by this times the sum of the weights."""
+
+_I8, _I16, _FLOAT = ir.IntType(8), ir.IntType(16), ir.FloatType()
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
+_LEAST_PEAK = 2.0**-119  # 127 over less would overflow
+_STRIDE = 4 * LANES
+
+
+@operation(lambda vector: Vector(types.float32, vector.width))
+def widen(builder: Any, vector: Any) -> Any:
+    """Floats, for signed integers, for the 16 bits of bfloat16 values, or for floats."""
+    element, count = vector[0].type.element, vector[0].type.count
+    floats, words = ir.VectorType(_FLOAT, count), ir.VectorType(I32, count)
+    if element == _I16:
+        return [builder.bitcast(builder.shl(builder.zext(part, words), words([16] * count)), floats) for part in vector]
+    return vector if element == _FLOAT else [builder.sitofp(part, floats) for part in vector]
+
+
+@operation(lambda width: Vector(types.int32, width))
+def integer_zeros(builder: Any, width: int) -> Any:
+    """The start of 32-bit sums. Each holds the products of up to 65,536 codes."""
+    return [ir.VectorType(I32, min(width, LANES))(None) for _ in range(0, width, LANES)]
+
+
+@operation(lambda sums, inputs, weights: sums)
+def dot_codes(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
+    """`sums` plus, in each lane, the dot product of four input codes with four weights. See `CODE_BIAS`."""
+    results = []
+    for total, codes, factors in zip(*(_native(builder, each) for each in (sums, inputs, weights)), strict=True):
+        codes, factors = _as(builder, codes, _I8), _as(builder, factors, _I8)
+        pair = (_signed_like(builder, factors, factors), _signed_like(builder, codes, factors))
+        results.append(_dot(builder, total, *(pair if _SATURATES else (codes, factors))))
+    return results
+
+
+@operation(lambda codes: Vector(codes.dtype, 4))
+def with_negatives(builder: Any, codes: Any) -> Any:
+    """Two words of codes, and then the same with the other sign: a row of the table for `dot_picked`."""
+    eight = _as(builder, codes[0], _I8)
+    return [_as(builder, shuffle(builder, eight, builder.neg(eight), range(16)), I32)]
+
+
+@operation(lambda sums, *_: sums)
+def dot_picked(builder: Any, sums: Any, table: Any, positions: Any, weights: Any) -> Any:
+    """Each register of `sums`, plus the dot products of one register of weights with codes of its row of the table.
+
+    The lowest three bits of each byte of `positions` say which of the row's eight codes that weight goes with.
+    """
+    decoded = []
+    for where, factors in zip(_native(builder, positions), _native(builder, weights), strict=True):
+        where, factors = _as(builder, where, _I8), _as(builder, factors, _I8)
+        count, is_negative = where.type.count, builder.icmp_signed("<", factors, factors.type(None))
+        where = builder.and_(where, where.type([7] * count))
+        where = builder.select(is_negative, builder.add(where, where.type([8] * count)), where)
+        decoded.append((where, _signed_like(builder, factors, factors)))
+    results = []
+    for k, total in enumerate(_native(builder, sums)):
+        row = _as(builder, registers.load(builder, table, I64(k // len(decoded) * 4), 4)[0], _I8)
+        where, sizes = decoded[k % len(decoded)]
+        results.append(_dot(builder, total, sizes, _looked_up(builder, row, where)))
+    return results
+
+
+@operation(lambda peaks, values: peaks)
+def _larger_sizes(builder: Any, peaks: Any, values: Any) -> Any:
+    """As integers, the bits of infinity are above those of all numbers, and those of NaN above that."""
+    results = []
+    for peak, value in zip(peaks, values, strict=True):
+        peak, value = _as(builder, peak, I32), _as(builder, value, I32)
+        size = builder.and_(value, value.type([2**31 - 1] * value.type.count))
+        results.append(_as(builder, builder.select(builder.icmp_signed(">", size, peak), size, peak), _FLOAT))
+    return results
+
+
+@operation(lambda peaks, other: types.float32)
+def _largest_size(builder: Any, peaks: Any, other: Any) -> Any:
+    bits = _as(builder, regroup(builder, peaks, _STRIDE)[0], I32)
+    first = registers.call(builder, f"llvm.vector.reduce.smax.v{_STRIDE}i32", I32, bits)
+    second = builder.extract_element(_as(builder, other[0], I32), I32(0))
+    return builder.bitcast(builder.select(builder.icmp_signed(">", first, second), first, second), _FLOAT)
+
+
+@operation(lambda *_: types.void)
+def _store_codes(builder: Any, pointer: Any, offset: Any, values: Any, factor: Any, bias: Any) -> None:
+    kind, rounder = values[0].type, builder.fadd(builder.sitofp(bias, _FLOAT), _FLOAT(_ROUNDER))
+    factors, rounders = (registers.everywhere(builder, number, kind) for number in (factor, rounder))
+    words = [_as(builder, builder.fadd(builder.fmul(part, factors), rounders), I32) for part in values]
+    codes = [builder.trunc(part, ir.VectorType(_I8, kind.count)) for part in words]
+    registers.store(builder, builder.bitcast(pointer, _I8.as_pointer()), offset, codes)
+
+
+@subroutine
+def round_row(x: Floats, count: int, codes: Any, bias: int) -> float:
+    """Write `count` floats as codes plus an even `bias`, a byte each, and return the value of a step.
+
+    The largest size becomes 127. The step is NaN if the row holds NaN or infinity.
+    """
+    whole, peaks, rest = count & -_STRIDE, zeros(_STRIDE), zeros(1)
+    for k in range(0, whole, _STRIDE):
+        peaks = _larger_sizes(peaks, load(x, k, _STRIDE))
+    for k in range(whole, count):
+        rest = _larger_sizes(rest, load(x, k, 1))
+    peak: Any = _largest_size(peaks, rest)
+    bounded = max(peak, np.float32(_LEAST_PEAK))
+    factor = np.float32(127) / bounded
+    for k in range(0, whole, _STRIDE):
+        _store_codes(codes, k, load(x, k, _STRIDE), factor, bias)
+    for k in range(whole, count):
+        _store_codes(codes, k, load(x, k, 1), factor, bias)
+    return (bounded / np.float32(127) if peak > 0 else peak) + (peak - peak)  # type: ignore[no-any-return]
+
+
+def _native(builder: Any, vector: list[Any]) -> list[Any]:
+    return regroup(builder, vector, min(vector[0].type.count, X86_LANES))
+
+
+def _as(builder: Any, register: Any, element: Any) -> Any:
+    before, after = (32 if kind == _FLOAT else kind.width for kind in (register.type.element, element))
+    return builder.bitcast(register, ir.VectorType(element, register.type.count * before // after))
+
+
+def _signed_like(builder: Any, codes: Any, signs: Any) -> Any:
+    """`codes`, negated where `signs` is negative. Where it is zero, the result may be too."""
+    if codes.type.count == 32 and codes is not signs:
+        return registers.call(builder, "llvm.x86.avx2.psign.b", codes.type, codes, signs)
+    return builder.select(builder.icmp_signed("<", signs, signs.type(None)), builder.neg(codes), codes)
+
+
+def _dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    kind, lanes = sums.type, sums.type.count
+    if _SATURATES:
+        halves = ir.VectorType(_I16, 2 * lanes)
+        names = (
+            ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if lanes == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+        )
+        pairs = registers.call(builder, f"llvm.x86.{names[0]}", halves, unsigned, signed)
+        return builder.add(sums, registers.call(builder, f"llvm.x86.{names[1]}", kind, pairs, halves([1] * 2 * lanes)))
+    unsigned, signed = _as(builder, unsigned, I32), _as(builder, signed, I32)
+    if HAS_VNNI:
+        return registers.call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, sums, unsigned, signed)
+    for shift in (kind([bits] * lanes) for bits in range(0, 32, 8)):
+        first, second = builder.shl(unsigned, shift), builder.shl(signed, shift)
+        top = kind([24] * lanes)
+        sums = builder.add(sums, builder.mul(builder.lshr(first, top), builder.ashr(second, top)))
+    return sums
+
+
+def _looked_up(builder: Any, row: Any, positions: Any) -> Any:
+    """`row[positions]`, for a row of 16 bytes."""
+    count = positions.type.count
+    if count > 16:
+        name = "llvm.x86.avx512.pshuf.b.512" if count == 64 else "llvm.x86.avx2.pshuf.b"
+        copies = shuffle(builder, row, row, (k % 16 for k in range(count)))
+        return registers.call(builder, name, positions.type, copies, positions)
+    picked = positions.type(ir.Undefined)
+    for k in map(I32, range(count)):
+        picked = builder.insert_element(picked, builder.extract_element(row, builder.extract_element(positions, k)), k)
+    return picked

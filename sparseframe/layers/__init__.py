@@ -1,0 +1,1 @@
+"""The compressed layers: their formats in memory, their operators and their kernels."""

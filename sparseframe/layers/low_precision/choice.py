@@ -1,0 +1,108 @@
+"""The kernels that can run a low-precision weight on this machine, with their estimated times."""
+
+import statistics
+import warnings
+from collections.abc import Sequence
+
+import attrs
+from torch import Tensor
+
+from sparseframe.errors import ConfigError, PatternError, PluginError, PluginWarning, blamed, some
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import LayoutHandler
+from sparseframe.layers.low_precision.dense import DenseLayout
+from sparseframe.layers.low_precision.prepared import Form
+from sparseframe.layers.precision import Precision
+from sparseframe.layers.sparse.checked import find_layout
+from sparseframe.layers.sparse.layout import NarrowLayout
+
+# Low-precision weights alone gain only at a few rows, where memory is the limit. Integer matmuls gain at many.
+_USUAL_ROWS, _USUAL_INTEGER_ROWS = (1, 4, 512), (8, 512)
+_ROUNDING_CALL = 25_000  # cycles, and then one for each input
+_DENSEST = 0.8  # beyond which no sparse kernel is asked
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class RoundedWeight:
+    """A weight after rounding, and what the user asked of its kernel. This is all that a checkpoint keeps.
+
+    `codes` is the matrix, dense or COO. Rounding makes zeros too, so it cannot tell whether it `was_pruned`.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    precision: Precision
+    was_pruned: bool
+    layout: str | None
+    rows: tuple[int, ...] | None
+
+    def row_counts(self) -> tuple[int, ...]:
+        """Those that its kernel is chosen for."""
+        return self.rows or (_USUAL_INTEGER_ROWS if self.precision.activations else _USUAL_ROWS)
+
+    def count(self) -> int:
+        """That of the non-zeros."""
+        return int((self.codes.values() if self.codes.is_sparse else self.codes).count_nonzero())
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Option:
+    """A kernel of some `layout`, or the dense one. `cycles` is the geometric mean over the row counts."""
+
+    layout: str | None
+    kernel: NarrowLayout
+    codes: Tensor
+    cycles: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.layout} {self.kernel.name}"
+
+    def packed(self, scales: Tensor) -> tuple[Form, list[Tensor]]:
+        with blamed(f'the layout "{self.layout}"'):
+            packed = self.kernel.pack(self.codes)
+        about = {"shape": packed.shape, "precision": self.kernel.precision, "indices": tuple(packed.indices)}
+        form = Form(layout=self.layout, kernel=self.kernel.name, **about)  # type: ignore[arg-type]
+        return form, [packed.values, scales, *packed.indices.values()]
+
+
+def options(weight: RoundedWeight) -> list[Option]:
+    """The fastest first. A layout that the user has named leaves only its own kernels."""
+    rows, codes, found, refusals = weight.row_counts(), weight.codes, [], []
+    if weight.layout is not None or (weight.was_pruned and weight.count() <= _DENSEST * codes.shape.numel()):
+        entries = codes if codes.is_sparse else codes.to_sparse()
+        for layout, kernel in kernels(weight.precision, weight.layout):
+            try:
+                found.append(_option(layout, kernel, entries, rows))
+            except PatternError as error:
+                refusals.append(error)
+    if weight.layout is None:
+        found.append(_option(None, DenseLayout(weight.precision), codes, rows))
+    if not found:
+        raise refusals[0]
+    return sorted(found, key=lambda option: option.cycles)
+
+
+def kernels(precision: Precision, layout: str | None) -> list[tuple[str, NarrowLayout]]:
+    """Those of one layout, or of all. Raises `ConfigError` if that one has none."""
+    registry, found = default_registry(), []
+    for name in registry.offers(LayoutHandler) if layout is None else [registry.full_name(LayoutHandler, layout)]:
+        try:
+            with blamed(f'the layout "{name}"'):
+                found += [(name, kernel) for kernel in find_layout(name).narrow(precision)]
+        except PluginError as error:
+            if layout is not None:
+                raise
+            warnings.warn(str(error), PluginWarning, stacklevel=1)
+    if layout is not None and not found:
+        others = some(dict.fromkeys(name.rpartition(":")[2] for name, _ in kernels(precision, None)))
+        raise ConfigError(f'the layout "{layout}" has no kernel for {precision}; leave it out, or take one of {others}')
+    return found
+
+
+def _option(layout: str | None, kernel: NarrowLayout, codes: Tensor, rows: Sequence[int]) -> Option:
+    with blamed(f'the layout "{layout}"'):
+        cycles = kernel.estimate(codes, rows)
+    if kernel.precision.activations and not kernel.rounds_inputs:
+        cycles = [own + _ROUNDING_CALL + count * codes.shape[1] for own, count in zip(cycles, rows, strict=True)]
+    return Option(layout=layout, kernel=kernel, codes=codes, cycles=statistics.geometric_mean(cycles))

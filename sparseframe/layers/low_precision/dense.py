@@ -1,0 +1,93 @@
+"""A dense matrix of low-precision values, row by row, for the layers that no sparse kernel serves better."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from sparseframe.errors import TensorError
+from sparseframe.layers.low_precision import rounding
+from sparseframe.layers.precision import dequantized
+from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
+from sparseframe.model.fast_matmul import matmul
+
+HAS_INTEGER_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni")) and torch.backends.mkldnn.is_available()
+"""Elsewhere torch's matmul of int8 matrices is a plain loop."""
+
+_FEW_ROWS, _FEW_INTEGER_ROWS = 48, 4  # up to which our own kernel beats widening the weight, and oneDNN's int8
+_DEQUANTIZED_AT_ONCE = 2**21  # weights
+_WIDEST_SUM = 2**16  # inputs whose matmuls a 32-bit sum holds
+_WEIGHTS_PER_TASK, _OUTPUTS_PER_ROUNDING = 2**16, 128
+_CALL_CYCLES, _CYCLES_PER_BYTE = 7_000, 0.25
+_ROUNDING, _SCALING = 1.5, 4  # cycles for each input and each output, around torch's integer matmul
+
+
+class DenseLayout(NarrowLayout):
+    """A few rows widen the weights in registers. More take torch's fastest matmul, on codes or widened bands."""
+
+    name = "dense"
+    rounds_inputs = True
+
+    def pack(self, weight: Tensor) -> PackedWeight:
+        """`weight` may be dense."""
+        return PackedWeight(shape=weight.shape, values=weight.to_dense().flatten(), indices={})
+
+    def unpack(self, packed: PackedWeight) -> tuple[Tensor, Tensor]:
+        places = torch.arange(len(packed.values), device=packed.values.device)
+        return places // packed.shape[1], places % packed.shape[1]
+
+    def check(self, packed: PackedWeight) -> None:
+        packed.vectors({})
+        if len(packed.values) != math.prod(packed.shape):
+            raise TensorError(f"{len(packed.values)} values do not fill the shape {packed.shape}")
+
+    def estimate(self, weight: Tensor, rows: Sequence[int]) -> list[float]:
+        def per_weight(count: int) -> float:
+            if self._is_integer(count, weight.shape[1]):
+                return 0.35 + count * (0.15 / self.lanes + _ROUNDING / weight.shape[0] + _SCALING / weight.shape[1])
+            return (1 + 1.1 * count) / self.lanes if count <= _FEW_ROWS else 1.2 + 0.7 * count / self.lanes
+
+        size, reading = weight.shape.numel(), _CYCLES_PER_BYTE * weight.dtype.itemsize
+        return [_CALL_CYCLES + size * math.hypot(per_weight(count), reading) for count in rows]
+
+    def dequantizes(self, rows: int, inputs: int) -> bool:
+        """Whether it takes torch's float matmul on widened bands for that many rows."""
+        return rows > _FEW_ROWS and not self._is_integer(rows, inputs)
+
+    def prepare_narrow(self, packed: PackedWeight, scales: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+        from sparseframe.kernels import LANES, thread_count
+        from sparseframe.layers.low_precision import kernels
+
+        (outputs, inputs), precision, rounds = packed.shape, self.precision, bool(self.precision.activations)
+
+        @functools.lru_cache(64)
+        def job(rows: int, threads: int) -> Callable[..., None]:
+            kernel = kernels.dense(min(kernels.TALLEST, 1 << rows.bit_length() - 1), precision.weights, rounds)
+            span = max(-(-_WEIGHTS_PER_TASK // (inputs * LANES)) * LANES, _OUTPUTS_PER_ROUNDING * rounds)
+            scratch = kernels.DENSE_SCRATCH + (rows + 1) * inputs * rounds
+            arguments = rows, span, inputs, outputs, scales.data_ptr(), precision.group_size or inputs
+            return kernel.job((outputs - LANES) // span + 1, threads, scratch, arguments)
+
+        def forward(x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
+            rows = y.numel() // outputs
+            if self._is_integer(rows, inputs):
+                codes, steps = rounding.as_codes(x.view(rows, inputs))
+                result = y.view(rows, outputs)
+                result.copy_(torch._int_mm(codes, values.view(outputs, inputs).T, out=result.view(torch.int32)))
+                torch.addcmul(bias, result.mul_(scales.T), steps, out=result)
+                return
+            if rows <= _FEW_ROWS and outputs >= LANES:
+                job(rows, thread_count())(x.data_ptr(), y.data_ptr(), values.data_ptr(), bias.data_ptr())
+                return
+            x = rounding.rounded(x)[0] if rounds else x
+            matrix, step = values.view(outputs, inputs), max(LANES, _DEQUANTIZED_AT_ONCE // inputs)
+            for band in (slice(first, first + step) for first in range(0, outputs, step)):
+                y[..., band] = matmul(x, dequantized(matrix[band], scales[band], precision), bias[band])
+
+        return forward
+
+    def _is_integer(self, rows: int, inputs: int) -> bool:
+        suits = self.precision.activations and not self.precision.group_size and 1 < inputs <= _WIDEST_SUM
+        return bool(HAS_INTEGER_MATMUL and suits and rows > _FEW_INTEGER_ROWS)

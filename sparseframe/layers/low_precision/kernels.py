@@ -1,0 +1,145 @@
+"""The host's own kernels: rounding inputs, and the matmul of a few rows with a dense low-precision matrix."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from sparseframe.kernels import (
+    LANES,
+    POINTERS,
+    Floats,
+    Kernel,
+    add,
+    advance,
+    fma,
+    load,
+    load_rows,
+    outer,
+    prefetch,
+    repeat,
+    retyped,
+    round_row,
+    spread,
+    store,
+    subroutine,
+    times,
+    totals,
+    widen,
+    zeros,
+)
+
+TALLEST = 4 if LANES == 16 else 2
+
+_TOGETHER = 4  # outputs
+_SQUARE = LANES * LANES
+_BYTES_AHEAD = 1024
+_Codes = POINTERS["int8"]
+
+DENSE_SCRATCH = TALLEST * (_SQUARE + LANES)
+
+
+@subroutine
+def _rounded(x: Floats, count: int, codes: Any, result: Floats) -> float:
+    step = round_row(x, count, codes, 0)
+    for k in range(count):
+        result[k] = np.float32(codes[k]) * step
+    return step
+
+
+@functools.cache
+def rounder(as_floats: bool) -> Kernel:
+    """Writes a task's `share` of the rows as codes and their steps, or `as_floats`, as the matmul of the two.
+
+    In that case `codes` is a flag, which a row that is not finite sets.
+    """
+
+    def round_rows(
+        task: int,
+        scratch: Floats,
+        x: Floats,
+        result: Floats,
+        codes: _Codes,  # type: ignore[valid-type]
+        rows: int,
+        share: int,
+        inputs: int,
+    ) -> None:
+        for r in range(task * share, min(rows, (task + 1) * share)):
+            if as_floats:
+                if np.isnan(
+                    _rounded(advance(x, r * inputs), inputs, retyped(scratch, codes), advance(result, r * inputs))
+                ):
+                    codes[0] = 1  # type: ignore[index]
+            else:
+                result[r] = round_row(advance(x, r * inputs), inputs, advance(codes, r * inputs), 0)
+
+    return Kernel(round_rows)
+
+
+@functools.cache
+def dense(height: int, dtype: str, rounds: bool) -> Kernel:
+    """Each lane is an input. It needs at least `height` rows and `LANES` outputs: the last tiles overlap.
+
+    If it `rounds` the inputs, its scratch needs room for them and for one row of codes, beyond `DENSE_SCRATCH`.
+    """
+    pointer, is_scaled, width = POINTERS[dtype], dtype == "int8", height * _TOGETHER * LANES
+    size = pointer.dtype.bitwidth // 8
+
+    def dense_matmul(
+        task: int,
+        scratch: Floats,
+        x: Floats,
+        y: Floats,
+        values: pointer,  # type: ignore[valid-type]
+        bias: Floats,
+        rows: int,
+        span: int,
+        inputs: int,
+        outputs: int,
+        scales: Floats,
+        group_size: int,
+    ) -> None:
+        first, whole, groups = task * span, inputs & -LANES, (inputs + group_size - 1) // group_size
+        found = advance(scratch, height * _SQUARE)
+        if rounds:
+            given, x = x, advance(scratch, DENSE_SCRATCH)
+            for r in range(rows):
+                _rounded(
+                    advance(given, r * inputs),
+                    inputs,
+                    retyped(advance(x, rows * inputs), values),
+                    advance(x, r * inputs),
+                )
+        for block in range(first, outputs if outputs - first < span + LANES else first + span, LANES):
+            o = min(block, outputs - LANES)
+            for tile in range(0, rows, height):
+                top = min(tile, rows - height)
+                for k in range(0, LANES, _TOGETHER):
+                    weights, pending = advance(values, (o + k) * inputs), advance(scratch, k * height * LANES)
+                    store(pending, 0, zeros(width))
+                    for group in range(groups):
+                        sums = zeros(width)
+                        for at in range(group * group_size, min(whole, (group + 1) * group_size), LANES):
+                            for line in range(0, _TOGETHER * LANES, 64 // size):
+                                prefetch(weights, _TOGETHER * (inputs + at) + _BYTES_AHEAD // size + line)
+                            factors = widen(load_rows(advance(weights, at), inputs, _TOGETHER, LANES))
+                            sums = outer(load_rows(advance(x, top * inputs + at), inputs, height, LANES), factors, sums)
+                        if is_scaled:
+                            own = load_rows(advance(scales, (o + k) * groups + group), groups, _TOGETHER, 1)
+                            sums = fma(sums, repeat(spread(own, LANES), height), load(pending, 0, width))
+                        store(pending, 0, sums)
+                for part in range(height):
+                    store(found, part * LANES, totals(load(scratch, part * _SQUARE, _SQUARE)))
+                for r in range(height):
+                    row = advance(y, (top + r) * outputs + o)
+                    for k in range(0, LANES, _TOGETHER):
+                        own = add(load(found, k * height + r * _TOGETHER, _TOGETHER), load(bias, o + k, _TOGETHER))
+                        store(row, k, own)
+                    for at in range(whole, inputs):
+                        for k in range(LANES):
+                            factor = widen(load(values, (o + k) * inputs + at, 1))
+                            if is_scaled:
+                                factor = times(factor, load(scales, (o + k + 1) * groups - 1, 1))
+                            store(row, k, fma(factor, load(x, (top + r) * inputs + at, 1), load(row, k, 1)))
+
+    return Kernel(dense_matmul)

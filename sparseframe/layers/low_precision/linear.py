@@ -1,0 +1,196 @@
+"""The layers that `compress` swaps in at a low precision."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from sparseframe.errors import TensorError, located
+from sparseframe.layers.low_precision import operators
+from sparseframe.layers.low_precision.choice import Option, RoundedWeight
+from sparseframe.layers.low_precision.dense import DenseLayout
+from sparseframe.layers.low_precision.prepared import Prepared, prepared, watch_whole
+from sparseframe.layers.precision import round_inputs
+from sparseframe.layers.sparse.linear import SparseLinear, ordinary
+from sparseframe.model import layers
+from sparseframe.model.compressed import CompressedLinear, all_filters, filtered, is_transformed, is_watched
+from sparseframe.model.input_filters import on_nested
+from sparseframe.model.packed import fingerprint
+
+
+class LowPrecisionLinear(CompressedLinear):
+    """A linear layer with frozen bfloat16 or int8 weights. It takes and returns the dtype that the dense one did.
+
+    `values`, `scales` and the indices are buffers, in the order of the kernel that was chosen for this machine.
+    """
+
+    _float: Tensor
+    _prepared: Prepared | None = None
+
+    def __init__(self, linear: Any, weight: RoundedWeight, option: Option, dtype: torch.dtype) -> None:
+        """It takes over the bias and the filters of `linear`, which may be compressed itself."""
+        CompressedLinear.__init__(self)
+        form, tensors = option.packed(weight.scales)
+        self.out_features, self.in_features = form.shape
+        self.transposed = linear.transposed if isinstance(linear, CompressedLinear) else layers.is_transposed(linear)
+        self.precision, self.was_pruned, self._asked = form.precision, weight.was_pruned, (weight.layout, weight.rows)
+        self._form, self._kernel, self._keys = form.text(), form.kernel, ("values", "scales", *form.indices)
+        self._rounds_inputs = form.precision.activations is not None
+        self.register_parameter("bias", linear.bias)
+        with torch.inference_mode(False):
+            for key, tensor in zip(self._keys, tensors, strict=True):
+                self.register_buffer(key, ordinary(tensor))
+            self.register_buffer("_float", weight.scales.new_empty(0, dtype=dtype), persistent=False)
+        self._set_seal()
+        self._prepare()
+        filtered(self.train(linear.training), all_filters(linear))
+
+    @property
+    def layout(self) -> str:
+        """The kernel's name, such as "quads" or "dense"."""
+        return self._kernel
+
+    @property
+    def scales(self) -> Tensor:
+        """Outputs by groups. A write to them takes effect, also through `.data` or NumPy."""
+        scales: Tensor = self.__getattr__("scales")  # type: ignore[assignment]
+        if not is_compiling():
+            watch_whole(scales)
+        return scales
+
+    @property
+    def _beyond_weights(self) -> str | None:
+        return "int8 inputs" if self._rounds_inputs else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        """`input @ weight.T + bias`, for input of any rank and strides."""
+        if is_compiling() or type(input) is not Tensor or input.is_nested or is_watched():
+            return self._forward_in_graph(input)
+        buffers: Any = self._buffers
+        bias: Any = self._parameters.get("bias", self)  # which is absent if a parametrization has taken it over
+        if (
+            bias is self
+            or input.dtype is not buffers["_float"].dtype
+            or (torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)))
+        ):
+            return self._forward_in_graph(input)
+        known = self._prepared
+        if (
+            known is None
+            or self._seen != fingerprint(buffers.values())
+            or known.scales_changed()
+            or self._is_written_unseen()
+        ):
+            if self.values.is_meta:
+                return self._forward_in_graph(input)
+            known = self._prepare()
+        return known.linear(input, bias)
+
+    def rounded(self) -> RoundedWeight:
+        """The weight, whatever its kernel."""
+        layout, rows = self._asked
+        known = self._prepare()
+        return RoundedWeight(
+            codes=known.codes(),
+            scales=known.scales,
+            precision=self.precision,
+            was_pruned=self.was_pruned,
+            layout=layout,
+            rows=rows,
+        )
+
+    def _dequantizes(self, rows: int) -> bool:
+        """Whether a call with so many rows widens the whole weight, and then does all the work of a float32 layer."""
+        layout = self._prepare().layout
+        return isinstance(layout, DenseLayout) and layout.dequantizes(rows, self.in_features)
+
+    def _forward_in_graph(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor) and x.is_nested:
+            return on_nested(self.forward, x)
+        device = self._float.device.type
+        if device != "meta" and torch.is_autocast_enabled(device) and self._float.dtype != torch.float64:
+            with torch.autocast(device, enabled=False):
+                return self._matmul(x).to(torch.get_autocast_dtype(device))
+        if isinstance(x, Tensor) and x.dtype != self._float.dtype:
+            raise TensorError(f"the input is {x.dtype}, but the layer takes {self._float.dtype}")
+        return self._matmul(x)
+
+    def _matmul(self, x: Tensor) -> Tensor:
+        self._check_seal()
+        if not is_transformed():
+            return operators.linear(x, self.bias, self._tensors(), self._form)  # type: ignore[no-any-return]
+        wide = x.float()
+        if self._rounds_inputs:
+            wide = torch.mul(*round_inputs(wide.detach())) + (wide - wide.detach())
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.linear(wide, operators.matrix(self._tensors(), self._form), bias).to(x.dtype)
+
+    def _tensors(self) -> list[Tensor]:
+        return [self._buffers[key] for key in self._keys]  # type: ignore[misc]
+
+    def _prepare(self) -> Prepared:
+        self._check_seal()
+        self._prepared = known = prepared(self._tensors(), self._form)
+        self._seen = fingerprint(self._buffers.values())
+        return known
+
+    def _rescale(self, factor: float) -> None:
+        key = "scales" if self.precision.weights == "int8" else "values"
+        with torch.inference_mode(False):
+            self._buffers[key] = self._tensors()[self._keys.index(key)] * factor
+
+    def _like(self) -> Tensor:
+        return self._float
+
+    def _values_of(self, matrix: Tensor) -> Tensor | None:
+        return self.values if torch.equal(matrix, self._matrix()) else None
+
+    def _matrix(self) -> Tensor:
+        self._check_seal()
+        return operators.matrix(self._tensors(), self._form).to(self._float.dtype)  # type: ignore[no-any-return]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A change of dtype is one of the inputs and outputs. It leaves the weight as it is."""
+        before, self._prepared = self._tensors(), None
+        CompressedLinear._apply(self, fn, recurse)
+        for key, old, new in zip(self._keys, before, self._tensors(), strict=True):
+            self._buffers[key] = new if new.dtype == old.dtype else old.to(new.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Check the incoming weight whole, then take it: it may store another count of values."""
+        self._refuse_averaged(state_dict, prefix)
+        if any(prefix + key in state_dict for key in self._keys):
+            with torch.inference_mode(False), located(f"{prefix}values"):
+                incoming = [
+                    state_dict.get(prefix + key, own) for key, own in zip(self._keys, self._tensors(), strict=True)
+                ]
+                device = (incoming[0] if self.values.is_meta else self.values).device
+                incoming = [tensor.detach().to(device, copy=True) for tensor in incoming]
+                prepared(incoming, self._form)
+            self._buffers.update(zip(self._keys, incoming, strict=True), _float=self._float.new_empty(0, device=device))
+        CompressedLinear._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_prepared": None}
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, layout={self.layout}, stored={len(self.values)}, {self.precision}"
+        )
+
+
+class LowPrecisionSparseLinear(LowPrecisionLinear, SparseLinear):
+    """One on a sparse kernel."""
+
+    def to_sparse(self, layout: torch.layout | None = None) -> Tensor:
+        return SparseLinear.from_sparse(self._matrix().to_sparse(), layout="layouts:csr").to_sparse(layout)
+
+
+def low_precision_stand_in(
+    linear: Any, weight: RoundedWeight, option: Option, dtype: torch.dtype
+) -> LowPrecisionLinear:
+    return (LowPrecisionLinear if option.layout is None else LowPrecisionSparseLinear)(linear, weight, option, dtype)

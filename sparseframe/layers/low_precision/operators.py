@@ -1,0 +1,49 @@
+"""The matmul with a low-precision weight, and that weight as floats, as torch operators.
+
+The weight is frozen. The input's gradient passes through its rounding unchanged.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparseframe.errors import TensorError
+from sparseframe.layers.low_precision.prepared import prepared, read_form
+
+_LINEAR, _MATRIX = "sparseframe::narrow_linear", "sparseframe::narrow_matrix"
+torch.library.define(_LINEAR, "(Tensor x, Tensor? bias, Tensor[] weight, str form) -> Tensor")
+torch.library.define(_MATRIX, "(Tensor[] weight, str form) -> Tensor")
+
+linear, matrix = torch.ops.sparseframe.narrow_linear, torch.ops.sparseframe.narrow_matrix
+
+
+def _fake_linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
+    outputs, inputs = read_form(form).shape
+    if len(devices := {str(t.device) for t in (x, bias, *weight) if t is not None}) > 1:
+        raise TensorError(f"the input, weight and bias must be on one device, not on {' and '.join(sorted(devices))}")
+    if x.dim() == 0 or x.shape[-1] != inputs:
+        raise TensorError(f"the layer takes {inputs} input features, and the input has the shape {list(x.shape)}")
+    return x.new_empty(*x.shape[:-1], outputs)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[2])
+    ctx.form = inputs[3]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    weight, needs = list(ctx.saved_tensors), ctx.needs_input_grad
+    return (
+        (grad.float() @ matrix(weight, ctx.form)).to(grad.dtype) if needs[0] else None,
+        grad.reshape(-1, grad.shape[-1]).sum(0) if needs[1] else None,
+        [None] * len(weight),
+        None,
+    )
+
+
+torch.library.impl(_LINEAR, "default", lambda x, bias, weight, form: prepared(weight, form).linear(x, bias))
+torch.library.register_fake(_LINEAR, _fake_linear)
+torch.library.register_autograd(_LINEAR, _backward, setup_context=_remember)
+torch.library.impl(_MATRIX, "default", lambda weight, form: prepared(weight, form).matrix())
+torch.library.register_fake(_MATRIX, lambda weight, form: weight[1].new_empty(read_form(form).shape))

@@ -1,0 +1,165 @@
+"""A low-precision weight that has been checked, and the matmul with it. Every way to its kernel leads through here."""
+
+import functools
+import json
+import weakref
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from sparseframe.errors import PluginError, TensorError
+from sparseframe.host.records import build
+from sparseframe.host.switches import uses_kernels
+from sparseframe.layers.low_precision import rounding
+from sparseframe.layers.low_precision.dense import DenseLayout
+from sparseframe.layers.precision import Precision, dequantized, round_inputs
+from sparseframe.layers.sparse.checked import allocate, find_layout, result_form
+from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
+from sparseframe.model.packed import fingerprint
+
+_FLOAT, _STRIDED = torch.float32, torch.strided
+_ALWAYS_WATCHED = 16  # scales; comparing all of them at each call would slow decoding
+_HANDED_OUT = "_sparseframe_handed_out"
+
+
+@attrs.frozen(kw_only=True)
+class Form:
+    """All of a low-precision weight but its tensors: `kernel` is one of the `layout`'s, and dense has no layout."""
+
+    shape: tuple[int, int]
+    precision: Precision
+    layout: str | None
+    kernel: str
+    indices: tuple[str, ...]
+
+    def text(self) -> str:
+        """As an operator's argument."""
+        return json.dumps(attrs.asdict(self))
+
+    def find(self) -> NarrowLayout:
+        offers = (
+            [DenseLayout(self.precision)] if self.layout is None else find_layout(self.layout).narrow(self.precision)
+        )
+        if (found := next((offer for offer in offers if offer.name == self.kernel), None)) is None:
+            raise PluginError(f'the layout "{self.layout}" has no kernel "{self.kernel}" for {self.precision}')
+        return found
+
+
+@functools.lru_cache(1024)
+def read_form(text: str) -> Form:
+    return build(Form, json.loads(text))
+
+
+def check_scales(scales: Tensor, shape: tuple[int, int], precision: Precision) -> None:
+    expected = precision.scales_shape(shape)
+    if (scales.dtype, scales.shape) != (torch.float32, expected) or not (scales.isfinite() & (scales >= 0)).all():
+        raise TensorError(f"its scales must be {list(expected)} finite float32 values, and none negative")
+
+
+def watch_whole(scales: Tensor) -> None:
+    """Have all of the scales compared at each call from now on, since other code holds them."""
+    if type(scales) is Tensor and not hasattr(scales, _HANDED_OUT):
+        setattr(scales, _HANDED_OUT, True)
+        torch.autograd.graph.increment_version(scales)
+
+
+class Prepared:
+    """`tensors` are the values, the scales, and then the indices."""
+
+    def __init__(self, form: Form, tensors: Sequence[Tensor]) -> None:
+        self.form, self.layout, self.fingerprint = form, form.find(), fingerprint(tensors)
+        if len(tensors) != 2 + len(form.indices) or min(form.shape) < 1:
+            raise TensorError(f"{len(tensors)} tensors do not make a weight of the shape {form.shape}")
+        values, self.scales, *indices = (tensor.detach() for tensor in tensors)
+        if any(t.device != values.device or t.layout != torch.strided or not t.is_contiguous() for t in tensors):
+            raise TensorError(f"the values, scales and indices must be contiguous tensors on {values.device}")
+        if values.dtype != form.precision.dtype or values.dim() != 1:
+            raise TensorError(f"values must be 1-D {form.precision.dtype}, not {values.dtype} {list(values.shape)}")
+        check_scales(self.scales, form.shape, form.precision)
+        self.packed = PackedWeight(
+            shape=form.shape, values=values, indices=dict(zip(form.indices, indices, strict=True))
+        )
+        self.layout.check(self.packed)
+        watched = self.scales.flatten()[: None if hasattr(tensors[1], _HANDED_OUT) else _ALWAYS_WATCHED]
+        self._watched = watched.numpy().data if watched.is_cpu else memoryview(b"")
+        self._as_prepared = self._watched.tobytes()
+        (self._outputs, self._inputs), self._bias_shape, self._values = form.shape, form.shape[:1], values
+        self._needs_rounding = bool(form.precision.activations) and not self.layout.rounds_inputs
+
+    def scales_changed(self) -> bool:
+        """Kernels hold the scales in an order of their own, and torch does not count a write through `.data`."""
+        return self._watched.tobytes() != self._as_prepared
+
+    def codes(self) -> Tensor:
+        """The low-precision matrix: dense if it is held so, and else a coalesced COO matrix of its non-zeros."""
+        (outputs, inputs), values = self.form.shape, self.packed.values
+        if self.form.layout is None:
+            return values.view(outputs, inputs)
+        rows, columns = self.layout.unpack(self.packed)
+        real = (rows < outputs) & (columns < inputs) & (values != 0)
+        places = torch.stack([rows[real], columns[real]])
+        return torch.sparse_coo_tensor(places, values[real], self.form.shape, check_invariants=False).coalesce()
+
+    def matrix(self) -> Tensor:
+        """A new float32 matrix of (outputs, inputs)."""
+        return dequantized(self.codes().to_dense(), self.scales, self.form.precision)
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias` outside autograd, computed in float32 and returned in the dtype of `x`."""
+        shape = x.shape
+        if not shape or shape[-1] != self._inputs or x.layout is not _STRIDED:
+            raise TensorError(
+                f"the layer takes dense input of {self._inputs} features, not {x.layout} of the shape {[*shape]}"
+            )
+        if bias is not None and bias.shape != self._bias_shape:
+            raise TensorError(f"the layer has {self._outputs} outputs, and its bias has the shape {list(bias.shape)}")
+        if x.dtype is not _FLOAT or (bias is not None and bias.dtype is not _FLOAT):
+            return self.linear(x.float(), None if bias is None else bias.float()).to(x.dtype)
+        if not (x.is_cpu and (bias is None or bias.is_cpu)) or (forward := self._forward) is None:
+            return self._plain(x, bias)
+        y = allocate(*result_form(shape, self._outputs))
+        if 0 not in shape:
+            x, has_nan = rounding.rounded(x.contiguous()) if self._needs_rounding else (x.contiguous(), False)
+            forward(x, self._values, self._no_bias if bias is None else bias.contiguous(), y)
+            if has_nan:  # also where an output stores no weight, as the integer kernels have it
+                y.masked_fill_(x[..., :1].isnan(), torch.nan)
+        return y
+
+    def _plain(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if len(devices := {str(t.device) for t in (x, bias, self.scales) if t is not None}) > 1:
+            raise TensorError(
+                f"the input, weight and bias must be on one device, not on {' and '.join(sorted(devices))}"
+            )
+        rows = x.reshape(-1, x.shape[-1])
+        rows = torch.mul(*round_inputs(rows)) if self.form.precision.activations else rows
+        y = x.new_empty(*x.shape[:-1], self.form.shape[0])
+        return y.copy_(torch.nn.functional.linear(rows, self.matrix(), bias).view_as(y))
+
+    @functools.cached_property
+    def _forward(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], None] | None:
+        return self.layout.prepare_narrow(self.packed, self.scales) if self.scales.is_cpu and uses_kernels() else None
+
+    @functools.cached_property
+    def _no_bias(self) -> Tensor:
+        return self.scales.new_zeros(self.form.shape[0])
+
+
+# Keyed by the identity of a weight's values, and dropped with them.
+_prepared: dict[int, Prepared] = {}
+
+
+def prepared(tensors: Sequence[Tensor], form: str) -> Prepared:
+    """Check a low-precision weight, or recall that it was."""
+    known = _prepared.get(key := id(tensors[0]))
+    if (
+        known is None
+        or known.form != read_form(form)
+        or known.fingerprint != fingerprint(tensors)
+        or known.scales_changed()
+    ):
+        _prepared[key] = Prepared(read_form(form), tensors)
+        if known is None:
+            weakref.finalize(tensors[0], _prepared.pop, key, None)
+    return _prepared[key]

@@ -1,0 +1,123 @@
+"""What a quantization rewrite implements, and where its weights live: in place of NAME, as a module NAME_quantized."""
+
+import abc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from sparseframe.errors import ConfigError, PluginError, blamed, suggest
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import QuantizationRewrite
+from sparseframe.model.packed import PackedModule
+from sparseframe.model.weight_view import WeightView
+
+_SUFFIX = "_quantized"
+
+
+@attrs.frozen(kw_only=True)
+class Origin:
+    """What makes a rewrite again: its "plugin:name", and its arguments."""
+
+    rewrite: str
+    bits: int
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, rewrite: str, bits: int, options: Mapping[str, Any] | None) -> "Origin":
+        spec = default_registry().get(QuantizationRewrite, rewrite)
+        if type(bits) is not int or bits not in spec.bits:
+            raise ConfigError(f'bits: "{rewrite}" does not take {bits!r:.40}. {suggest("", map(str, spec.bits))}')
+        name = default_registry().full_name(QuantizationRewrite, rewrite)
+        return cls(rewrite=name, bits=bits, options=spec.plain_options(options))
+
+    def make(self) -> "Rewrite":
+        target = default_registry().get(QuantizationRewrite, self.rewrite).bind(self.options)
+        with self.blamed():
+            if not isinstance(made := target(self.bits), Rewrite):
+                raise PluginError(f'the target of the rewrite "{self.rewrite}" must return a sparseframe.Rewrite')
+        return made
+
+    def blamed(self) -> Any:
+        return blamed(f'the rewrite "{self.rewrite}"')
+
+
+class QuantizedWeight(PackedModule):
+    """A float weight of `shape` in fewer bits. Its buffers are what `save` stores.
+
+    The layer that had the parameter NAME holds it as the child `NAME_quantized`. `error`, the norm of the change over
+    that of the weight, and `notes` are for the report.
+    """
+
+    _float: Tensor
+    origin: Origin | None = None
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.shape, self.notes = torch.Size(shape), list[str]()
+        self.error: float | None = None
+        self.register_buffer("_float", torch.empty(0, dtype=dtype, device=device), persistent=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the float weight. It follows `.to()`."""
+        return self._float.dtype
+
+    def dequantize(self) -> Tensor:
+        """The float weight."""
+        raise NotImplementedError
+
+    def view(self) -> Tensor:
+        """The float weight for code that expects one: read-only, and built only when its values are used."""
+        if torch.compiler.is_compiling():
+            return self.dequantize()
+        return WeightView(tuple(self.shape), self._float, self.dequantize)
+
+    def check_codes(self) -> None:
+        """Raise `TensorError` if its integer buffers were averaged since `quantize` or `load`. Call it before use."""
+        self._check_seal()
+
+    def _dense_weight(self) -> Tensor:
+        return self.dequantize()
+
+    def _dense_key(self, prefix: str) -> str:
+        return prefix.removesuffix(f"{_SUFFIX}.")
+
+
+class Rewrite(abc.ABC):
+    """Replaces some of a model's weights by `QuantizedWeight`. The model may be a `torch.export` program.
+
+    A weight goes by its keys in the float model's state dict, of which a shared one has several.
+    """
+
+    needs_data: bool = False
+
+    @abc.abstractmethod
+    def find(self, model: Any) -> Mapping[tuple[str, ...], str | None]:
+        """The keys of each weight of the kind that it rewrites, with the reason if it cannot be."""
+
+    @abc.abstractmethod
+    def quantize(
+        self, model: Any, chosen: Sequence[tuple[str, ...]], run: Callable[[], None]
+    ) -> Iterator[QuantizedWeight]:
+        """Yield the chosen weights in turn, and change nothing. With `needs_data`, `run` runs the model on the data."""
+
+    @abc.abstractmethod
+    def install(self, model: Any, weights: Mapping[str, QuantizedWeight]) -> Any:
+        """Put the weights in, all or none, and return the model or a new one. `load` calls it on a fresh model."""
+
+    @abc.abstractmethod
+    def restore(self, shape: Sequence[int], dtype: torch.dtype, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
+        """A weight from its saved buffers. Raises `TensorError` unless they are sound."""
+
+
+def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
+    """By each of their keys in the float model's state dict."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {n.removesuffix(_SUFFIX): m for n, m in modules if isinstance(m, QuantizedWeight) and n.endswith(_SUFFIX)}
+
+
+def module_name(key: str) -> str:
+    return key + _SUFFIX

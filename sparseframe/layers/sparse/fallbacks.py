@@ -1,0 +1,60 @@
+"""The three matmuls in plain torch, for any device and dtype. None of them builds the dense weight."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_GATHERED_AT_ONCE = 2**20  # values
+
+
+class PlainMatmuls:
+    """From each value's row and column. A place beyond `shape` is padding."""
+
+    def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
+        self._real = ((rows < shape[0]) & (columns < shape[1])).nonzero().flatten()
+        self._flat_indices, self._shape, self._count = torch.stack([rows, columns])[:, self._real], shape, len(rows)
+
+    def multiply(self, x: Tensor, values: Tensor, *, transposed: bool) -> Tensor:
+        """`x @ weight.T`, or `x @ weight`, for a matrix `x`."""
+        weight = torch.sparse_coo_tensor(self._flat_indices, values[self._real], self._shape, check_invariants=False)
+        return torch.mm(weight.t() if transposed else weight, x.T.contiguous()).T.contiguous()
+
+    def sample(self, grad: Tensor, x: Tensor) -> Tensor:
+        """The entries of `grad.T @ x` at the stored places, and zero for padding."""
+        by_output, by_input, result = grad.T.contiguous(), x.T.contiguous(), x.new_zeros(self._count)
+        step = max(1, _GATHERED_AT_ONCE // max(1, len(x)))
+        for real, (rows, columns) in zip(self._real.split(step), self._flat_indices.split(step, 1), strict=True):
+            result[real] = by_output.index_select(0, rows).mul_(by_input.index_select(0, columns)).sum(1)
+        return result
+
+
+_MULTIPLE = 64  # both of torch's back ends take sides that are multiples of this
+
+
+def may_apply(values: Tensor, shape: tuple[int, int]) -> bool:
+    return (
+        values.is_cuda
+        and values.dtype in (torch.float16, torch.bfloat16)
+        and shape[0] % _MULTIPLE == shape[1] % _MULTIPLE == 0
+        and 2 * len(values) == shape[0] * shape[1]
+        and torch.cuda.get_device_capability(values.device) >= (8, 0)
+        and torch.backends.cusparselt.is_available()
+    )
+
+
+class SemiStructured:
+    """torch's form of a weight. It holds the values, so it is made anew when they differ from a copy that is kept."""
+
+    def __init__(self) -> None:
+        self._values: Tensor | None = None
+        self._weight: Tensor | None = None
+
+    def weight(self, values: Tensor, dense: Callable[[], Tensor]) -> Tensor | None:
+        """None if the weight is not 2:4."""
+        if self._values is None or self._values.dtype != values.dtype or not torch.equal(self._values, values):
+            matrix = dense()
+            fits = bool((matrix.view(-1, 4).count_nonzero(1) <= 2).all())
+            self._weight = torch.sparse.to_sparse_semi_structured(matrix) if fits else None
+            self._values = values.detach().clone()
+        return self._weight

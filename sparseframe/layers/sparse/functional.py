@@ -1,0 +1,64 @@
+"""`linear` and `to_dense`, for tensors in torch's sparse layouts."""
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
+
+from sparseframe.errors import TensorError, located
+from sparseframe.layers.sparse import operators
+from sparseframe.layers.sparse.autograd import densified, values_of
+from sparseframe.layers.sparse.structure import Structure
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias` for a COO, CSR, CSC, BSR or BSC matrix, and input of any rank and strides.
+
+    The weight's gradient has the weight's layout and pattern, stored zeros included; that of an uncoalesced COO weight
+    is coalesced. No dense weight is ever made. Damaged indices and mismatched shapes or dtypes raise `TensorError`.
+
+    >>> weight = torch.tensor([[0.0, 2.0], [3.0, 0.0]]).to_sparse().requires_grad_()
+    >>> linear(torch.tensor([[10.0, 20.0]]), weight).sum().backward()
+    >>> weight.grad.to_dense()
+    tensor([[ 0., 20.],
+            [10.,  0.]])
+    """
+    for name, tensor in ("input", input), ("weight", weight), ("bias", input if bias is None else bias):
+        if not isinstance(tensor, Tensor):
+            raise TensorError(f"the {name} must be a torch tensor, not {type(tensor).__name__}")
+    _refuse_transforms()
+    structure, values = matrix_values(weight)
+    indices = structure.indices
+    return operators.linear(input, bias, values, [*indices.values()], " ".join(indices), structure.name, *weight.shape)
+
+
+def to_dense(tensor: Tensor) -> Tensor:
+    """The dense form of a sparse tensor, also batched or hybrid. Its gradient has the tensor's layout and pattern.
+
+    >>> sparse = torch.eye(2).to_sparse().requires_grad_()
+    >>> (to_dense(sparse) * 3).sum().backward()
+    >>> sparse.grad.values()
+    tensor([3., 3.])
+    """
+    if not isinstance(tensor, Tensor):
+        raise TensorError(f"expected a torch tensor, not {type(tensor).__name__}")
+    if tensor.layout == torch.strided:
+        return tensor
+    _refuse_transforms()
+    return densified(tensor)
+
+
+def matrix_values(weight: Tensor) -> tuple[Structure, Tensor]:
+    """The structure and 1-D values of a sparse matrix."""
+    if weight.layout == torch.strided:
+        raise TensorError("the weight is dense; convert it first, as with weight.to_sparse_csr()")
+    if weight.dim() != 2 or weight.dense_dim() or not weight.is_floating_point():
+        found = f"{weight.dtype} {list(weight.shape)}" + (" with dense axes" if weight.dense_dim() else "")
+        raise TensorError(f"the weight must be a float matrix that is sparse along both axes, not {found}")
+    with located("the weight"):
+        return values_of(weight)
+
+
+def _refuse_transforms() -> None:
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise TensorError("torch.func and forward-mode AD do not take sparse tensors; use SparseLinear.from_sparse")

@@ -1,0 +1,1 @@
+"""What a run says about itself: as text, as a page, and as files beside the weights."""

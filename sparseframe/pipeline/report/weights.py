@@ -1,0 +1,58 @@
+"""Each matrix of a model as it is now: its pattern, its form and its bytes on disk."""
+
+from collections.abc import Iterator
+
+import attrs
+from torch import Tensor, nn
+
+from sparseframe.checkpoint import roles
+from sparseframe.checkpoint.saving import stored_bytes
+from sparseframe.checkpoint.state import Item, as_tensor, dense_state, ties
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.quantized import QuantizedWeight
+from sparseframe.model.axes import Axes
+from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.recognition import recognize
+
+
+@attrs.frozen(kw_only=True)
+class WeightReport:
+    """`name` is its key in the dense model, and `form` says how the model holds it."""
+
+    name: str
+    shape: tuple[int, ...]
+    pattern: str
+    sparsity: float
+    form: str
+    bytes: int
+
+
+def matrices(model: nn.Module) -> Iterator[tuple[WeightReport, Tensor, Axes]]:
+    """For each float weight of rank two or more: its report, its dense values and its axes. Tied ones come once."""
+    state, known, sizes = dense_state(model), roles.recorded(model), stored_bytes(model)
+    tied, order = ties(state), {name: k for k, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+    for key, item in sorted(state.items(), key=lambda pair: order.get(pair[0].rpartition(".")[0], 0)):
+        weight = as_tensor(item)
+        if key in tied or weight.dim() < 2 or not weight.numel() or not (key in known or isinstance(item, nn.Module)):
+            continue
+        role, values = known.get(key), weight.detach().to("cpu", copy=isinstance(item, nn.Module))
+        axes = Axes(inputs=role.input_axis, outputs=role.output_axis, groups=role.groups) if role else Axes()
+        kept = values.bool()
+        report = WeightReport(
+            name=key,
+            shape=tuple(weight.shape),
+            pattern=recognize(kept, axes),
+            sparsity=1 - int(kept.count_nonzero()) / kept.numel(),
+            form=_form(item),
+            bytes=sizes[key],
+        )
+        yield report, values, axes
+
+
+def _form(item: Item) -> str:
+    if isinstance(item, QuantizedWeight):
+        return f"{item.origin.bits} bits" if item.origin else "quantized"
+    if isinstance(item, LowPrecisionLinear):
+        return f"{item.layout}, {item.precision}"
+    dtype = str(as_tensor(item).dtype).removeprefix("torch.")
+    return f"{item.layout if isinstance(item, CompressedLinear) else 'dense'}, {dtype}"

@@ -1,0 +1,1 @@
+"""Everything that makes zeros, and keeps them."""

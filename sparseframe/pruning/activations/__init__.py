@@ -1,0 +1,1 @@
+"""`sparsify_activations` and `ActivationSparsifier`."""

@@ -1,0 +1,1 @@
+"""Makes and checks masks: of single tensors, of models and of files."""

@@ -1,0 +1,1 @@
+"""`prune`: which layers get which pattern, and the calls of pruners."""

@@ -1,0 +1,325 @@
+"""The function `prune`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Literal, get_args
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from sparseframe.calibration.blocks import plainly
+from sparseframe.calibration.data import Data, prepare
+from sparseframe.calibration.offload import Undo
+from sparseframe.errors import ConfigError, PatternError, TensorError, located, some, suggest
+from sparseframe.host.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
+from sparseframe.host.records import READ
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import MaskAlgorithm, Pruner
+from sparseframe.host.text import counted, format_bytes
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.quantized import quantized_weights
+from sparseframe.model import layer_masks, sharding
+from sparseframe.model.commit import commit
+from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.layer_masks import Slot
+from sparseframe.model.layers import unwrapped
+from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, note_lines
+from sparseframe.model.selection import Candidate, Globs
+from sparseframe.model.steps import GIVE_DATA, Step, StepContext, arguments, globs_field
+from sparseframe.pruning.masks.algorithms import find_spec
+from sparseframe.pruning.weights.planning import Plan, Rule, plan_layers
+from sparseframe.pruning.weights.pruners import BoundPruner
+from sparseframe.pruning.weights.sensitivity import sensitive_sparsities
+from sparseframe.pruning.weights.solving import UNREACHED, Solution, solve
+from sparseframe.pruning.weights.threshold import global_sparsities
+
+Scope = Literal["layer", "global", "sensitivity"]
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class PruneReport(Report):
+    """`sparsity` is the sparsity in the pruned weights, and `model_sparsity` in all of the model's parameters."""
+
+    kind: ClassVar[str] = "prune"
+    pattern: str
+    method: str
+    scope: str = "layer"
+    layers: tuple[LayerReport, ...]
+    sparsity: float
+    model_sparsity: float
+    model_bytes: int
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return (
+            f"{self.summary()}\nMasking alone is neither smaller nor faster: the model takes "
+            f"{format_bytes(self.model_bytes)} in memory with its masks. compress is what makes it so."
+        )
+
+    def summary(self) -> str:
+        """What was pruned, and what was not."""
+        count = sum(layer.action == "pruned" for layer in self.layers)
+        scopes = {"global": ", with one threshold", "sensitivity": ", shared by sensitivity"}
+        method = self.method + scopes.get(self.scope, "")
+        return "\n".join([
+            f"Pruned {counted(count, 'layer')} to {self.pattern} by {method}: {self.sparsity:.1%} zeros in them, "
+            f"{self.model_sparsity:.1%} in the whole model.",
+            *note_lines(self.layers),
+            *(f"  {note}" for note in self.notes),
+        ])  # fmt: skip
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class _Change:
+    """A mask for all slots that share a weight. The other tensors are this process's part of it."""
+
+    slots: list[Slot]
+    mask: Tensor
+    weight: Tensor
+    kept: Tensor
+    notes: tuple[str, ...]
+
+    def apply(self) -> None:
+        with torch.inference_mode():  # allows the write whichever mode the weight was made in
+            self.weight.masked_fill_(~self.kept, 0)  # a matmul would turn infinity into NaN
+        for slot in self.slots:
+            slot.set_mask(self.mask)
+
+
+def prune(
+    model: nn.Module,
+    pattern: PatternLike | Mapping[str, PatternLike],
+    method: str = "magnitude",
+    data: Iterable[Any] | None = None,
+    *,
+    algorithm: str | None = None,
+    scope: Scope = "layer",
+    include: Globs = None,
+    exclude: Globs = None,
+    options: Mapping[str, Any] | None = None,
+    algorithm_options: Mapping[str, Any] | None = None,
+    distributed: bool = True,
+    progress: Progress | None = None,
+) -> PruneReport:
+    """Set weights of linear, convolutional, attention and recurrent layers to zero, in place, and leave each a mask.
+
+    `pattern` is one for all layers, or a mapping from globs to patterns. `method` names the pruner and `algorithm` the
+    mask algorithm; `options` and `algorithm_options` go to them. "wanda", "sparsegpt" and "admm" need `data`: batches
+    of inputs, each a tensor, a tuple or a mapping. A sparsity is each layer's; or, with `scope="global"`, reached
+    by one threshold; or, with `scope="sensitivity"`, spent where it harms the output on `data` least.
+
+    `include` and `exclude` are glob patterns on module names. Output heads, and weights that are tied to a layer that
+    is not pruned, are pruned only if `include` names them. In a process group, all ranks share the work on `data`,
+    unless `distributed` is False. On any error the model is as it was.
+
+    >>> model = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4))
+    >>> prune(model, "2:4", exclude=["2"]).sparsity
+    0.5
+    >>> [layer.sparsity for layer in prune(model, {"*": "2:4", "2": 0.75}).layers]
+    [0.5, 0.75]
+    """
+    patterns = parse_patterns(pattern)
+    pruners = bind_pruners(patterns, scope, method, algorithm, options, algorithm_options)
+    pruner, progress = next(iter(pruners.values())), progress or no_progress
+    if data is None or not uses_data(pruner, scope):
+        plan = plan_layers(model, patterns, include, exclude)
+        require_data(pruner, scope, "pass data, an iterable of batches")
+        report = carry_out(model, plan, pruners, scope, progress)
+        unread = () if data is None else (f'The data was not read, since "{method}" needs none; "admm" uses it.',)
+        return attrs.evolve(report, notes=(*report.notes, *unread))
+    group = ProcessGroup.current(distributed)
+    with group.together():
+        plan = plan_layers(model, patterns, include, exclude)
+        with plainly(model):
+            return carry_out(model, plan, pruners, scope, progress, prepare(unwrapped(model), data, group))
+
+
+def carry_out(
+    model: nn.Module,
+    plan: Plan,
+    pruners: dict[Pattern, BoundPruner],
+    scope: Scope,
+    progress: Progress,
+    data: Data | None = None,
+) -> PruneReport:
+    """Prune each layer of the plan by its rule."""
+    sharers = layer_masks.sharers(model)
+    firsts = {id(c.slot.weight): (c, rule) for c, rule in reversed(plan.items()) if isinstance(rule, Rule)}
+    chosen = dict(reversed(firsts.values()))
+    for candidate in chosen:
+        if count := sharding.count_nonzero(candidate.slot.weight.isnan()):
+            raise TensorError(f"{candidate.name or 'the model'}: its weight holds {count} NaN, which cannot be ranked")
+
+    notes: list[str] = []
+    with torch.inference_mode(False), torch.no_grad(), Undo() as undo:
+        if scope == "sensitivity" and data is not None:
+            targets = sensitive_sparsities(unwrapped(model), chosen, pruners, data, progress, notes)
+        else:
+            targets = (
+                global_sparsities(chosen, pruners) if scope == "global" else {c: r.pattern for c, r in chosen.items()}
+            )
+        jobs = {candidate: (pruners[chosen[candidate].pattern], target) for candidate, target in targets.items()}
+        given = data if next(iter(pruners.values())).needs != "nothing" else None
+        solutions = solve(unwrapped(model), jobs, given, "prune", progress, notes, in_turn=True) if jobs else ()
+        changes = {id(c.slot.weight): _change(c, solution, sharers, undo) for c, solution in solutions}
+        if data is not None:
+            data.group.meet()  # so that no rank keeps what another takes back
+    if not changes:
+        raise ConfigError(f"there is no layer to prune: {some(c.name or 'the model' for c in chosen)}: {UNREACHED}")
+    loosened = {slot for change in changes.values() for slot in change.slots if _keeps_more(change.mask, slot.mask)}
+    commit([change.apply for change in changes.values()])
+
+    weights = [c.slot.weight for c in chosen if id(c.slot.weight) in changes]
+    zeros = {id(weight): weight.numel() - sharding.count_nonzero(weight) for weight in weights}
+    return PruneReport(
+        pattern=" and ".join(map(str, dict.fromkeys(rule.pattern for rule in chosen.values()))),
+        method=next(iter(pruners.values())).method,
+        scope=scope,
+        layers=tuple(_layer_report(c, v, zeros, sharers, changes, c.slot in loosened) for c, v in plan.items()),
+        sparsity=sum(zeros.values()) / sum(weight.numel() for weight in weights),
+        model_sparsity=model_sparsity(model),
+        model_bytes=memory_bytes(model),
+        notes=tuple(notes),
+    )
+
+
+def bind_pruners(
+    patterns: Patterns,
+    scope: str,
+    method: str,
+    algorithm: str | None,
+    options: Mapping[str, Any] | None,
+    algorithm_options: Mapping[str, Any] | None,
+) -> dict[Pattern, BoundPruner]:
+    """Resolve the names and options for each pattern. Raises every error that can be known without a model."""
+    if scope not in get_args(Scope):
+        raise ConfigError(f"scope: {scope!r:.80} is not allowed. {suggest(str(scope), get_args(Scope))}")
+    for pattern in each_pattern(patterns):
+        if scope == "global" and not isinstance(pattern, Unstructured):
+            raise PatternError(f"a global threshold takes a sparsity, such as 0.9, not {pattern}")
+        if scope == "sensitivity" and isinstance(pattern, NM):
+            raise PatternError(f"sensitivity shares out zeros or blocks, and {pattern} is the same in every layer")
+    pruners = {p: BoundPruner(p, method, algorithm, options, algorithm_options) for p in each_pattern(patterns)}
+    if scope == "global" and next(iter(pruners.values())).needs_data:
+        raise ConfigError(f'the scores of "{method}" cannot be compared between layers; use scope "sensitivity"')
+    return pruners
+
+
+def uses_data(pruner: BoundPruner, scope: str) -> bool:
+    """Whether data is read if there is any."""
+    return scope == "sensitivity" or (scope == "layer" and pruner.needs != "nothing")
+
+
+def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
+    """Raise `ConfigError` unless the work can be done without data."""
+    if pruner.needs_data or scope == "sensitivity":
+        who = f'the pruner "{pruner.method}"' if pruner.needs_data else 'scope "sensitivity"'
+        raise ConfigError(f"{who} needs calibration data: {advice}")
+
+
+def model_sparsity(model: nn.Module) -> float:
+    """The sparsity in all parameters. Compressed weights count at their dense size, quantized ones as full."""
+    sizes = {id(m.values): m.in_features * m.out_features for m in model.modules() if isinstance(m, CompressedLinear)}
+    known = [
+        p for p in model.parameters() if not nn.parameter.is_lazy(p) and not p.is_meta and p.layout == torch.strided
+    ]
+    known += [m.values for m in model.modules() if isinstance(m, LowPrecisionLinear) and not m.values.is_meta]
+    total = sum(sizes.get(id(parameter), parameter.numel()) for parameter in known)
+    quantized = sum(weight.shape.numel() for weight in set(quantized_weights(model).values()))
+    return (total - sum(map(sharding.count_nonzero, known))) / (total + quantized) if total else 0.0
+
+
+def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo) -> _Change:
+    """New values are written at once, and so are zeros that later blocks are calibrated behind."""
+    weight = candidate.slot.weight
+    mask = sharding.agreed(solution.mask.to(weight.device).contiguous(), weight)
+    own, kept = sharding.local(weight), sharding.local_part(mask, weight)
+    if solution.values is not None or solution.squares is not None:
+        values = own if solution.values is None else sharding.local_part(solution.values.to(weight.device), weight)
+        undo.write(own, values.where(kept, 0))
+    slots = [slot for slot in sharers[id(weight)] if not slot.is_blocked]
+    return _Change(slots=slots, mask=mask, weight=own, kept=kept, notes=solution.notes)
+
+
+def _keeps_more(mask: Tensor, earlier: Tensor | None) -> bool:
+    return earlier is not None and int(mask.count_nonzero()) > int(earlier.count_nonzero())
+
+
+def _layer_report(
+    candidate: Candidate,
+    verdict: Rule | str,
+    zeros: dict[int, int],
+    sharers: dict[int, list[Slot]],
+    changes: dict[int, _Change],
+    loosened: bool,
+) -> LayerReport:
+    weight = candidate.module._parameters.get(candidate.slot.name)
+    if weight is None or id(weight) not in zeros:
+        reason = verdict if isinstance(verdict, str) else UNREACHED
+        return LayerReport(name=candidate.name, action="skipped", note=reason)
+    others = [slot.label for slot in sharers[id(weight)] if slot != candidate.slot]
+    notes = {
+        f"its weight and mask are shared with {', '.join(others)}": others,
+        "every one of its weights is zero": zeros[id(weight)] == weight.numel(),
+        "its mask replaces one that kept fewer, so training can fill some zeros": loosened,
+        **dict.fromkeys(changes[id(weight)].notes, True),
+    }
+    return LayerReport(
+        name=candidate.name,
+        action="pruned",
+        note="; ".join(note for note, applies in notes.items() if applies) or None,
+        pattern=str(verdict.pattern) if isinstance(verdict, Rule) else None,
+        sparsity=zeros[id(weight)] / weight.numel(),
+    )
+
+
+@attrs.frozen
+class Prune(Step):
+    """Calls `prune` with these arguments."""
+
+    kind: ClassVar[str] = "prune"
+    prunes: ClassVar[bool] = True
+    pattern: Patterns = attrs.field(converter=parse_patterns, metadata={READ: parse_patterns})
+    method: str = "magnitude"
+    algorithm: str | None = attrs.field(default=None, kw_only=True)
+    scope: Scope = attrs.field(default="layer", kw_only=True)
+    include: tuple[str, ...] | None = globs_field()
+    exclude: tuple[str, ...] | None = globs_field()
+    options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+    algorithm_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+
+    def check(self, path: str) -> None:
+        with located(f"{path}.method"):
+            pruner = default_registry().get(Pruner, self.method)
+        with located(f"{path}.algorithm"):
+            algorithms = [find_spec(MaskAlgorithm, self.algorithm, pattern) for pattern in each_pattern(self.pattern)]
+        pruner.read_options(self.options, f"{path}.options")
+        for algorithm in algorithms:
+            algorithm.read_options(self.algorithm_options, f"{path}.algorithm_options")
+        with located(path):
+            self._pruner()
+
+    def reads_data(self, has_data: bool) -> bool:
+        if not has_data:
+            require_data(self._pruner(), self.scope, GIVE_DATA)
+        return uses_data(self._pruner(), self.scope)
+
+    def check_model(self, model: nn.Module) -> None:
+        plan_layers(model, self.pattern, self.include, self.exclude)
+
+    def apply(self, model: nn.Module, context: StepContext) -> Report:
+        return prune(model, **arguments(self), data=context.data, progress=context.progress)
+
+    def dry_run(self, model: nn.Module, context: StepContext) -> Report:
+        scope: Scope = "global" if self.scope == "global" else "layer"
+        quick = attrs.evolve(self, method="magnitude", options=None, scope=scope)
+        return quick.apply(model, attrs.evolve(context, data=None))
+
+    def table(self) -> dict[str, Any]:
+        options = default_registry().get(Pruner, self.method).read_options(self.options)
+        return super().table() | {"options": options or None}
+
+    def _pruner(self) -> BoundPruner:
+        names = self.method, self.algorithm, self.options, self.algorithm_options
+        return next(iter(bind_pruners(self.pattern, self.scope, *names).values()))

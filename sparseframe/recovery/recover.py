@@ -1,0 +1,293 @@
+"""The function `recover`."""
+
+import marshal
+import math
+import os
+from collections.abc import Collection, Iterable
+from typing import Any, ClassVar
+
+import attrs
+from attrs.validators import ge, gt, le, optional
+from torch import nn
+
+from sparseframe.calibration.blocks import plainly
+from sparseframe.calibration.comparison import DIVERGENCE, Comparison
+from sparseframe.calibration.data import Data, digest, prepare
+from sparseframe.checkpoint import filters
+from sparseframe.checkpoint.folder import folder_path
+from sparseframe.errors import ConfigError, TensorError, located, some
+from sparseframe.host.records import build
+from sparseframe.host.text import counted
+from sparseframe.model import layer_masks, layers
+from sparseframe.model.commit import commit
+from sparseframe.model.layers import unwrapped
+from sparseframe.model.outputs import require_dependence
+from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.reports import Progress, Report, no_progress
+from sparseframe.model.selection import check_model
+from sparseframe.model.steps import GIVE_DATA, Loss, Need, Step, StepContext
+from sparseframe.recovery import distillation
+from sparseframe.recovery.budget import Clock, Plan, Run
+from sparseframe.recovery.journal import Journal
+from sparseframe.recovery.reconstruction import Reconstruction
+from sparseframe.recovery.slicing import sliced_to_fit
+from sparseframe.recovery.student import Student, trainable_masks, upcast, upcast_copy
+
+_ROUNDING = 1e-6
+_LEAST_DENSITY = 0.05
+_LARGE_DIVERGENCE, _SMALL_DIVERGENCE = 0.5, 0.03
+_JOURNAL_VERSION = 1
+_GENERATING = 0.25  # of the time, at most, for the teacher to generate what a decoder reads
+_FORWARDS_TO_TRACE, _FORWARDS_PER_STEP = 12, 4
+_OVERRUN = 1.1
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """The arguments of `recover` that a pipeline file can hold."""
+
+    steps: int | None = attrs.field(default=None, validator=optional([ge(1), le(10**9)]))
+    minutes: float | None = attrs.field(default=None, validator=optional([gt(0), le(10**6)]))
+    reconstruction: float | None = attrs.field(default=None, validator=optional([ge(0), le(1)]))
+    pace: float = attrs.field(default=1.0, validator=[gt(0), le(1000)])
+    seed: int = 0
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class RecoverReport(Report):
+    """`blocks` were rebuilt in `block_steps` each, on average, and then `steps` of distillation followed.
+
+    `before` and `after` are the distance from the teacher by `measure`, on a sample of the training data.
+    """
+
+    kind: ClassVar[str] = "recover"
+    blocks: int
+    block_steps: int
+    steps: int
+    seconds: float
+    measure: str
+    before: float
+    after: float
+    resumed: bool
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join([
+            f"Recovered in {self.seconds:.0f} s{', from saved progress' if self.resumed else ''}: "
+            f"{counted(self.blocks, 'block')} of {counted(self.block_steps, 'step')}, and {self.steps} of "
+            f"distillation. The {self.measure} from the teacher went from {self.before:.3g} to {self.after:.3g}.",
+            *(f"  {note}" for note in self.notes),
+        ])  # fmt: skip
+
+
+def recover(
+    model: nn.Module,
+    teacher: nn.Module,
+    data: Iterable[Any],
+    *,
+    steps: int | None = None,
+    minutes: float | None = None,
+    reconstruction: float | None = None,
+    pace: float = 1.0,
+    seed: int = 0,
+    loss: Loss | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    distributed: bool = True,
+    progress: Progress | None = None,
+) -> RecoverReport:
+    """Train the kept weights of a pruned model, in place, to do what the dense `teacher` does on `data`.
+
+    No labels are read, and the masks hold. Each block is rebuilt in turn, and then the whole model is distilled.
+    The budget is `steps`, each one batch through every block, or `minutes`, or whichever ends first; `reconstruction`
+    is the blocks' share of it. `pace` multiplies the learning rates. With a `folder`, progress is saved there, and the
+    same call goes on from it. In a process group, all ranks share the work, unless `distributed` is False. On any error
+    the model is as it was.
+
+    >>> import copy, torch, sparseframe as sf
+    >>> dense = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
+    >>> _ = sf.prune(model := copy.deepcopy(dense), "2:4")
+    >>> report = recover(model, dense, torch.randn(512, 16).split(64), steps=100)
+    >>> report.after < report.before, sf.calculate_density(model[0].weight)
+    (True, 0.5)
+    """
+    given = {"steps": steps, "minutes": minutes, "reconstruction": reconstruction, "pace": pace, "seed": seed}
+    settings = build(Settings, given)
+    clock, group = Clock(math.inf if minutes is None else 60 * minutes), ProcessGroup.current(distributed)
+    with group.together():
+        path = None if folder is None else folder_path(folder)
+        _check_models(model, teacher)
+        if data is None:
+            raise ConfigError("recover needs data: pass an iterable of batches")
+        if loss is not None and not callable(loss):
+            raise ConfigError(f"loss: expected a function of (output, teacher_output, batch), not {loss!r:.80}")
+        if loss is not None and reconstruction == 1:
+            raise ConfigError("loss is for distillation, and reconstruction = 1 leaves that no step")
+    model, teacher = unwrapped(model), unwrapped(teacher)
+    with plainly(model):
+        with group.together():
+            seconds = _GENERATING * clock.limit
+            batches = prepare(model, data, group, writer=teacher, seconds=seconds, regroup=loss is None).mapped(upcast)
+            key = _key(model, teacher, batches, settings, loss) if path else ""
+            student, journal = Student(model), Journal(path, key, group)
+            report = _recover(
+                student, upcast_copy(teacher)[0], batches, settings, clock, journal, loss, progress or no_progress
+            )
+        commit(student.changes())
+    return report
+
+
+def _recover(
+    student: Student,
+    teacher: nn.Module,
+    data: Data,
+    settings: Settings,
+    clock: Clock,
+    journal: Journal,
+    loss: Loss | None,
+    progress: Progress,
+) -> RecoverReport:
+    begun, saved, group, notes = journal.read("plan"), journal.read(distillation.ENTRY), data.group, []
+    if begun is None and journal.has_others:
+        notes.append("The folder holds progress for other weights, data or settings, so this run started afresh.")
+    if data.left_out:
+        notes.append(f"There was no time to generate a decoder's input for {data.left_out} of the batches.")
+    if settings.minutes is not None:
+        data = sliced_to_fit(data, teacher, clock.limit, notes)
+    comparison = Comparison(teacher, data, clock.limit)
+    before, measure = comparison.distance(student.model)
+    if not math.isfinite(before):
+        raise TensorError("the model or the teacher gives NaN or infinity on the data")
+    if before == 0:
+        require_dependence(student.model, data.probe, list(student.trained.values()))
+    forwards_left = group.first(lambda: (clock.limit - clock.now()) / comparison.forward_seconds - comparison.count)
+    if begun is None and forwards_left < _FORWARDS_PER_STEP:
+        notes.append(_no_step(comparison))
+        return RecoverReport(
+            blocks=0,
+            block_steps=0,
+            steps=0,
+            seconds=clock.now(),
+            measure=measure,
+            before=before,
+            after=before,
+            resumed=False,
+            notes=tuple(notes),
+        )
+    share = settings.reconstruction
+    if begun is None and share != 0 and forwards_left < 2 * _FORWARDS_TO_TRACE:
+        notes.append("The time was too short to rebuild the blocks, so all of it went to distillation.")
+        share = 0
+    blocks = Reconstruction(student, teacher, data) if share != 0 and saved is None else None
+    if blocks is not None and not any(blocks.keys):
+        notes.append("No block runs once in both the model and the teacher, so the whole budget went to distillation.")
+        share = 0
+    seconds = None if settings.minutes is None else clock.limit
+    plan = Plan.of(settings.steps, seconds, share, data.most, comparison.forward_seconds)
+    plan = group.first(lambda: plan) if begun is None else Plan(**begun[1])
+    if begun is None:
+        journal.write("plan", {}, **attrs.asdict(plan))
+    clock.limit -= comparison.count * comparison.forward_seconds  # for the comparison at the end
+    run = Run(
+        student=student,
+        teacher=teacher,
+        data=data,
+        plan=plan,
+        clock=clock,
+        journal=journal,
+        pace=settings.pace * _pace(student.density, before if measure == DIVERGENCE else math.inf),
+        seed=settings.seed,
+        loss=loss,
+        progress=progress,
+        notes=notes,
+    )
+
+    if saved is None:
+        counts = blocks.run(run) if blocks is not None and plan.block_steps else []
+        journal.write("blocks", {}, steps=counts)
+    else:
+        student.load(saved[0])
+        clock.set(saved[1]["seconds"])
+        counts = entry[1]["steps"] if (entry := journal.read("blocks")) else []
+    steps = saved[1]["steps"] if saved else 0
+    if plan.steps and (saved is None or saved[1]["fraction"] < 1):
+        steps = distillation.distil(run, saved, clock.limit)
+
+    after = comparison.distance(student.model)[0] if steps or any(counts) else before
+    if not steps and not any(counts):
+        notes.append(_no_step(comparison))
+    elif before > _ROUNDING and (idle := student.unchanged()):
+        notes.append(f"No gradient reached {some(idle)}.")
+    if loss is None and not after <= before + _ROUNDING:
+        notes.append("The model is further from the teacher than before; try a lower pace, or more steps.")
+    if seconds is not None and clock.now() > _OVERRUN * seconds + 1:
+        notes.append(f"That is more than the {seconds:.0f} s that were given, since a step cannot be interrupted.")
+    rebuilt = [count for count in counts if count]
+    return RecoverReport(
+        blocks=len(rebuilt),
+        block_steps=round(sum(rebuilt) / max(1, len(rebuilt))),
+        steps=steps,
+        seconds=clock.now(),
+        measure=measure,
+        before=before,
+        after=after,
+        resumed=begun is not None,
+        notes=tuple(notes),
+    )
+
+
+def _no_step(comparison: Comparison) -> str:
+    needed = (2 * _FORWARDS_TO_TRACE + _FORWARDS_PER_STEP) * comparison.forward_seconds / 60
+    return f"The budget was too small for a single step, so nothing changed; give it over {needed:.2g} minutes."
+
+
+def _pace(density: float, divergence: float) -> float:
+    """Fewer weights must move further. But Adam's noise grows with the rate squared, and must stay below the damage."""
+    damage = min(max(divergence, _SMALL_DIVERGENCE), _LARGE_DIVERGENCE) / _LARGE_DIVERGENCE
+    return math.sqrt(0.5 / max(density, _LEAST_DENSITY) * damage)
+
+
+def _check_models(model: nn.Module, teacher: nn.Module) -> None:
+    check_model(model)
+    with located("teacher"):
+        check_model(teacher)
+        layers.require_values(teacher)
+    if model is teacher or {id(slot.weight) for slot in layer_masks.masks(model)} & set(map(id, teacher.parameters())):
+        raise ConfigError("the teacher has the model's own weights: make it with copy.deepcopy before pruning")
+
+
+def _key(model: nn.Module, teacher: nn.Module, data: Data, settings: Settings, loss: Loss | None) -> str:
+    tensors: list[Any] = [tensor for each in (model, teacher) for tensor in (*each.parameters(), *each.buffers())]
+    for records, states in map(filters.encode, (model, teacher)):
+        tensors += [repr(records), *states.values()]
+    if loss is not None:  # a function is pickled as its name alone
+        tensors += [loss, marshal.dumps(getattr(loss, "__code__", None), 2)]
+    return digest([_JOURNAL_VERSION, repr(settings), data.digest, data.group.size, *tensors])
+
+
+@attrs.frozen(kw_only=True)
+class Recover(Step):
+    """Calls `recover` with these arguments. The teacher is the model as it was before the first step."""
+
+    kind: ClassVar[str] = "recover"
+    needs: ClassVar[Collection[Need]] = "training_data", "teacher", "masks"
+    steps: int | None = None
+    minutes: float | None = None
+    reconstruction: float | None = None
+    pace: float = 1.0
+    seed: int = 0
+
+    def check(self, path: str) -> None:
+        build(Settings, attrs.asdict(self), path)
+
+    def reads_data(self, has_data: bool) -> bool:
+        if not has_data:
+            raise ConfigError(f"recover needs data: {GIVE_DATA}")
+        return True
+
+    def apply(self, model: nn.Module, context: StepContext) -> Report:
+        given = attrs.asdict(context, recurse=False, filter=attrs.filters.exclude("evaluation", "seed"))
+        return recover(model, **attrs.asdict(attrs.evolve(self, seed=self.seed + context.seed)), **given)
+
+    def dry_run(self, model: nn.Module, context: StepContext) -> None:
+        """It changes only values."""
+        trainable_masks(model)

@@ -1,1 +1,0 @@
-"""The verbs that work on tensors and on models in memory."""
