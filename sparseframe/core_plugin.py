@@ -6,6 +6,17 @@ import sparseframe as sf
 
 
 @sf.hookimpl
+def sparseframe_layer_formats() -> Iterator[sf.LayerFormat]:
+    for name, target, summary in [
+        ("sparse", "sparse.linear:SparseLinear", "A linear layer that stores only its non-zeros, in some layout."),
+        ("low_precision", "low_precision.linear:LowPrecisionLinear", "A linear layer with int8 or bfloat16 weights."),
+        ("columns", "sparse_inputs.linear:ColumnLinear", "A linear layer that skips the weights of zero inputs."),
+        ("quantized", "quantized:QuantizedFormat", "A weight that a quantization rewrite has made."),
+    ]:
+        yield sf.LayerFormat(name=name, summary=summary, target=f"sparseframe.layers.{target}")
+
+
+@sf.hookimpl
 def sparseframe_steps() -> Iterator[sf.StepKind]:
     for name, target, summary in [
         ("prune", "Prune", "Set weights to zero, and give each layer a mask."),

@@ -13,6 +13,7 @@ from torch import nn
 
 import sparseframe as sf
 
+TESTS = Path(__file__).parent
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 
@@ -77,7 +78,7 @@ def assert_linear(layer, dense, x):
 
 
 def snapshot(model, ids=True):
-    """All that a failed verb must leave alone. Without `ids`, what two equal models share."""
+    """All that a failed call must leave alone. Without `ids`, what two equal models share."""
     identity = id if ids else type
     tensors = [*model.named_parameters(), *model.named_buffers()]
     modules = [(name, identity(module)) for name, module in model.named_modules()]
@@ -110,7 +111,7 @@ def install_plugin(site, distribution, entry_point, source):
 
 def run(*arguments, path=(), cwd=None, **variables):
     """Run Python in a new process that can import the tests' modules."""
-    search = os.pathsep.join(map(str, [*path, Path(__file__).parent]))
+    search = os.pathsep.join(map(str, [*path, TESTS]))
     environment = os.environ | {"PYTHONPATH": search} | variables
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)

@@ -93,7 +93,7 @@ def test_version_4_loads(tmp_path):
     torch.testing.assert_close(model(torch.arange(20)), expected, atol=1e-3, rtol=0)  # an input may round the other way
 
 
-@pytest.mark.parametrize("name", ["version_4_every_kind"])
+@pytest.mark.parametrize("name", ["version_4_every_kind", "version_5"])
 def test_every_kind_of_record_loads(tmp_path, name):
     model = sf.load(shutil.copytree(VERSION_1.with_name(name), tmp_path / "copy"), every_kind())
     layouts = {key: model[key].layout for key in ("nm", "half_nm", "indices", "trained", "dense")}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import sparseframe as sf
-from support import compressed_mlp, mlp, quick, snapshot
+from support import TESTS, compressed_mlp, every_kind, mlp, quick, snapshot
 
 MANIFEST, WEIGHTS = "sparseframe.json", "sparseframe.safetensors"
 
@@ -34,6 +35,10 @@ def edit_manifest(folder, edit):
     manifest = json.loads((folder / MANIFEST).read_text())
     edit(manifest)
     (folder / MANIFEST).write_text(json.dumps(manifest))
+
+
+def settings(manifest, key):
+    return manifest["weights"][key]["settings"]
 
 
 @pytest.mark.parametrize("name", [MANIFEST, WEIGHTS])
@@ -65,15 +70,17 @@ def test_one_flipped_bit(folder):
     ("edit", "message"),
     [
         (lambda m: m.update(version=99, novelty=1, files=3), "format version 99.*upgrade"),
-        (lambda m: m["sparse"]["4.weight"].update(full_shape=[5, 4, 9]), "full_shape .* does not go with"),
+        (lambda m: settings(m, "4.weight").update(transposed=True), "transposed does not fit"),
+        (lambda m: m["weights"]["0.weight"].update(format="core:columns"), "unknown key"),
+        (lambda m: m["weights"]["0.weight"]["tensors"].append("columns"), "lacks 0.weight:columns"),
         (lambda m: m.update(version="1"), "no version"),
-        (lambda m: m.update(sprase={}), 'Did you mean "sparse"'),
+        (lambda m: m.update(wieghts={}), 'Did you mean "weights"'),
         (lambda m: m["files"].update({"../outside": ""}), "inside the folder"),
         (lambda m: m.update(staging=".."), "staging"),
-        (lambda m: m["sparse"]["0.weight"].update(shape=[10**8, 10**8]), r"0.weight is \[100000000"),
-        (lambda m: m["sparse"]["0.weight"].update(shape=[2**40, 2**40]), "larger than any tensor"),
-        (lambda m: m["sparse"]["0.weight"].update(encoding="indices"), "lacks 0.weight:columns"),
-        (lambda m: m["sparse"].pop("0.weight"), "the checkpoint lacks"),
+        (lambda m: m["weights"]["0.weight"].update(shape=[10**8, 10**8]), r"0.weight is \[100000000"),
+        (lambda m: m["weights"]["0.weight"].update(shape=[2**40, 2**40]), "larger than any tensor"),
+        (lambda m: settings(m, "0.weight").update(encoding="indices"), '0.weight: it lacks the tensor "counts"'),
+        (lambda m: m["weights"].pop("0.weight"), "the checkpoint lacks"),
         (lambda m: m["tied"].update(x="y"), "tied to y"),
         (lambda m: m["masks"].update({"0.bias": "entries"}), "mask of 0.bias"),
     ],
@@ -83,8 +90,27 @@ def test_inconsistent_manifest(folder, edit, message):
     assert_refused(folder, message)
 
 
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: m["sparse"]["conv.weight"].update(full_shape=[4, 4, 9, 9]), "full_shape .* does not go with"),
+        (lambda m: m["sparse"]["nm.weight"].update(encoding="indices"), "lacks nm.weight:columns"),
+        (lambda m: m["narrow"].update({"nm.weight": m["narrow"]["csr.weight"]}), "stored twice"),
+        (lambda m: m["narrow"]["csr.weight"].pop("shape"), "shape"),
+        (lambda m: m["quantized"]["bag.weight"].update(bits=8), "bag.weight"),
+        (lambda m: m["columns"].append("masked.weight"), "masked.weight"),
+        (lambda m: m["columns"].append("nothing"), "nothing"),
+        (lambda m: m["masks"].clear(), "checksum"),
+    ],
+)
+def test_inconsistent_manifest_of_version_4(tmp_path, edit, message):
+    folder = shutil.copytree(TESTS / "checkpoints/version_4_every_kind", tmp_path / "copy")
+    edit_manifest(folder, edit)
+    assert_refused(folder, message, every_kind().float())
+
+
 def test_a_missing_plugin_is_named(folder):
-    edit_manifest(folder, lambda m: m["sparse"]["0.weight"].update(layout="acme:tiles"))
+    edit_manifest(folder, lambda m: settings(m, "0.weight").update(layout="acme:tiles"))
     assert_refused(folder, 'plugin "acme" is not installed', error=sf.PluginError)
 
 
@@ -96,7 +122,7 @@ def test_a_missing_plugin_is_named(folder):
         (lambda t: t.update(stray=torch.ones(1)), "has stray, which the model lacks"),
         (lambda t: t.update({"0.weight": torch.ones(40, 24)}), "stored twice"),
         (lambda t: t.update({"4.bias": t["4.bias"].int()}), "torch.int32"),
-        (lambda t: t.update({"0.weight:values": t["0.weight:values"][1:].clone()}), "479 values for 480 places"),
+        (lambda t: t.update({"0.weight:values": t["0.weight:values"][1:].clone()}), "479 values for 480 positions"),
         (lambda t: t.update({"0.weight:bits": t["0.weight:bits"][1:].clone()}), "bits must be"),
         (lambda t: t["2.weight:counts"].fill_(-1), "negative count"),
         (lambda t: t["2.weight:counts"].fill_(2**30), "columns must be"),

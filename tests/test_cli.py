@@ -1,4 +1,5 @@
 import json
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,8 @@ def test_the_example_pipelines_are_valid(path):
         assert steps == [sf.SparsifyActivations(0.4, scope="sensitivity"), sf.Compress()]
     else:
         assert (steps[0].method, sum(isinstance(step, sf.Compress) for step in steps)) == ("admm", 1)
+
+
+def test_the_version():
+    assert sf.__version__ == metadata.version("sparseframe")
+    assert CliRunner().invoke(main, ["--version"]).stdout == f"sparseframe {sf.__version__}\n"

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import shutil
 import tomllib
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from torch import nn
 import sparseframe as sf
 from sparseframe.model.reports import no_progress
 from sparseframe.pruning.masks import inspection
+from support import TESTS, every_kind
 
 MANIFEST, WEIGHTS = "sparseframe.json", "sparseframe.safetensors"
 TIMES = int(os.environ.get("FUZZ", 1))
@@ -63,7 +65,11 @@ def sample(tmp_path_factory):
     sf.compress(model, include="5")
     sf.save(sf.quantize(model, bits=4, options={"prune_rows": 0.25}).model, folder)
     manifest = json.loads((folder / MANIFEST).read_text())
-    assert all(manifest[key] for key in ("sparse", "masks", "tied", "roles", "filters", "quantized", "narrow"))
+    assert all(manifest[key] for key in ("masks", "tied", "roles", "filters"))
+    assert {weight["format"] for weight in manifest["weights"].values()} == {
+        "entries",
+        *sf.default_registry().offers(sf.LayerFormat),
+    }
     return manifest, {key: tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
 
 
@@ -117,6 +123,19 @@ def test_the_manifest(sample, tmp_path):
         (tmp_path / MANIFEST).write_text(json.dumps(edited(manifest, random.Random(seed), [*ODD, None])))
         outcomes.add(opens(tmp_path))
     assert outcomes == {True, False}
+
+
+def test_a_manifest_of_version_4(tmp_path):
+    folder = shutil.copytree(TESTS / "checkpoints/version_4_every_kind", tmp_path / "copy")
+    manifest = json.loads((folder / MANIFEST).read_text())
+    refused = 0
+    for seed in range(100 * TIMES):
+        (folder / MANIFEST).write_text(json.dumps(edited(manifest, random.Random(seed), [*ODD, None])))
+        try:
+            sf.load(folder, every_kind())
+        except (sf.CheckpointError, sf.PluginError):
+            refused += 1
+    assert 0 < refused < 100 * TIMES
 
 
 def test_the_packed_tensors(sample, tmp_path):

@@ -281,14 +281,14 @@ def edit_manifest(folder, edit):
 
 
 def flip(manifest):
-    manifest["sparse"]["0.weight"]["transposed"] = True
+    manifest["weights"]["0.weight"]["settings"]["transposed"] = True
 
 
 @pytest.mark.parametrize(
     "edit",
     [
         flip,
-        lambda manifest: manifest["narrow"]["1.weight"]["precision"].update(activations="int8"),
+        lambda manifest: manifest["weights"]["1.weight"]["settings"]["precision"].update(activations="int8"),
         lambda manifest: manifest["filters"]["2"][0].update(pattern="1:4"),
         lambda manifest: manifest["masks"].clear(),
     ],

@@ -198,3 +198,17 @@ def test_float8_and_extra_matrices_are_skipped_with_a_reason():
 def test_a_looser_mask_is_announced():
     sf.prune(model := mlp(), 0.9)
     assert "replaces one that kept fewer" in actions(sf.prune(model, "2:4"), "pruned")["0"]
+
+
+@pytest.mark.parametrize("scope", ["layer", "global"])
+def test_a_pruner_may_know_its_layers_name(registry, scope):
+    def by_name(weight, statistics, pattern, select, *, name):
+        scores = weight.abs()
+        return weight, select(-scores if name == "2" else scores, pattern)
+
+    registry.register(plugin(pruners=[sf.Pruner(name="named", summary="", target=by_name, takes_name=True)]), "mine")
+    model = mlp()
+    largest = [layer.weight.abs().argmax() for layer in model[::2]]
+    sf.prune(model, 0.3, "named", scope=scope)
+    kept = [bool(layer.weight.flatten()[index]) for layer, index in zip(model[::2], largest, strict=True)]
+    assert kept == [True, False, True]

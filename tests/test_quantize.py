@@ -217,7 +217,8 @@ def test_the_result_survives_copies_saving_export_and_compiling(form, lookup, tm
 def test_a_damaged_record_is_refused(change, tmp_path):
     sf.save(sf.quantize(Model(by_layer), bits=4).model, tmp_path)
     manifest = json.loads((tmp_path / "sparseframe.json").read_text())
-    manifest["quantized"]["bag.weight"] |= change
+    row = manifest["weights"]["bag.weight"]
+    (row if change.keys() <= row.keys() else row["settings"]).update(change)
     (tmp_path / "sparseframe.json").write_text(json.dumps(manifest))
     before = snapshot(model := Model(by_layer))
     with pytest.raises(sf.CheckpointError, match=r"bag\.weight"):

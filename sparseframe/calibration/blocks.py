@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from sparseframe.model import layer_types
 from sparseframe.model.batch import evaluating
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.compressed import CompressedLayer
+from sparseframe.model.torch_private import tree_leaves
 
 Call = Callable[[], Any]
 """Runs a block on the arguments that the model gave it."""
@@ -50,7 +50,7 @@ def find_blocks(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, CompressedLinear) or bool(layer_types.weights_of(module))
+    return isinstance(module, CompressedLayer) or bool(layer_types.weights_of(module))
 
 
 def main_tensor(output: object) -> Tensor | None:

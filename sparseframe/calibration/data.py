@@ -12,7 +12,6 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.model import layers, sharding
@@ -20,6 +19,7 @@ from sparseframe.model.batch import Batch, each_batch, tensors_in
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.padding import regrouped
 from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.torch_private import tree_leaves
 
 MAX_BATCHES = 2**18
 MAX_BYTES = 2**34

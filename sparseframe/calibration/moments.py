@@ -17,6 +17,7 @@ from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.padding import Padding
 from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.torch_private import write_count
 
 MAX_INPUTS = 2**16  # of a weight with a Hessian, which then takes 16 GiB
 _VALUES_AT_ONCE = 2**22
@@ -41,7 +42,7 @@ class Moments:
             for found in inputs():
                 x, state = (
                     found.values,
-                    (found.values.is_inference() or found.values._version, "decoder" in sums.slot.key),
+                    (found.values.is_inference() or write_count(found.values), "decoder" in sums.slot.key),
                 )
                 if not latest or latest[0][0] is not x or latest[0][1] != state:
                     real = (

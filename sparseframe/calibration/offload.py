@@ -9,10 +9,10 @@ from typing import IO, Any
 import attrs
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sparseframe.errors import SparseframeError, describe
 from sparseframe.model.commit import commit
+from sparseframe.model.torch_private import tree_flatten, tree_unflatten
 
 MEMORY_BYTES = 2**26
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from sparseframe.model.axes import Axes
+from sparseframe.model.torch_private import base_of
 
 
 @attrs.frozen(eq=False)
@@ -46,14 +47,14 @@ class Uses(TorchFunctionMode):
         if (reader := _READERS.get(func)) is not None:
             for weight, axis, inputs in reader(func, *args, **kwargs or {}):
                 if _is_transposed(weight):
-                    weight, axis = weight._base, 1 - axis  # type: ignore[assignment]
+                    weight, axis = base_of(weight), 1 - axis  # type: ignore[assignment]
                 if (axes := self._weights.get(id(weight))) is not None and axes.inputs == axis:
                     self._see(weight, inputs)
         return func(*args, **kwargs or {})
 
 
 def _is_transposed(weight: Tensor) -> bool:
-    base = weight._base if type(weight) is Tensor else None
+    base = base_of(weight) if type(weight) is Tensor else None
     return base is not None and (base.shape[::-1], base.stride()[::-1]) == (weight.shape, weight.stride())
 
 

@@ -16,10 +16,10 @@ from sparseframe.checkpoint.origin import obstacle
 from sparseframe.checkpoint.saving import SaveReport, check_tokenizer, kept_files, write_pretrained
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import CheckpointError, some
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.quantized import quantized_weights
 from sparseframe.model import embedders, huggingface, input_filters, layer_masks, layers, pretrained
 from sparseframe.model.compressed import densified
+from sparseframe.model.input_filters import InputFilter
 from sparseframe.model.layer_masks import filled_masks_warning
 
 
@@ -42,10 +42,9 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
 
     if more_files and tokenizer is None:
         notes.append("SentenceTransformer also needs the tokenizer in the folder; pass it as tokenizer=.")
-    if rounding := [
-        n for n, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.precision.activations
-    ]:
-        notes.append(f"Plain weights cannot round the inputs of {some(rounding)}: the export takes them as floats.")
+    for lost in {getattr(module, "dense_loses", None) for module in model.modules()} - {None, InputFilter.dense_loses}:
+        names = [name for name, module in model.named_modules() if getattr(module, "dense_loses", None) == lost]
+        notes.append(f"Plain weights cannot hold the {lost} of {some(names)}: the export runs without that.")
 
     def write(staging: Path) -> dict[str, Any]:
         write_pretrained(tokenizer, staging)
@@ -84,6 +83,5 @@ def _fold_filters(copied: nn.Module) -> tuple[str, ...]:
             else:
                 lost.append(name or "the model")
         input_filters.remove(layer)
-    return (f"Plain weights cannot hold the activation sparsity of {some(lost)}: the export runs without it.",) * bool(
-        lost
-    )
+    note = f"Plain weights cannot hold the activation sparsity of {some(lost)}: the export runs without it."
+    return (note,) if lost else ()

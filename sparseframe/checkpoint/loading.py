@@ -9,25 +9,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import companions, filters, narrow
+from sparseframe.checkpoint import companions, filters
 from sparseframe.checkpoint.folder import file_errors, folder_path
-from sparseframe.checkpoint.manifest import Manifest
+from sparseframe.checkpoint.manifest import ENTRIES, Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
 from sparseframe.checkpoint.rebuilding import rebuilt
 from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, key_of, unsaved_buffers
-from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, located, some
+from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, blamed, located, some
 from sparseframe.host.registry import default_registry
-from sparseframe.host.specs import ActivationStrategy, LayoutHandler, QuantizationRewrite, Spec
-from sparseframe.layers.low_precision.choice import options
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear, low_precision_stand_in
+from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
 from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
-from sparseframe.layers.sparse.checked import find_layout
-from sparseframe.layers.sparse.linear import stand_in
-from sparseframe.layers.sparse_inputs.linear import ColumnLinear
 from sparseframe.model import huggingface, input_filters, layer_types, layers
-from sparseframe.model.compressed import CompressedLinear, install
+from sparseframe.model.compressed import CompressedLayer, accepted, as_dense_layer, install
 from sparseframe.model.layer_masks import Slot
-from sparseframe.model.reports import Progress, no_progress, tracked
+from sparseframe.model.packed import PackedModule, StoredWeight
+from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.retired import retire
 
 
@@ -53,8 +49,8 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
             model = rebuilt(path, reader, record.files) if model is None else model
             huggingface.settle(model, for_inference=False)
             with _restored_on_error(model):
-                model = _fill(model, reader, progress or no_progress)
-                reader.check_manifest(record.content)  # last, since any other error says more
+                model = _fill(model, reader, progress)
+                reader.check_manifest()  # last, since any other error says more
                 companions.remember(model, path, record.files)
     retire(parameters, model, "load", frozen=False)
     return model
@@ -62,11 +58,17 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
 
 def _check_plugins(manifest: Manifest) -> None:
     """Names all that are missing, at once."""
-    weights: list[Any] = [*manifest.sparse.values(), *manifest.narrow.values()]
-    needs: list[tuple[type[Spec], str]] = [(LayoutHandler, weight.layout) for weight in weights if weight.layout]
+    registry = default_registry()
+    formats = registry.offers(LayerFormat)
+    needs: list[tuple[type[Spec], str]] = []
+    for weight in manifest.weights.values():
+        if weight.format in formats:
+            referenced = formats[weight.format].load()._referenced
+            needs += [(kind, str(name)) for key, kind in referenced.items() if (name := weight.settings.get(key))]
+        elif weight.format != ENTRIES:
+            needs.append((LayerFormat, weight.format))
     needs += [(ActivationStrategy, each.strategy) for own in manifest.filters.values() for each in own if each.strategy]
-    needs += [(QuantizationRewrite, weight.rewrite) for weight in manifest.quantized.values()]
-    registry, missing = default_registry(), dict[str, list[str]]()
+    missing: dict[str, list[str]] = {}
     for kind, name in dict.fromkeys(needs):
         provider, _, own = name.rpartition(":")
         status = getattr(registry.plugins.get(provider), "status", "not installed")
@@ -78,9 +80,9 @@ def _check_plugins(manifest: Manifest) -> None:
         raise PluginError("; ".join(f"{who}, and the checkpoint needs its {some(own)}" for who, own in missing.items()))
 
 
-def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
+def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Module:
     devices = {key: _device(item) for key, item in dense_state(model).items()}
-    model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLinear)})
+    model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLayer)})
     state: Any = dense_state(model)
     _compare(state, reader)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -91,18 +93,13 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     masks: dict[str, Tensor] = {}
     for key in tracked(reader.stored, "load", progress):
         with located(key):
-            if reader.is_compressed(key):
-                loaded[key] = _compressed_layer(reader, key, owners.get(key), devices[key])
-                continue
-            if key in reader.manifest.quantized:
-                loaded[key] = reader.quantized(key).to(devices[key])
+            if spec := reader.format(key):
+                packed = _restored(spec, reader.weight(key), owners.get(key))
+                loaded[key] = packed if devices[key].type == "cpu" else packed.to(devices[key])
                 continue
             _check_orientation(reader, key, owners.get(key))
             tensor, mask = reader.dense(key)
-            loaded[key] = tensor = _in_place_of(state[key], tensor.to(devices[key]))
-            if key in reader.manifest.columns:
-                linear = _replaceable(owners.get(key), None)
-                loaded[key] = ColumnLinear(linear, tensor, input_filters.filters(linear))
+            loaded[key] = _in_place_of(as_tensor(state[key]), tensor.to(devices[key]))
             masks |= {} if mask is None else {key: mask.to(devices[key])}
 
     tensors: Any = OrderedDict()
@@ -110,7 +107,10 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress) -> nn.Module:
     replacements, quantized = dict[nn.Module, nn.Module](), dict[str, QuantizedWeight]()
     for key in state:
         source = reader.manifest.tied.get(key, key)
-        if isinstance(item := loaded[source], CompressedLinear):
+        item = loaded[source]
+        if isinstance(state[key], QuantizedWeight) and not isinstance(item, QuantizedWeight):
+            raise CheckpointError(f"{key} is quantized in the model and not in the checkpoint: pass a fresh instance")
+        if isinstance(item, CompressedLayer):
             if owners.get(key) is not owners[source]:
                 raise CheckpointError(f"{key} and {source} are one layer in the checkpoint, and two in the model")
             replacements[owners[key]] = item
@@ -141,8 +141,6 @@ def _compare(state: State, reader: Reader) -> None:
     if unknown := [key for key in shapes if key not in state]:
         raise CheckpointError(f"the checkpoint has {some(unknown)}, which the model lacks")
     for key, item in state.items():
-        if isinstance(item, QuantizedWeight) and reader.manifest.tied.get(key, key) not in reader.manifest.quantized:
-            raise CheckpointError(f"{key} is quantized in the model and not in the checkpoint: pass a fresh instance")
         tensor = as_tensor(item)
         if not nn.parameter.is_lazy(tensor) and tuple(tensor.shape) != shapes[key]:
             raise CheckpointError(
@@ -152,10 +150,10 @@ def _compare(state: State, reader: Reader) -> None:
 
 def _check_orientation(reader: Reader, key: str, layer: nn.Module | None) -> None:
     """A square weight has the right shape either way round, and early checkpoints have no checksum of the manifest."""
-    weight = reader.manifest.sparse.get(key)
+    weight = reader.manifest.weights.get(key)
     if weight is None or layer is None or key in reader.manifest.tied.values():
         return
-    if weight.transposed != (layers.is_linear(layer) and layers.is_transposed(layer)):
+    if weight.settings.get("transposed") != (layers.is_linear(layer) and layers.is_transposed(layer)):
         raise CheckpointError(f"the manifest's transposed does not fit the model's {type(layer).__name__}")
 
 
@@ -192,26 +190,18 @@ def _set_filters(modules: dict[str, nn.Module], reader: Reader) -> None:
                 each.attach(layer)
 
 
-def _replaceable(linear: Any, transposed: bool | None) -> Any:
-    """The model's layer, if a compressed one can take its place. `transposed` is None if either kind will do."""
-    if linear is None or not layers.is_plain_linear(linear) or transposed not in (None, layers.is_transposed(linear)):
-        kind = "Conv1D" if transposed else "nn.Linear"
-        raise CheckpointError(f"it is a compressed {kind}, and the model has {type(linear).__name__} there")
-    if input_filters.has_other_hooks(linear):
-        raise CheckpointError("the model's layer has hooks, which a compressed one would lose; add them after loading")
-    return linear
-
-
-def _compressed_layer(reader: Reader, key: str, linear: Any, device: torch.device) -> CompressedLinear:
-    if (record := reader.manifest.narrow.get(key)) is not None:
-        _replaceable(linear, record.transposed)
-        rounded = narrow.moved(reader.rounded(key), device)
-        return low_precision_stand_in(linear, rounded, options(rounded)[0], getattr(torch, record.dtype))
-    weight = reader.manifest.sparse[key]
-    _replaceable(linear, weight.transposed)
-    indices, values = reader.entries(key)
-    matrix = torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True, check_invariants=False)
-    return stand_in(linear, find_layout(str(weight.layout)).pack(matrix.to(device)), str(weight.layout))
+def _restored(spec: LayerFormat, stored: StoredWeight, module: nn.Module | None) -> PackedModule:
+    target = spec.load()
+    with blamed(f'the layer format "{spec.name}"'):
+        if not issubclass(target, CompressedLayer):  # a weight that its layer holds
+            return cast(PackedModule, target.restore(module, stored))
+        if module is None:
+            raise CheckpointError("it is a compressed layer's weight, and the model has no layer there")
+        if input_filters.has_other_hooks(module):
+            raise CheckpointError(
+                "the model's layer has hooks, which a compressed one would lose; add them after loading"
+            )
+        return accepted(target.restore(module, stored), spec)
 
 
 def _in_place_of(current: Tensor, tensor: Tensor) -> Tensor:
@@ -234,10 +224,11 @@ def _device(item: Item) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def _dense_shell(layer: CompressedLinear) -> nn.Module:
-    shell: nn.Module = layers.empty_linear(layer.in_features, layer.out_features, transposed=layer.transposed)
-    is_trained = layer.values.requires_grad or isinstance(layer, LowPrecisionLinear)  # which was frozen by no user
-    shell.requires_grad_(is_trained).train(layer.training).register_parameter("bias", layer.bias)
+def _dense_shell(layer: CompressedLayer) -> nn.Module:
+    """Frozen if the user has frozen the layer's weight. One without parameters was frozen by no user."""
+    own = [parameter.requires_grad for parameter in layer.parameters() if parameter is not layer.bias]
+    shell = as_dense_layer(layer).requires_grad_(any(own) or not own).train(layer.training)
+    shell.register_parameter("bias", layer.bias)
     return shell
 
 

@@ -9,73 +9,44 @@ from typing import Any, Literal
 import attrs
 
 from sparseframe.errors import CheckpointError
-from sparseframe.layers.precision import Precision
+from sparseframe.layers.encoding import WHOLE
+from sparseframe.model.packed import Dtype
 
-VERSION = 4
+VERSION = 5
 MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"
 EXPORT_WEIGHTS = "model.safetensors"
+ENTRIES = "entries"
 CHECKSUM_KEY = "sparseframe.manifest"  # in the metadata of the weight file
 
-Dtype = Literal["float16", "bfloat16", "float32", "float64"]
-
 
 @attrs.frozen(kw_only=True)
-class SparseWeight:
-    """A weight that is stored as its entries. `shape` is (outputs, inputs), also when the layer is `transposed`.
+class Weight:
+    """A weight of the dense `shape` that is stored as several `tensors`, which its `format` reads by its `settings`.
 
-    A weight of a higher rank has a `full_shape`, and its matrix is that tensor flattened from axis 1.
+    The format is the "plugin:name" of a layer format, or `ENTRIES` for a weight that is an ordinary tensor in memory.
     """
 
-    shape: tuple[int, int]
-    transposed: bool
-    encoding: Literal["bitmask", "indices"]
-    layout: str | None
-    full_shape: tuple[int, ...] | None = None
+    format: str
+    shape: tuple[int, ...]
+    tensors: tuple[str, ...]
+    settings: dict[str, Any]
 
     def __attrs_post_init__(self) -> None:
-        full = self.full_shape
-        _check_shape(full or self.shape)
-        if full is not None and (self.transposed or self.layout or (*full[:1], math.prod(full[1:])) != self.shape):
-            raise CheckpointError(f"full_shape {list(full)} does not go with the other fields")
+        if min(self.shape, default=0) < 0:
+            raise CheckpointError("a shape cannot be negative")
+        if len(self.shape) > 64 or math.prod(max(size, 1) for size in self.shape) >= 2**56:
+            raise CheckpointError("the shape is larger than any tensor")
 
-    @property
-    def dense_shape(self) -> tuple[int, ...]:
-        """The shape in which the layer holds it."""
-        return self.full_shape or self.shape[:: -1 if self.transposed else 1]
-
-
-@attrs.frozen(kw_only=True)
-class Narrow:
-    """The rounded weight of a layer that takes `dtype`. Without an `encoding`, it is stored whole.
-
-    `layout` and `rows` are what the user gave `compress`. The kernel is chosen where the checkpoint is loaded.
-    """
-
-    shape: tuple[int, int]
-    transposed: bool
-    dtype: Dtype
-    precision: Precision
-    pruned: bool
-    encoding: Literal["bitmask", "indices"] | None
-    layout: str | None
-    rows: tuple[int, ...] | None
-
-    def __attrs_post_init__(self) -> None:
-        _check_shape(self.shape)
-        if not all(1 <= number < 2**63 for number in (*self.shape, *(self.rows or ()))):
-            raise CheckpointError("sizes and row counts must be positive")
-
-    @property
-    def dense_shape(self) -> tuple[int, ...]:
-        """The shape in which the layer held it."""
-        return self.shape[:: -1 if self.transposed else 1]
+    def names(self, key: str) -> dict[str, str]:
+        """The name in the file of each of its tensors."""
+        return {part: key if part == WHOLE else f"{key}:{part}" for part in self.tensors}
 
 
 @attrs.frozen(kw_only=True)
 class Role:
-    """A matrix's axes in its layer, whether it is `pruned`, and why `prune` spares it by default, if it does.
+    """A matrix's axes in its layer, whether it is `pruned`, and why `prune` skips it by default, if it does.
 
     `names` are all that the model has for it, which differ from its key if it is tied, shared or renamed on export.
     """
@@ -84,7 +55,7 @@ class Role:
     output_axis: int
     groups: int = 1
     pruned: bool = False
-    spared: str | None = None
+    skipped: str | None = None
     names: tuple[str, ...] = ()
 
 
@@ -109,21 +80,6 @@ class Filter:
 
 
 @attrs.frozen(kw_only=True)
-class Quantized:
-    """A float weight of `shape` and `dtype`, which the `rewrite`, a "plugin:name", has turned into `tensors`."""
-
-    shape: tuple[int, ...]
-    dtype: Dtype
-    tensors: tuple[str, ...]
-    rewrite: str
-    bits: int
-    options: dict[str, Any]
-
-    def __attrs_post_init__(self) -> None:
-        _check_shape(self.shape)
-
-
-@attrs.frozen(kw_only=True)
 class TransformersModel:
     """`architecture` is looked up among the model classes of transformers, and nowhere else.
 
@@ -141,21 +97,17 @@ class Manifest:
 
     `masks` says whether a pruned weight's mask is its stored "entries" or has "bits" of its own. `buffer_dtypes` is
     for the float buffers that are not part of the state, which a constructor makes in its own dtype. `roles`
-    lets a file be checked without its model. `filters` goes by the layers' names, and `columns` lists the keys of the
-    weights that `compress` has joined with their layer's last filter.
+    lets a file be checked without its model. `filters` goes by the layers' names.
     """
 
     version: int = VERSION
     transformers: TransformersModel | None
-    sparse: dict[str, SparseWeight]
+    weights: dict[str, Weight]
     masks: dict[str, Literal["entries", "bits"]]
     tied: dict[str, str]
     buffer_dtypes: dict[str, Dtype]
     roles: dict[str, Role] = attrs.Factory(dict)
     filters: dict[str, tuple[Filter, ...]] = attrs.Factory(dict)
-    columns: list[str] = attrs.Factory(list)
-    quantized: dict[str, Quantized] = attrs.Factory(dict)
-    narrow: dict[str, Narrow] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)
@@ -180,10 +132,3 @@ def check_version(record: dict[str, Any]) -> None:
         raise CheckpointError(
             f"it has format version {version}, and this sparseframe knows up to {VERSION}: upgrade it"
         )
-
-
-def _check_shape(shape: tuple[int, ...]) -> None:
-    if min(shape, default=0) < 0:
-        raise CheckpointError("a shape cannot be negative")
-    if len(shape) > 64 or math.prod(max(size, 1) for size in shape) >= 2**56:
-        raise CheckpointError("the shape is larger than any tensor")

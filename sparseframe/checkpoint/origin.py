@@ -80,8 +80,9 @@ def _differences(model: nn.Module, rebuilt: nn.Module, doubts: list[str]) -> Ite
 
 def _computes_nothing(*modules: nn.Module | None) -> bool:
     """In eval mode. Some models also add their loss as a module when they are first given labels."""
-    idle = nn.modules.dropout._DropoutNd, nn.Identity, nn.modules.loss._Loss
-    return all(module is None or isinstance(module, idle) for module in modules)
+    idle = {"torch.nn.modules.dropout", "torch.nn.modules.loss"}
+    others = [module for module in modules if module is not None and not isinstance(module, nn.Identity)]
+    return all(idle & {kind.__module__ for kind in type(module).__mro__} for module in others)
 
 
 def _is_same_kind(module: nn.Module, other: nn.Module) -> bool:

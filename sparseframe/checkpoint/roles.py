@@ -6,17 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
 from sparseframe.checkpoint.manifest import Role
 from sparseframe.errors import TensorError
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear
-from sparseframe.layers.sparse.linear import SparseLinear
-from sparseframe.model import layer_masks
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model import layer_masks, layer_types
+from sparseframe.model.compressed import CompressedLayer, as_dense_layer
 from sparseframe.model.selection import select, skipped_by_default
 
 UNKNOWN = "not a weight that can be pruned"
@@ -37,13 +34,11 @@ def recorded(model: nn.Module) -> dict[str, Role]:
     for candidate in select(model, None, None):
         module, slot = candidate.module, candidate.slot
         weight = module._parameters.get(slot.name)
-        if isinstance(module, CompressedLinear):
-            role = Role(
-                input_axis=int(not module.transposed),
-                output_axis=int(module.transposed),
-                pruned=_is_pruned(module),
-                spared=special.get(module) if isinstance(module, LowPrecisionLinear) else None,
-            )
+        if isinstance(module, CompressedLayer):
+            orientation = layer_types.weights_of(as_dense_layer(module)).get("weight", layer_types.Orientation())
+            axes = orientation.axes(module.weight)
+            is_pruned = module.is_pruned
+            reasons = [special.get(module)]
         elif weight is None or weight.dim() < 2:
             continue
         else:
@@ -54,15 +49,16 @@ def recorded(model: nn.Module) -> dict[str, Role]:
             reasons = [_skip_reason(other.module, special) for other in sharers[id(weight)]]
             if candidate.orientation is None:
                 reasons.append(UNKNOWN)
-            role = Role(
-                input_axis=axes.inputs,
-                output_axis=axes.outputs,
-                groups=axes.groups,
-                pruned=slot.mask is not None,
-                spared=next(filter(None, reasons), None),
-            )
+            is_pruned = slot.mask is not None
         tied = [] if weight is None else [other.label for other in sharers[id(weight)]]
-        roles[slot.key] = attrs.evolve(role, names=tuple(dict.fromkeys([*candidate.names, *tied])))
+        roles[slot.key] = Role(
+            input_axis=axes.inputs,
+            output_axis=axes.outputs,
+            groups=axes.groups,
+            pruned=is_pruned,
+            skipped=next(filter(None, reasons), None),
+            names=tuple(dict.fromkeys([*candidate.names, *tied])),
+        )
     return roles
 
 
@@ -91,14 +87,8 @@ def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
         if key.endswith("_orig") and f"{key.removesuffix('_orig')}_mask" in matrices:
             reason = "the values behind a mask of torch.nn.utils.prune"
         inputs = 0 if transposed and _CONV1D.search(key) else 1
-        roles[key] = Role(
-            input_axis=inputs, output_axis=1 - inputs, skipped_by_default=reason and f"{reason}, by its name"
-        )
+        roles[key] = Role(input_axis=inputs, output_axis=1 - inputs, skipped=reason and f"{reason}, by its name")
     return roles
-
-
-def _is_pruned(layer: CompressedLinear) -> bool:
-    return layer.was_pruned if isinstance(layer, LowPrecisionLinear) else isinstance(layer, SparseLinear)
 
 
 def _skip_reason(module: nn.Module, special: dict[nn.Module, str]) -> str | None:

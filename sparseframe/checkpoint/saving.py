@@ -1,5 +1,6 @@
 """The function `save`."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -7,20 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import companions, filters, narrow, roles
+from sparseframe.checkpoint import companions, filters, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
-from sparseframe.checkpoint.manifest import (
-    CHECKSUM_KEY,
-    MANIFEST,
-    WEIGHTS,
-    Manifest,
-    Quantized,
-    SparseWeight,
-    checksum,
-)
+from sparseframe.checkpoint.manifest import CHECKSUM_KEY, ENTRIES, MANIFEST, WEIGHTS, Manifest, Weight, checksum
 from sparseframe.checkpoint.origin import recorded_origin
 from sparseframe.checkpoint.state import (
     State,
@@ -30,16 +24,16 @@ from sparseframe.checkpoint.state import (
     ties,
     unsaved_buffers,
 )
-from sparseframe.errors import CheckpointError, ConfigError, describe, located
+from sparseframe.errors import CheckpointError, ConfigError, PluginError, blamed, describe, located
+from sparseframe.host.registry import default_registry
+from sparseframe.host.specs import LayerFormat
 from sparseframe.host.text import format_bytes
 from sparseframe.layers import encoding
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear
-from sparseframe.layers.quantized import QuantizedWeight
-from sparseframe.layers.sparse.linear import SparseLinear, entries
 from sparseframe.model import huggingface, layer_masks, layers, pretrained
-from sparseframe.model.compressed import CompressedLinear
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
-from sparseframe.model.reports import Progress, Report, no_progress, tracked
+from sparseframe.model.layers import dtype_name
+from sparseframe.model.packed import PackedModule, StoredWeight
+from sparseframe.model.reports import Progress, Report, tracked
 from sparseframe.model.selection import select
 
 
@@ -69,7 +63,7 @@ def save(
     state, path = saveable_state(model), folder_path(folder)
     check_tokenizer(tokenizer)
     check_writable(path, MANIFEST, [WEIGHTS])
-    manifest, tensors = _encode(model, state, progress or no_progress)
+    manifest, tensors = _encode(model, state, progress)
     notes = filled_masks_warning(model)
     more_files = companions.of_model(model, notes)
 
@@ -97,7 +91,7 @@ def save(
 def stored_bytes(model: nn.Module) -> Counter[str]:
     """What `save` would write for each key of the dense model, and for each layer's filters."""
     state, sizes = saveable_state(model), Counter[str]()
-    for name, tensor in _encode(model, state, no_progress)[1].items():
+    for name, tensor in _encode(model, state, None)[1].items():
         sizes[name if name in state else name.rpartition(":")[0]] += tensor.nbytes
     return sizes
 
@@ -121,10 +115,10 @@ def check_tokenizer(tokenizer: object) -> None:
         raise ConfigError(f"tokenizer: expected an object with save_pretrained, not {type(tokenizer).__name__}")
 
 
-def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifest, dict[str, Tensor]]:
-    dtypes: Any = {key: str(getattr(*at).dtype).removeprefix("torch.") for key, at in unsaved_buffers(model).items()}
+def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[Manifest, dict[str, Tensor]]:
+    dtypes: Any = {key: dtype_name(getattr(*at).dtype) for key, at in unsaved_buffers(model).items()}
     manifest = Manifest(
-        transformers=None, sparse={}, masks={}, tied=ties(state), buffer_dtypes=dtypes, roles=roles.recorded(model)
+        transformers=None, weights={}, masks={}, tied=ties(state), buffer_dtypes=dtypes, roles=roles.recorded(model)
     )
     slots: dict[str, Slot] = {}  # by the key that holds their weight, which may be a tied embedding's
     for slot in [*layer_masks.masks(model), *(c.slot for c in select(model, None, None) if c.orientation)]:
@@ -137,49 +131,38 @@ def _encode(model: nn.Module, state: State, progress: Progress) -> tuple[Manifes
     for key in tracked(stored, "save", progress):
         item = state[key]
         with located(key):
-            if isinstance(item, LowPrecisionLinear):
-                manifest.narrow[key], parts = narrow.encode(item)
-                tensors |= {f"{key}:{part}": tensor for part, tensor in parts.items()}
-            elif isinstance(item, SparseLinear):
-                found = entries(item)
-                about = {"shape": (item.out_features, item.in_features), "transposed": item.transposed}
-                tensors |= _sparse(manifest, key, found.places, found.values, layout=found.layout, **about)
-            elif isinstance(item, QuantizedWeight):
-                tensors |= _quantized(manifest, key, item)
-            elif isinstance(item, CompressedLinear):
-                manifest.columns.append(key)
-                tensors |= _dense_layer(manifest, key, item._dense_weight().detach().contiguous(), Slot(item, "weight"))
+            if isinstance(item, PackedModule):
+                tensors |= _add_weight(manifest, key, *_packed(item))
             else:
                 tensors |= _dense_layer(manifest, key, item, slots[key]) if key in slots else {key: item}
     return manifest, tensors
 
 
+def _packed(item: PackedModule) -> tuple[str, StoredWeight]:
+    with blamed(type(item).__name__):
+        name, stored = item._stored()
+        settings = json.loads(json.dumps(dict(stored.settings)))
+        for part, tensor in stored.tensors.items():
+            if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or ":" in part:
+                raise PluginError(f'the layer format "{name}" must encode dense tensors with plain names, not "{part}"')
+    return default_registry().full_name(LayerFormat, name), attrs.evolve(stored, settings=settings)
+
+
 def _dense_layer(manifest: Manifest, key: str, weight: Tensor, slot: Slot) -> dict[str, Tensor]:
     """The weight of a layer that is not compressed, as entries if that is smaller, and its mask."""
-    layer = slot.module
-    transposed = layers.is_linear(layer) and layers.is_transposed(layer) and weight.dim() == 2
-    transposed = layer.transposed if isinstance(layer, CompressedLinear) else transposed
-    matrix, mask = weight.detach().T if transposed else weight.detach().flatten(1), slot.mask
+    mask = slot.mask
     if mask is not None and mask.shape != weight.shape:
         raise CheckpointError(f"it is {list(weight.shape)}, and its mask {list(mask.shape)}; prune it anew")
-    kept = matrix != 0
+    kept = weight.detach() != 0
     mask_covers = False
     if mask is not None:
-        allowed = mask.T if transposed else mask.flatten(1)
-        extra_bytes = int(allowed.count_nonzero() - kept.count_nonzero()) * matrix.element_size()
-        mask_covers = extra_bytes <= mask.numel() // 8 and not (kept & ~allowed).any()  # training may fill the zeros
-        kept = allowed if mask_covers else kept
-    count, shape = int(kept.count_nonzero()), (matrix.shape[0], matrix.shape[1])
-    as_entries = count * matrix.element_size() + encoding.smallest(count, shape)[1] < matrix.nbytes
-    tensors = {key: weight}
-    if as_entries:
-        flat_indices = kept.flatten().nonzero().flatten()
-        about = {
-            "shape": shape,
-            "transposed": transposed,
-            "full_shape": tuple(weight.shape) if weight.dim() > 2 else None,
-        }
-        tensors = _sparse(manifest, key, flat_indices, matrix.flatten()[flat_indices], layout=None, **about)
+        extra_bytes = int(mask.count_nonzero() - kept.count_nonzero()) * weight.element_size()
+        mask_covers = extra_bytes <= mask.numel() // 8 and not (kept & ~mask).any()  # training may fill the zeros
+        kept = mask if mask_covers else kept
+    transposed = layers.is_linear(slot.module) and layers.is_transposed(slot.module) and weight.dim() == 2
+    stored = attrs.evolve(encoding.encode_dense(weight, kept, transposed), shape=tuple(weight.shape))
+    as_entries = stored.settings["encoding"] is not None
+    tensors = _add_weight(manifest, key, ENTRIES, stored) if as_entries else {key: weight}
     if mask is not None:
         manifest.masks[key] = "entries" if as_entries and mask_covers else "bits"
         if manifest.masks[key] == "bits":
@@ -187,17 +170,8 @@ def _dense_layer(manifest: Manifest, key: str, weight: Tensor, slot: Slot) -> di
     return tensors
 
 
-def _quantized(manifest: Manifest, key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    if weight.origin is None:
-        raise CheckpointError("it was not made by quantize, so load could not tell which rewrite it needs")
-    tensors, dtype = weight.state_dict(), str(weight.dtype).removeprefix("torch.")
-    about: dict[str, Any] = attrs.asdict(weight.origin) | {"dtype": dtype}
-    manifest.quantized[key] = Quantized(shape=tuple(weight.shape), tensors=tuple(tensors), **about)
-    return {f"{key}:{name}": tensor for name, tensor in tensors.items()}
-
-
-def _sparse(manifest: Manifest, key: str, flat_indices: Tensor, values: Tensor, **about: Any) -> dict[str, Tensor]:
-    chosen = encoding.smallest(len(flat_indices), about["shape"])[0]
-    manifest.sparse[key] = SparseWeight(encoding=chosen, **about)
-    parts = {"values": values, **encoding.encode(flat_indices.cpu(), about["shape"], chosen)}
-    return {f"{key}:{part}": tensor for part, tensor in parts.items()}
+def _add_weight(manifest: Manifest, key: str, format: str, stored: StoredWeight) -> dict[str, Tensor]:
+    """Gives the manifest a row, and returns the tensors by their names in the file."""
+    row = Weight(format=format, shape=stored.shape, tensors=tuple(stored.tensors), settings=dict(stored.settings))
+    manifest.weights[key] = row
+    return {name: stored.tensors[part] for part, name in row.names(key).items()}

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import CheckpointError
-from sparseframe.layers.quantized import QuantizedWeight, module_name, quantized_weights
+from sparseframe.layers.quantized import module_name, quantized_weights
 from sparseframe.model import huggingface, sharding
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.compressed import CompressedLayer
+from sparseframe.model.packed import PackedModule
 from sparseframe.model.selection import check_model
 
-Item = Tensor | CompressedLinear | QuantizedWeight
+Item = Tensor | PackedModule
 State = dict[str, Item]
 
 
@@ -25,7 +26,7 @@ def dense_state(model: nn.Module) -> State:
     """`state_dict()`, with each compressed layer and quantized weight standing for the dense tensor."""
     state: State = dict(model.state_dict(keep_vars=True))
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, CompressedLinear):
+        if isinstance(module, CompressedLayer):
             for own in module.state_dict():
                 del state[key_of(name, own)]
             state[key_of(name)] = module
@@ -36,9 +37,7 @@ def dense_state(model: nn.Module) -> State:
             del state[key_of(module_name(key), own)]
         state[key] = weight
     for key, item in state.items():
-        if not isinstance(item, CompressedLinear | QuantizedWeight) and (
-            not isinstance(item, Tensor) or item.layout != torch.strided
-        ):
+        if not isinstance(item, PackedModule) and (not isinstance(item, Tensor) or item.layout != torch.strided):
             raise CheckpointError(f"{key} is not a dense tensor, and safetensors holds nothing else")
     return state
 
@@ -80,9 +79,7 @@ def unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 def as_tensor(item: Item) -> Tensor:
     """The dense tensor, or a view of it whose shape, dtype and device cost nothing."""
-    if isinstance(item, QuantizedWeight):
-        return item.view()
-    return item.weight if isinstance(item, CompressedLinear) else item
+    return item._view() if isinstance(item, PackedModule) else item
 
 
 def dense_shapes(state: State) -> dict[str, torch.Size]:
@@ -98,7 +95,7 @@ def ties(state: State) -> dict[str, str]:
 
 def dense_bytes(model: nn.Module, state: State) -> int:
     """The bytes of its state as dense tensors. Tied ones count once, also a head that `compress` has parted."""
-    parted = [key for key in huggingface.declared_ties(model) if isinstance(state.get(key), CompressedLinear)]
+    parted = [key for key in huggingface.declared_ties(model) if isinstance(state.get(key), CompressedLayer)]
     state = {key: item for key, item in state.items() if not nn.parameter.is_lazy(item)}  # type: ignore[arg-type]
     tied = {*ties(state), *parted}
     return sum(as_tensor(item).nbytes for key, item in state.items() if key not in tied)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from sparseframe.checkpoint import roles
+from sparseframe.checkpoint import legacy, roles
 from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, file_errors, opened, regular, stays_inside
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, MANIFEST, WEIGHTS, ExportRecord, Role
 from sparseframe.checkpoint.reader import checkpoint_reader
@@ -24,14 +25,12 @@ _INDEX = ".safetensors.index.json"
 class Stored:
     """`shapes` has the dense shape of each stored tensor, and `roles` the role of those of rank two or more.
 
-    `read(key)` gives a tensor, dense, and the bytes that it takes in the file. `narrow` has the stored dtype of
-    those that it widens.
+    `read(key)` gives a tensor, dense, with the bytes and the dtype that it has in the file.
     """
 
     shapes: dict[str, tuple[int, ...]]
     roles: dict[str, Role]
-    read: Callable[[str], tuple[Tensor, int]]
-    narrow: dict[str, str] = attrs.Factory(dict)
+    read: Callable[[str], tuple[Tensor, int, torch.dtype]]
 
 
 @contextmanager
@@ -52,21 +51,22 @@ def stored_tensors(path: Path) -> Iterator[Stored]:
 
 @contextmanager
 def _checkpoint(folder: Path) -> Iterator[Stored]:
-    with checkpoint_reader(folder) as (reader, record):
+    with checkpoint_reader(folder) as (reader, _):
         reader.check_expansion("so only load(folder, model=...) opens it")
-        reader.check_manifest(record.content)
+        reader.check_manifest()
         shapes = {key: reader.shapes[key] for key in reader.stored}
         found = _roles(shapes, reader.manifest.roles)
         found |= {key: attrs.evolve(found[key], pruned=True) for key in reader.manifest.masks if key in found}
-        for key, weight in reader.manifest.sparse.items():
-            if reader.manifest.version == 1:  # which has no roles
-                found[key] = Role(input_axis=1 - weight.transposed, output_axis=int(weight.transposed), pruned=True)
-        yield Stored(
-            shapes=shapes,
-            roles=found,
-            read=lambda key: (reader.dense(key)[0], reader.stored_bytes(key)),
-            narrow={key: weight.precision.weights for key, weight in reader.manifest.narrow.items()},
-        )
+        for key, weight in reader.manifest.weights.items() if reader.manifest.version == 1 else ():  # without roles
+            transposed = bool(weight.settings.get("transposed"))
+            found[key] = Role(input_axis=1 - transposed, output_axis=int(transposed), pruned=True)
+
+        def read(key: str) -> tuple[Tensor, int, torch.dtype]:
+            tensor = reader.dense(key)[0]
+            size, dtype = reader.storage(key)
+            return tensor, size, dtype or tensor.dtype
+
+        yield Stored(shapes=shapes, roles=found, read=read)
 
 
 @contextmanager
@@ -77,7 +77,7 @@ def _plain(path: Path) -> Iterator[Stored]:
             record = stack.enter_context(opened(folder, EXPORT_RECORD))
             if path.is_dir() or path.name in record.files:
                 with located(EXPORT_RECORD):
-                    known = build(ExportRecord, record.content).roles
+                    known = build(ExportRecord, legacy.with_upgraded_roles(record.content)).roles
         names, listed = _files(path)
         files: dict[str, Any] = {}
         for name in names:
@@ -89,9 +89,9 @@ def _plain(path: Path) -> Iterator[Stored]:
         if missing := sorted(listed - files.keys()):
             raise CheckpointError(f"the index lists {some(missing)}, which no file holds")
 
-        def read(key: str) -> tuple[Tensor, int]:
+        def read(key: str) -> tuple[Tensor, int, torch.dtype]:
             tensor = files[key].get_tensor(key)
-            return tensor, tensor.nbytes
+            return tensor, tensor.nbytes, tensor.dtype
 
         shapes = {key: tuple(file.get_slice(key).get_shape()) for key, file in files.items()}
         yield Stored(shapes=shapes, roles=_roles(shapes, known), read=read)
@@ -128,9 +128,7 @@ def _files(path: Path) -> tuple[list[str], set[str]]:
 def _roles(shapes: dict[str, tuple[int, ...]], known: dict[str, Role]) -> dict[str, Role]:
     found = roles.guessed(shapes)
     if known:
-        found = {
-            key: known.get(key, Role(input_axis=1, output_axis=0, skipped_by_default=roles.UNKNOWN)) for key in found
-        }
+        found = {key: known.get(key, Role(input_axis=1, output_axis=0, skipped=roles.UNKNOWN)) for key in found}
     for key, role in found.items():
         axes, shape = {role.input_axis, role.output_axis}, shapes[key]
         if len(axes & set(range(len(shape)))) != 2 or role.groups < 1 or shape[role.output_axis] % role.groups:

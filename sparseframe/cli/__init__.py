@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import click
 
+import sparseframe
 from sparseframe.cli import listing
 from sparseframe.cli.console import quieten_transformers, reporting, show
 from sparseframe.cli.progress import ProgressBars
@@ -25,7 +26,7 @@ _traceback_option = click.option("--traceback", is_flag=True, help="Show where a
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="sparseframe")
+@click.version_option(sparseframe.__version__, message="sparseframe %(version)s")
 def main() -> None:
     """Prune a PyTorch model, save it smaller and run it faster on an ordinary CPU."""
 

@@ -1,8 +1,6 @@
 """The function `compress`."""
 
-import functools
-import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from numbers import Integral
 from typing import Any, ClassVar, Literal
@@ -10,35 +8,32 @@ from typing import Any, ClassVar, Literal
 import attrs
 import torch
 from attrs.validators import ge, le
-from torch import Tensor, nn
+from torch import nn
 
 from sparseframe.compression.low_precision import Rounding
 from sparseframe.compression.outliers import input_errors
-from sparseframe.compression.report import CompressReport, memory_notes, speed_notes
+from sparseframe.compression.planning import Goal, find_ties, plan_layers
+from sparseframe.compression.report import CompressReport, layer_report, memory_notes, speed_notes
+from sparseframe.compression.sparse import sparse_layer
 from sparseframe.compression.tuning import Tuner
-from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.errors import ConfigError, PatternError, blamed, located
 from sparseframe.host.records import READ, build
 from sparseframe.host.registry import default_registry
-from sparseframe.host.specs import LayoutHandler
+from sparseframe.host.specs import LayerFormat, LayoutHandler
 from sparseframe.layers.low_precision import choice as low_precision_choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.precision import Precision
-from sparseframe.layers.sparse import choice
 from sparseframe.layers.sparse.checked import find_layout
-from sparseframe.layers.sparse.linear import stand_in
-from sparseframe.layers.sparse_inputs.linear import ColumnLinear
-from sparseframe.model import input_filters, layer_masks, layers, sharding
+from sparseframe.model import layer_masks
 from sparseframe.model.commit import commit
-from sparseframe.model.compressed import CompressedLinear, install
-from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, tracked
+from sparseframe.model.compressed import CompressedLayer, accepted, install
+from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, tracked
 from sparseframe.model.retired import retire
-from sparseframe.model.selection import Candidate, Globs, is_pruned, select, weight_problem
+from sparseframe.model.selection import Globs
 from sparseframe.model.steps import Step, StepContext, arguments, globs_field
 
 MAX_ROWS = 10**9
 MAX_INPUT_ERROR = 0.1
-
-_TIMED_ROWS = (1, 16, 512)
 
 
 @attrs.frozen(kw_only=True)
@@ -72,6 +67,8 @@ def compress(
     layout: str | None = None,
     rows: int | Iterable[int] | None = None,
     tune: bool = False,
+    format: str | None = None,
+    options: Mapping[str, Any] | None = None,
     include: Globs = None,
     exclude: Globs = None,
     progress: Progress | None = None,
@@ -98,57 +95,78 @@ def compress(
     """
     given = {"weights": weights, "group_size": group_size, "activations": activations, "tune": tune}
     precision = read_precision(given | {"max_input_error": max_input_error}, layout)
-    counts, progress = read_rows(rows), progress or no_progress
+    counts = read_rows(rows)
+    make = _builder(format, options, bool(precision or tune or counts or layout))
     if data is not None and activations is None:
         raise ConfigError('compress reads data only to check activations = "int8"')
-    candidates = plan_layers(
-        model, include, exclude, narrow=precision is not None, rechosen=bool(tune or counts or layout)
+    goal: Goal = (
+        "format" if make else "low_precision" if precision else "kernels" if tune or counts or layout else "sparse"
     )
-    before, (obstacles, tables) = memory_bytes(model), _ties(model, precision is not None)
-    warned = layer_masks.filled_masks_warning(model)
-    reasons = {c: c.left_out or _reason(c, obstacles, precision is not None) for c in candidates}
-    chosen: dict[Any, str] = {c.module: c.name for c in candidates if reasons[c] is None}
+    plan = plan_layers(model, include, exclude, goal)
+    before = memory_bytes(model)
+    tables = find_ties(model, precision is not None)[1]
+    notes = layer_masks.filled_masks_warning(model)
+    chosen: dict[Any, str] = {candidate.module: candidate.name for candidate, reason in plan.items() if reason is None}
     tuner = Tuner(sum(layer.weight.numel() for layer in chosen)) if tune else None
-    rounding = Rounding(
-        precision=precision,
-        layout=layout and default_registry().full_name(LayoutHandler, layout),
-        rows=counts,
-        tuner=tuner,
-        errors=None if data is None else input_errors(model, chosen, data, progress),
-        max_error=max_input_error,
-    )
-    reports, replacements = [], dict[nn.Module, nn.Module]()
-    for candidate in tracked(candidates, "compress", progress):
-        layer, is_low_precision = (
-            candidate.module,
-            precision is not None or isinstance(candidate.module, LowPrecisionLinear),
-        )
+    errors = None if data is None else input_errors(model, chosen, data, progress)
+    full_layout = layout and default_registry().full_name(LayoutHandler, layout)
+    rounding = Rounding(precision, full_layout, counts, tuner, errors, max_input_error)
+
+    def new_layer(layer: nn.Module) -> tuple[CompressedLayer, list[str]] | str:
+        if make is not None:
+            return make(layer)
+        if precision is not None or isinstance(layer, LowPrecisionLinear):
+            return rounding.layer(layer)
+        return sparse_layer(layer, layout, counts, tuner)
+
+    reports = []
+    replacements: dict[nn.Module, nn.Module] = {}
+    for candidate in tracked(plan, "compress", progress):
+        layer = candidate.module
         with located(candidate.name):
-            result = reasons[candidate] or (
-                rounding.layer(layer) if is_low_precision else _new_layer(layer, layout, counts, tuner)
-            )
+            result = plan[candidate] or new_layer(layer)
         if isinstance(result, str):
             reports.append(LayerReport(name=candidate.name, action="skipped", note=result))
             continue
-        replacements[layer], notes = result
+        replacements[layer], remarks = result
         if layer in tables:
-            notes.append(f"no longer tied to {tables[layer]}, which keeps its float table until quantize packs it")
-        reports.append(_layer_report(candidate, result[0], notes, (rounding.errors or {}).get(layer)))
+            remarks.append(f"no longer tied to {tables[layer]}, which keeps its float table until quantize packs it")
+        reports.append(layer_report(candidate, result[0], remarks, (errors or {}).get(layer)))
+
     parameters = list(model.named_parameters())
     commit([lambda: install(model, replacements)])
     retire(parameters, model, "compress", frozen=precision is not None)
-    unchecked = ["There was no data, so no layer was checked for outliers in its inputs."]
+    if activations and data is None and replacements:
+        notes.append("There was no data, so no layer was checked for outliers in its inputs.")
+    notes += speed_notes(replacements.values(), counts)
+    notes += memory_notes(model, {candidate.module for candidate in plan})
     return CompressReport(
-        layers=tuple(reports),
-        bytes_before=before,
-        bytes_after=memory_bytes(model),
-        notes=(
-            *warned,
-            *(unchecked if activations and data is None and replacements else ()),
-            *speed_notes(replacements.values(), counts),
-            *memory_notes(model, {candidate.module for candidate in candidates}),
-        ),
+        layers=tuple(reports), bytes_before=before, bytes_after=memory_bytes(model), notes=tuple(notes)
     )
+
+
+def _builder(
+    format: str | None, options: Mapping[str, Any] | None, has_settings: bool
+) -> Callable[[nn.Module], tuple[CompressedLayer, list[str]] | str] | None:
+    """For a named format, what makes a layer or else says why not."""
+    if format is None:
+        if options:
+            raise ConfigError("options go to a layer format, so they need format")
+        return None
+    if has_settings:
+        raise ConfigError("format decides the layers by itself, so leave out weights, layout, rows and tune")
+    spec = default_registry().get(LayerFormat, format)
+    target = spec.load()
+    keywords = spec.read_options(options)
+
+    def make(layer: nn.Module) -> tuple[CompressedLayer, list[str]] | str:
+        try:
+            with blamed(f'the layer format "{spec.name}"'), torch.inference_mode(False), torch.no_grad():
+                return accepted(target.build(layer, **keywords), spec), []
+        except PatternError as refusal:
+            return str(refusal)
+
+    return make
 
 
 def read_precision(settings: dict[str, Any], layout: str | None, path: str = "") -> Precision | None:
@@ -174,136 +192,6 @@ def read_rows(rows: object) -> tuple[int, ...] | None:
     return tuple(map(int, counts))
 
 
-def plan_layers(
-    model: nn.Module, include: Globs, exclude: Globs, *, narrow: bool = False, rechosen: bool = False
-) -> list[Candidate]:
-    """The dense linear layers, and others with masks. Raises `ConfigError` if the selection has no linear layer.
-
-    Compressed layers count if they are to become `narrow`, and low-precision ones if their kernels are `rechosen`.
-    """
-    candidates = select(model, include, exclude)
-    again = CompressedLinear if narrow else LowPrecisionLinear if rechosen else ()
-    if layers.is_linear(model) or isinstance(model, again):
-        raise ConfigError(
-            "a lone layer cannot be replaced in place: use SparseLinear.from_dense, or wrap it in a module"
-        )
-    if not any(
-        not c.left_out and (layers.is_linear(c.module) or isinstance(c.module, CompressedLinear)) for c in candidates
-    ):
-        raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
-    return [
-        c
-        for c in candidates
-        if _is_linear(c) or isinstance(c.module, again) or (c.orientation is not None and c.slot.mask is not None)
-    ]
-
-
-def _ties(model: nn.Module, is_low_precision: bool) -> tuple[dict[nn.Module, str], dict[nn.Module, str]]:
-    """The layers whose place in the model rules out a swap, and the heads that may part from their embedding."""
-    obstacles, tables = dict[nn.Module, str](), dict[nn.Module, str]()
-    for slots in layer_masks.sharers(model).values():
-        for slot in slots:
-            if slot.name == "weight" and (others := [other for other in slots if other != slot]):
-                if is_low_precision and all(isinstance(other.module, nn.Embedding) for other in others):
-                    tables[slot.module] = others[0].label
-                else:
-                    obstacles[slot.module] = f"its weight is tied to {others[0].label}"
-    for module in model.modules():
-        if isinstance(module, nn.MultiheadAttention):
-            obstacles[module.out_proj] = "MultiheadAttention reads its weight directly"
-    return obstacles, tables
-
-
-def _is_linear(candidate: Candidate) -> bool:
-    return layers.is_linear(candidate.module) and candidate.slot.name == "weight"
-
-
-def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], is_low_precision: bool) -> str | None:
-    layer, hooked = candidate.module, "it has hooks, which a new layer would lose"
-    if isinstance(layer, CompressedLinear):
-        return hooked if input_filters.has_other_hooks(layer) else None
-    if not _is_linear(candidate):
-        return f"there is no sparse {type(layer).__name__}"
-    if problem := weight_problem(candidate.slot):
-        return problem
-    if sharding.is_sharded(weight := candidate.slot.weight):
-        return "its weight is sharded over several processes"
-    if not is_low_precision and not input_filters.filters(layer) and not _is_pruned(weight):
-        return "not pruned" if candidate.slot.mask is None else "its zeros have been filled in, or are too few"
-    if weight.requires_grad and not is_low_precision and candidate.slot.mask is None and not weight.any():
-        return "it is all zeros, and a sparse layer could never learn"
-    if layer in obstacles:
-        return obstacles[layer]
-    if not layers.is_plain_linear(layer):
-        return f"{type(layer).__name__} has a forward of its own"
-    if input_filters.has_other_hooks(layer):
-        return hooked
-    if extra := sorted(set(layer.state_dict()) - {"weight", "bias"}):
-        return f"it holds {extra[0]}, which a new layer would lose"
-    return None
-
-
-def _is_pruned(weight: Tensor) -> bool:
-    return is_pruned(int(weight.count_nonzero()), weight.numel())
-
-
-def _new_layer(
-    layer: Any, layout: str | None, rows: tuple[int, ...] | None, tuner: Tuner | None
-) -> tuple[CompressedLinear, list[str]] | str:
-    weight, filters = layers.matrix(layer).detach(), input_filters.filters(layer)
-    is_fast = weight.dtype in (torch.float32, torch.bfloat16) and weight.is_cpu
-    reason = f"it is {weight.dtype} on {weight.device}, and the fast kernels take float32 or bfloat16 on the CPU"
-    if count := int(weight.isnan().count_nonzero()):
-        raise TensorError(f"its weight holds {count} NaN")
-    channels = filters[-1].channels(weight.shape[1]) if filters else None
-    if _is_pruned(weight) and (is_fast or layout is not None):
-        read = weight if channels is None else weight.where(channels.to(weight.device), 0)
-        packings = choice.packings(read.to_sparse(), layout, rows or choice.ANY_ROWS)
-        if tuner is not None and layout is None:
-            packings = _timed(layer, packings, rows or _TIMED_ROWS, tuner)
-        packing, kept = choice.best(packings), 1 if channels is None else float(channels.float().mean())
-        beats_columns = channels is None or kept * statistics.geometric_mean(packing.speedups.values()) > 1
-        if layout is not None or (beats_columns and not packing.loses):
-            return stand_in(layer, packing.packed, packing.layout), []
-        reason = _slower(packing.speedups)
-    if channels is not None or (filters and is_fast and weight.dtype == torch.float32):
-        return ColumnLinear(layer, layer.weight, filters), []
-    return (
-        "not pruned, and only float32 kernels skip the zeros of inputs"
-        if is_fast and not _is_pruned(weight)
-        else reason
-    )
-
-
-def _timed(layer: Any, packings: list[choice.Packing], rows: tuple[int, ...], tuner: Tuner) -> list[choice.Packing]:
-    makers: Any = {p.layout: functools.partial(stand_in, layer, p.packed, p.layout) for p in packings}
-    weight = layers.matrix(layer).detach()
-    seconds = tuner.seconds(weight, int(weight.count_nonzero()) / weight.numel(), makers | {"": lambda: layer}, rows)
-    return [attrs.evolve(p, speedups={n: seconds[""][n] / seconds[p.layout][n] for n in rows}) for p in packings]
-
-
-def _slower(ratios: dict[int, float]) -> str:
-    worst, best = min(ratios, key=ratios.__getitem__), max(ratios, key=ratios.__getitem__)
-    reason = f"sparse would be slower, about {ratios[worst]:.1f} times dense speed at rows={worst}"
-    return reason + (
-        f" (and {ratios[best]:.1f} at rows={best}: set rows to choose for that)" if ratios[best] > 1.1 else ""
-    )
-
-
-def _layer_report(candidate: Candidate, layer: CompressedLinear, notes: list[str], error: float | None) -> LayerReport:
-    return LayerReport(
-        name=candidate.name,
-        action="compressed",
-        note="; ".join(notes) or None,
-        sparsity=1 - int(layer.values.count_nonzero()) / (layer.in_features * layer.out_features),
-        layout=layer.layout,
-        precision=str(layer.precision) if isinstance(layer, LowPrecisionLinear) else None,
-        bytes_before=memory_bytes(candidate.module),
-        bytes_after=memory_bytes(layer),
-        error=error,
-    )
-
-
 @attrs.frozen(kw_only=True)
 class Compress(Step):
     """Calls `compress` with these arguments."""
@@ -317,18 +205,22 @@ class Compress(Step):
     layout: str | None = None
     rows: tuple[int, ...] | None = attrs.field(default=None, converter=read_rows, metadata={READ: read_rows})
     tune: bool = False
+    format: str | None = None
+    options: Mapping[str, Any] | None = None
     include: tuple[str, ...] | None = globs_field()
     exclude: tuple[str, ...] | None = globs_field()
 
     def check(self, path: str) -> None:
         settings = {name: getattr(self, name) for name in attrs.fields_dict(Settings)}
-        read_precision(settings, self.layout, path)
+        precision = read_precision(settings, self.layout, path)
+        with located(path):
+            _builder(self.format, self.options, bool(precision or self.tune or self.rows or self.layout))
 
     def reads_data(self, has_data: bool) -> bool:
         return self.activations is not None
 
     def check_model(self, model: nn.Module) -> None:
-        plan_layers(model, self.include, self.exclude)
+        plan_layers(model, self.include, self.exclude, "sparse" if self.format is None else "format")
 
     def apply(self, model: nn.Module, context: StepContext) -> Report:
         return compress(model, **arguments(self), data=context.data, progress=context.progress)

@@ -10,14 +10,15 @@ import torch
 from torch import nn
 
 from sparseframe.compression.tuning import Tuner
+from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.low_precision import choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear, low_precision_stand_in
-from sparseframe.layers.precision import Precision, round_weight
-from sparseframe.model.compressed import all_filters, any_matrix
+from sparseframe.layers.precision import Precision
+from sparseframe.model.compressed import all_filters
 from sparseframe.model.selection import is_pruned
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(eq=False)
 class Rounding:
     """`errors` has what rounded inputs do to each layer's output, if there was data to tell."""
 
@@ -39,13 +40,9 @@ class Rounding:
             notes += [f"it had {weight.precision}"] * (precision != weight.precision)
         else:
             precision, matrix = self._precision(linear, notes), any_matrix(linear).detach()
-            is_sparse = is_pruned(int(matrix.count_nonzero()), matrix.numel())
-            if like.dtype == precision.dtype and not is_sparse:
+            if like.dtype == precision.dtype and not is_pruned(matrix):
                 return f"not pruned, and {precision.weights} already"
-            codes, scales = round_weight(matrix, precision)
-            weight = choice.RoundedWeight(
-                codes=codes, scales=scales, precision=precision, was_pruned=is_sparse, layout=None, rows=None
-            )
+            weight = choice.RoundedWeight.of(matrix, precision)
         layout = (self.layout or weight.layout) if weight.was_pruned else None
         weight = attrs.evolve(weight, precision=precision, layout=layout, rows=self.rows or weight.rows)
         option = self._fastest(linear, weight, like.dtype)

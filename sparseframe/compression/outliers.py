@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.data import prepare, spread_sample
 from sparseframe.errors import TensorError
+from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.precision import round_inputs
 from sparseframe.model import input_filters
 from sparseframe.model.batch import evaluating, explained
-from sparseframe.model.compressed import any_matrix
 from sparseframe.model.fast_matmul import FastMatmuls, matmul
 from sparseframe.model.padding import Padding
 from sparseframe.model.process_group import ProcessGroup
@@ -23,7 +23,7 @@ _OUTLIER = 8  # times the typical channel's size
 
 
 def input_errors(
-    model: nn.Module, names: Mapping[nn.Module, str], data: Iterable[Any], progress: Progress
+    model: nn.Module, names: Mapping[nn.Module, str], data: Iterable[Any], progress: Progress | None
 ) -> dict[nn.Module, float]:
     """For each layer that the data reaches: the mean over rows of the error in the output, relative to its size.
 

@@ -18,7 +18,7 @@ from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, note_lines, tracked
 from sparseframe.model.retired import retire
 from sparseframe.model.selection import Globs, apply_globs, check_model
-from sparseframe.model.steps import GIVE_DATA, Need, Step, StepContext, arguments, globs_field
+from sparseframe.model.steps import GIVE_DATA, Step, StepContext, arguments, globs_field
 
 _Keys = tuple[str, ...]
 
@@ -154,7 +154,7 @@ class Quantize(Step):
     """Calls `quantize` with these arguments. Later steps get the model that it returns."""
 
     kind: ClassVar[str] = "quantize"
-    needs: ClassVar[Collection[Need]] = ("training_data",)
+    needs: ClassVar[Collection[str]] = ("training_data",)
     replaces_layers: ClassVar[bool] = True
     rewrite: str = "embedding_bag"
     bits: int = 8

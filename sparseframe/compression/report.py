@@ -1,18 +1,21 @@
-"""What the report of `compress` says about the model as a whole: what it has not made smaller, or faster."""
+"""The report of `compress`, with what it has not made smaller or faster."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 import attrs
 from torch import nn
 
 from sparseframe.errors import some
 from sparseframe.host.text import counted, format_bytes
+from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
-from sparseframe.model import layer_masks
+from sparseframe.model import layer_masks, layers
+from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.packed import PackedModule
 from sparseframe.model.reports import LayerReport, Report, memory_bytes, note_lines
+from sparseframe.model.selection import Candidate
 
 _MANY_ROWS = 512
 
@@ -32,15 +35,33 @@ class CompressReport(Report):
 
     def __str__(self) -> str:
         precisions = Counter(layer.precision for layer in self.layers if layer.precision)
-        layouts = [layer.layout for layer in self.layers if layer.layout]
-        kinds = f" ({', '.join(sorted(set(layouts)))})" if layouts else ""
+        forms = [layer.form for layer in self.layers if layer.form]
+        kinds = f" ({'; '.join(sorted(set(forms)))})" if forms else ""
         return "\n".join([
-            f"Compressed {counted(len(layouts), 'layer')}{kinds}: the model went from "
+            f"Compressed {counted(len(forms), 'layer')}{kinds}: the model went from "
             f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)} in memory.",
             *(f"  {counted(count, 'layer')} with {precision}" for precision, count in precisions.items()),
             *note_lines(self.layers, skipped="left as it is" if precisions else "kept dense"),
             *(f"  {note}" for note in self.notes),
         ])  # fmt: skip
+
+
+def layer_report(candidate: Candidate, layer: CompressedLayer, notes: list[str], error: float | None) -> LayerReport:
+    """`candidate` still has the layer that was replaced."""
+    is_linear = isinstance(layer, CompressedLinear) and layers.is_linear(candidate.module)
+    precision = getattr(layer, "precision", None)
+    return LayerReport(
+        name=candidate.name,
+        action="compressed",
+        note="; ".join(notes) or None,
+        sparsity=1 - layer._non_zeros() / layer.weight.numel(),
+        form=cast(Any, layer)._describe(layers.matrix(candidate.module)) if is_linear else layer.describe(),
+        layout=getattr(layer, "layout", layer.format),
+        precision=precision and str(precision),
+        bytes_before=memory_bytes(candidate.module),
+        bytes_after=memory_bytes(layer),
+        error=error,
+    )
 
 
 def memory_notes(model: nn.Module, reported: Collection[nn.Module]) -> Iterator[str]:

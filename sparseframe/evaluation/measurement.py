@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.evaluation.metrics import predict
@@ -15,11 +15,10 @@ from sparseframe.evaluation.samples import timing_batch, with_masked_tokens
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.evaluation.tasks import Evaluator
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.sparse_inputs.linear import on_every_token
 from sparseframe.model import huggingface, input_filters, layers
 from sparseframe.model.batch import Batch, each_batch, evaluating
-from sparseframe.model.compressed import CompressedLinear, all_filters, densified
+from sparseframe.model.compressed import CompressedLayer, all_filters, densified
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.outputs import require_dependence
 from sparseframe.model.reports import Progress, tracked
@@ -146,7 +145,7 @@ class Measurement:
             self.notes.append("Latency was not measured: the model is not on the CPU.")
             return None
         progress("time", 0, 1)
-        was_compressed = any(isinstance(m, CompressedLinear) or all_filters(m) for m in self.before.modules())
+        was_compressed = any(isinstance(m, CompressedLayer) or all_filters(m) for m in self.before.modules())
         dense = densified(self.before) if was_compressed else self.before
         for module in dense.modules():
             input_filters.remove(module)
@@ -174,7 +173,7 @@ class Measurement:
 
     def _dense_int8(self, dense: nn.Module) -> nn.Module | None:
         """What users would run otherwise, if the result has int8 weights."""
-        if not any(isinstance(m, LowPrecisionLinear) and m.precision.weights == "int8" for m in self.model.modules()):
+        if not any(tensor.dtype == torch.int8 for tensor in _compressed_tensors(self.model)):
             return None
         try:
             if (baseline := with_dynamic_int8(layers.detached_copy(dense)[0].float())) is not None:
@@ -185,3 +184,7 @@ class Measurement:
             reason = f"the model fails on torch's dynamic int8 layers with {describe(error)}"
         self.notes.append(f"Dense int8 was not timed: {reason}.")
         return None
+
+
+def _compressed_tensors(model: nn.Module) -> list[Tensor]:
+    return [buffer for module in model.modules() if isinstance(module, CompressedLayer) for buffer in module.buffers()]

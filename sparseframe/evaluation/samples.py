@@ -11,7 +11,7 @@ from sparseframe.evaluation.datafiles import Row, Texts
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.model import huggingface, layers
 from sparseframe.model.batch import Batch
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.compressed import CompressedLayer, as_dense_layer
 from sparseframe.model.decoding import with_source_decoded
 
 _HIDDEN_ONE_IN = 7  # about the 15% of such models' training
@@ -50,17 +50,14 @@ def random_batches(model: Any) -> tuple[list[Batch], str]:
     if takes == "pixel_values":
         side = getattr(model.config, "image_size", 224)
         size = [4, getattr(model.config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)]
-    elif first := [m for m in model.modules() if layers.is_linear(m) or isinstance(m, CompressedLinear)]:
-        size = [
-            64,
-            first[0].in_features if isinstance(first[0], CompressedLinear) else layers.matrix(first[0]).shape[1],
-        ]
+    elif first := next(filter(layers.is_linear, map(as_dense_layer, model.modules())), None):
+        size = [64, layers.matrix(first).shape[1]]
     return [Batch((torch.randn(size, generator=generator).to(*_kind(model)),))] if size else [], "random inputs"
 
 
 def _kind(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """A model of low-precision layers may have no parameter."""
-    weights = (layer.weight for layer in model.modules() if isinstance(layer, CompressedLinear))
+    weights = (layer.weight for layer in model.modules() if isinstance(layer, CompressedLayer))
     first = next(chain(model.parameters(), weights))
     return first.device, first.dtype
 

@@ -109,7 +109,7 @@ class Evaluator:
     def _spread(
         self, examples: Any, model: nn.Module, tokenizer: Any, table: DataTable, count: int
     ) -> tuple[list[Batch], int | None]:
-        """Batches of about `count` examples from all over the file, and how many it holds, unless it was not all read."""
+        """Batches of about `count` examples from all over the file, and how many it holds, if all was read."""
         if type(examples) is Texts and not self._in_windows(examples) and hasattr(tokenizer, "encode"):
             total = len(examples.rows)
             groups = spread(row_groups(examples.rows, model, tokenizer, table), count / total)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.model import layers
+from sparseframe.model.torch_private import onednn_linear, onednn_prepack
 
 
 class OneDnnLinear(nn.Module):
@@ -19,10 +20,10 @@ class OneDnnLinear(nn.Module):
     def __init__(self, linear: Any, rows: int) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias  # model code may read them
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(layers.matrix(linear).detach().contiguous(), rows)
+        self.packed = onednn_prepack(layers.matrix(linear).detach().contiguous(), rows)
 
     def forward(self, input: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")  # type: ignore[no-any-return]
+        return onednn_linear(input, self.packed, self.bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 def with_onednn(model: nn.Module, run: Callable[[nn.Module], object]) -> nn.Module | None:
@@ -30,7 +31,7 @@ def with_onednn(model: nn.Module, run: Callable[[nn.Module], object]) -> nn.Modu
 
     None if torch has no oneDNN, or no layer qualifies.
     """
-    if not torch.backends.mkldnn.is_available():
+    if onednn_prepack is None:
         return None
     copied = layers.shallow_copy(model)
     rows: dict[nn.Module, int] = {}

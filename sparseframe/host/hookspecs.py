@@ -7,6 +7,7 @@ import pluggy
 from sparseframe.host.specs import (
     ActivationStrategy,
     Checker,
+    LayerFormat,
     LayoutHandler,
     MaskAlgorithm,
     Pruner,
@@ -61,6 +62,12 @@ def sparseframe_quantization_rewrites() -> Iterable[QuantizationRewrite]:
 
 
 @_hookspec
+def sparseframe_layer_formats() -> Iterable[LayerFormat]:
+    """Yield kinds of compressed layer, which can be built, saved, loaded and exported."""
+    return ()
+
+
+@_hookspec
 def sparseframe_steps() -> Iterable[StepKind]:
     """Yield kinds of step for pipeline files."""
     return ()
@@ -79,6 +86,7 @@ YIELDS: dict[str, type[Spec]] = {
     "sparseframe_layout_handlers": LayoutHandler,
     "sparseframe_activation_sparsifiers": ActivationStrategy,
     "sparseframe_quantization_rewrites": QuantizationRewrite,
+    "sparseframe_layer_formats": LayerFormat,
     "sparseframe_steps": StepKind,
     "sparseframe_tasks": Task,
 }

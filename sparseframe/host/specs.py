@@ -186,3 +186,13 @@ class Task(Spec):
     kind: ClassVar[str] = "task"
 
     priority: int | None = attrs.field(default=None, validator=optional(instance_of(int)))
+
+
+@attrs.frozen(kw_only=True)
+class LayerFormat(Spec):
+    """A kind of compressed layer. `target` is a subclass of `sparseframe.CompressedLayer`.
+
+    `compress(model, format=name, options=...)` passes the `options` to its `build`.
+    """
+
+    kind: ClassVar[str] = "layer format"

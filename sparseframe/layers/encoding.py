@@ -1,53 +1,109 @@
-"""How the flat indices of a sparse weight's entries are stored. A place is an index into the flattened matrix."""
+"""How a matrix is stored as its entries. A flat index is one into the flattened matrix of (outputs, inputs)."""
 
-from collections.abc import Callable
-from typing import Literal
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparseframe.errors import CheckpointError
+from sparseframe.model.packed import StoredWeight
 
 Encoding = Literal["bitmask", "indices"]
 PARTS: dict[Encoding, tuple[str, ...]] = {"bitmask": ("values", "bits"), "indices": ("values", "counts", "columns")}
 
 
+WHOLE = "dense"
+"""The name of a tensor that is stored under the weight's own key."""
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """Without an `encoding`, the weight is stored whole. A weight of a higher rank is flattened from axis 1."""
+
+    transposed: bool
+    encoding: Encoding | None
+
+    def matrix_shape(self, shape: Sequence[int]) -> tuple[int, int]:
+        if len(shape) < 2 or (self.transposed and len(shape) > 2):
+            raise CheckpointError(f"the shape {list(shape)} does not go with the other fields")
+        return (shape[1], shape[0]) if self.transposed else (shape[0], math.prod(shape[1:]))
+
+    def dense(self, matrix: Tensor, shape: Sequence[int]) -> Tensor:
+        """The weight as its layer holds it, from the dense or sparse matrix."""
+        return matrix.to_dense().T.contiguous() if self.transposed else matrix.to_dense().view(shape)
+
+
 def smallest(count: int, shape: tuple[int, int]) -> tuple[Encoding, int]:
-    """The encoding that takes the fewest bytes for `count` flat indices, and those bytes."""
+    """The encoding that takes the fewest bytes for `count` entries, and those bytes."""
     outputs, inputs = shape
     bitmask, indices = -(-outputs * inputs // 8), 4 * outputs + count * _column_dtype(inputs).itemsize
     return ("bitmask", bitmask) if bitmask <= indices else ("indices", indices)
 
 
-def encode(flat_indices: Tensor, shape: tuple[int, int], encoding: Encoding) -> dict[str, Tensor]:
-    """The tensors that stand for ascending `flat_indices`."""
+def is_smaller(count: int, shape: tuple[int, int], dtype: torch.dtype) -> bool:
+    """Whether so many entries take fewer bytes than the whole matrix."""
+    return count * dtype.itemsize + smallest(count, shape)[1] < math.prod(shape) * dtype.itemsize
+
+
+def encode(flat_indices: Tensor, values: Tensor, shape: tuple[int, int], **settings: Any) -> StoredWeight:
+    """The entries at ascending `flat_indices`, in the smaller encoding, with further `settings`."""
     outputs, inputs = shape
+    flat_indices = flat_indices.cpu()
+    encoding = smallest(len(values), shape)[0]
     if encoding == "bitmask":
-        return {"bits": to_bits(torch.zeros(outputs * inputs, dtype=torch.bool).index_fill_(0, flat_indices, True))}
-    counts = torch.bincount(flat_indices // inputs, minlength=outputs)
-    return {"counts": counts.int(), "columns": (flat_indices % inputs).to(_column_dtype(inputs))}
-
-
-def decode(
-    part: Callable[[str], Tensor], shape: tuple[int, int], encoding: Encoding, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
-    """The sorted rows and columns as (2, count), and their values, checked. `part` reads one of `PARTS`.
-
-    The values are of `dtype`, or else any floats.
-    """
-    values = part("values")
-    if values.dim() != 1 or not (values.dtype == dtype if dtype else values.is_floating_point()):
-        raise CheckpointError(
-            f"its values must be a 1-D {dtype or 'float'} tensor, not {values.dtype} {list(values.shape)}"
-        )
-    if encoding == "bitmask":
-        indices = from_bits(part("bits"), shape[0] * shape[1]).view(shape).nonzero().T
+        indices = {"bits": to_bits(torch.zeros(outputs * inputs, dtype=torch.bool).index_fill_(0, flat_indices, True))}
     else:
-        indices = _from_indices(part("counts"), part("columns"), shape)
+        counts = torch.bincount(flat_indices // inputs, minlength=outputs)
+        indices = {"counts": counts.int(), "columns": (flat_indices % inputs).to(_column_dtype(inputs))}
+    return StoredWeight(tensors={"values": values, **indices}, settings={"encoding": encoding, **settings})
+
+
+def encode_dense(weight: Tensor, kept: Tensor, transposed: bool) -> StoredWeight:
+    """A layer's dense weight: as the entries that are `kept` if that is smaller, and else whole."""
+    matrix, kept = (each.T if transposed else each.flatten(1) for each in (weight.detach(), kept))
+    shape = matrix.shape[0], matrix.shape[1]
+    if not is_smaller(int(kept.count_nonzero()), shape, matrix.dtype):
+        return StoredWeight(tensors={WHOLE: weight}, settings={"encoding": None, "transposed": transposed})
+    flat_indices = kept.flatten().nonzero().flatten()
+    return encode(flat_indices, matrix.flatten()[flat_indices], shape, transposed=transposed)
+
+
+def decode(stored: StoredWeight, settings: Settings, dtype: torch.dtype | None = None) -> Tensor:
+    """The checked entries as a coalesced COO matrix. The values are of `dtype`, or else any floats."""
+    shape = settings.matrix_shape(stored.shape)
+    values = part(stored, "values")
+    if values.dim() != 1 or not (values.dtype == dtype if dtype else values.is_floating_point()):
+        found = f"{values.dtype} {list(values.shape)}"
+        raise CheckpointError(f"its values must be a 1-D {dtype or 'float'} tensor, not {found}")
+    if settings.encoding == "bitmask":
+        indices = from_bits(part(stored, "bits"), shape[0] * shape[1]).view(shape).nonzero().T
+    else:
+        indices = _from_indices(part(stored, "counts"), part(stored, "columns"), shape)
     if indices.shape[1] != len(values):
-        raise CheckpointError(f"it has {len(values)} values for {indices.shape[1]} places")
-    return indices, values
+        raise CheckpointError(f"it has {len(values)} values for {indices.shape[1]} positions")
+    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
+
+
+def decode_dense(stored: StoredWeight, settings: Settings) -> Tensor:
+    """The weight as its layer holds it, with each stored value as it is, also a negative zero."""
+    if settings.encoding is None:
+        weight = part(stored, WHOLE)
+        if weight.shape != stored.shape or not weight.is_floating_point():
+            raise CheckpointError(f"it must be {list(stored.shape)} floats, not {weight.dtype} {list(weight.shape)}")
+        return weight
+    entries = decode(stored, settings)
+    matrix = entries.values().new_zeros(entries.shape).index_put_(tuple(entries.indices()), entries.values())
+    return settings.dense(matrix, stored.shape)
+
+
+def part(stored: StoredWeight, name: str) -> Tensor:
+    if name not in stored.tensors:
+        raise CheckpointError(f'it lacks the tensor "{name}"')
+    return stored.tensors[name]
 
 
 def to_bits(mask: Tensor) -> Tensor:

@@ -2,16 +2,18 @@
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import ConfigError, PluginError, blamed, suggest
+from sparseframe.errors import CheckpointError, ConfigError, PluginError, blamed, suggest
+from sparseframe.host.records import build
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import QuantizationRewrite
-from sparseframe.model.packed import PackedModule
+from sparseframe.model.layers import dtype_name
+from sparseframe.model.packed import Dtype, PackedModule, StoredWeight
 from sparseframe.model.weight_view import WeightView
 
 _SUFFIX = "_quantized"
@@ -79,11 +81,50 @@ class QuantizedWeight(PackedModule):
         """Raise `TensorError` if its integer buffers were averaged since `quantize` or `load`. Call it before use."""
         self._check_seal()
 
+    def _stored(self) -> tuple[str, StoredWeight]:
+        if self.origin is None:
+            raise CheckpointError("it was not made by quantize, so load could not tell which rewrite it needs")
+        settings = attrs.asdict(self.origin) | {"dtype": dtype_name(self.dtype)}
+        return "core:quantized", StoredWeight(tensors=self.state_dict(), settings=settings, shape=tuple(self.shape))
+
+    def _description(self) -> str:
+        return f"{self.origin.bits} bits" if self.origin else "quantized"
+
+    def _view(self) -> Tensor:
+        return self.view()
+
     def _dense_weight(self) -> Tensor:
         return self.dequantize()
 
     def _dense_key(self, prefix: str) -> str:
         return prefix.removesuffix(f"{_SUFFIX}.")
+
+
+@attrs.frozen(kw_only=True)
+class QuantizedFormat(Origin):
+    """The layer format of all quantized weights, and its settings. Their rewrites build and install them."""
+
+    _referenced: ClassVar = {"rewrite": QuantizationRewrite}
+
+    dtype: Dtype
+
+    @classmethod
+    def build(cls, module: nn.Module) -> NoReturn:
+        raise ConfigError('the format "quantized" is made by quantize, not by compress')
+
+    @classmethod
+    def decode(cls, stored: StoredWeight) -> Tensor:
+        return cls.restore(None, stored).dequantize()
+
+    @classmethod
+    def restore(cls, module: object, stored: StoredWeight) -> QuantizedWeight:
+        settings = build(cls, stored.settings)
+        origin = Origin.of(settings.rewrite, settings.bits, settings.options)
+        with origin.blamed():
+            weight = origin.make().restore(stored.shape, getattr(torch, settings.dtype), stored.tensors)
+            weight.origin = origin
+            weight._set_seal()
+        return weight
 
 
 class Rewrite(abc.ABC):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparseframe.model.torch_private import onednn_linear
+
 _LEAST_WORK = 2**22  # multiplications
 HAS_FAST_MKL = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
@@ -15,7 +17,7 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd."""
     is_copied = HAS_FAST_MKL and not weight.is_contiguous()  # by oneDNN, which made a backward pass a fifth slower
     if x.dtype == torch.float32 and not is_copied and _suits(x, weight, bias):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+        return onednn_linear(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
     return nn.functional.linear(x, weight, bias)
 
 
@@ -68,6 +70,6 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         and x.shape[-1] == weight.shape[1]
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and x.numel() * len(weight) >= _LEAST_WORK
-        and torch.backends.mkldnn.is_available()
+        and onednn_linear is not None
         and not torch.is_autocast_enabled("cpu")
     )

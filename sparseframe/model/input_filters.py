@@ -64,7 +64,7 @@ class Tap(InputHook):
 class InputFilter(InputHook):
     """A hook that makes some of the input zero. `compress`, `save` and `export` know these."""
 
-    _beyond_weights = "activation sparsity"
+    dense_loses = "activation sparsity"
 
     def attach(self, layer: nn.Module) -> RemovableHandle:
         savers.guard()
@@ -125,5 +125,5 @@ def unobserved_copies(model: nn.Module) -> dict[nn.Module, nn.Module]:
     """For each module, its counterpart in a detached copy of the model without observers."""
     copy_of = dict(zip(model.modules(), layers.detached_copy(model)[0].modules(), strict=True))
     for module in copy_of.values():
-        remove(module, Observer)
+        remove(module, Observer)  # type: ignore[type-abstract]
     return copy_of

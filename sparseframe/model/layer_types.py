@@ -61,22 +61,28 @@ def register_layer_type(
 
 def weights_of(module: nn.Module) -> dict[str, Orientation]:
     """The names of the module's own weights that can be pruned. A registration overrides what is built in."""
-    found = _built_in(module)
+    found = built_in_weights(module)
     for base in reversed(type(module).__mro__):
         found |= _registered.get(base, {})
     return found
 
 
-def _built_in(module: nn.Module) -> dict[str, Orientation]:
+def built_in_weights(module: nn.Module) -> dict[str, Orientation]:
     if layers.is_linear(module):
         return {"weight": Orientation(0 if layers.is_transposed(module) else 1)}
     if isinstance(module, CONVOLUTIONS):
         return {"weight": Orientation(groups=module.groups)}
     names = []
     if isinstance(module, nn.MultiheadAttention):  # its out_proj is a Linear of its own
-        names = ["in_proj_weight"] if module._qkv_same_embed_dim else [f"{part}_proj_weight" for part in "qkv"]
+        is_joint = module.kdim == module.vdim == module.embed_dim
+        names = ["in_proj_weight"] if is_joint else [f"{part}_proj_weight" for part in "qkv"]
     elif isinstance(module, nn.RNNBase):
-        names = [name for name in module._flat_weights_names if name.startswith("weight")]
+        names = [
+            f"weight_{part}_l{layer}{direction}"
+            for layer in range(module.num_layers)
+            for direction in ("", "_reverse")[: 1 + module.bidirectional]
+            for part in ("ih", "hh", "hr")[: 2 + bool(module.proj_size)]
+        ]
     elif isinstance(module, nn.RNNCellBase):
         names = ["weight_ih", "weight_hh"]
     return dict.fromkeys(names, Orientation())

@@ -2,28 +2,45 @@
 
 import zlib
 from collections.abc import Collection, Mapping
-from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
+import attrs
 import torch
 from torch import Tensor, distributed, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from sparseframe.errors import TensorError
 from sparseframe.model import averaging, savers
+from sparseframe.model.torch_private import in_functorch, is_jit_tracing, without_modes, write_count
 
 _SAMPLE = 4096  # values of each buffer; arithmetic on one changes far more than one in so many
 _WATCHED = 128  # values
-_address, _writes = Tensor.data_ptr, attrgetter("_version")
+_address = Tensor.data_ptr
 _seals: set[int] = set()  # of every weight that this process has packed or loaded
+
+
+Dtype = Literal["float16", "bfloat16", "float32", "float64"]
 
 
 def fingerprint(indices: Collection[Any]) -> list[int]:
     """Changes when one of the tensors is replaced, moved or written to."""
     try:
-        return [*map(_address, indices), *map(_writes, indices)]
+        return [*map(_address, indices), *map(write_count, indices)]
     except RuntimeError:  # tensors made in inference mode count no writes
-        return [*map(_address, indices), *(-1 if index.is_inference() else index._version for index in indices)]
+        return [*map(_address, indices), *(-1 if index.is_inference() else write_count(index) for index in indices)]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class StoredWeight:
+    """What a checkpoint keeps of one compressed weight.
+
+    :ivar tensors: Dense tensors, by names made of letters, digits and underscores.
+    :ivar settings: All else that is needed to read them, as JSON can hold it.
+    :ivar shape: That of the dense weight. The host fills it in.
+    """
+
+    tensors: Mapping[str, Tensor]
+    settings: Mapping[str, Any] = attrs.Factory(dict)
+    shape: tuple[int, ...] = ()
 
 
 class PackedModule(nn.Module):
@@ -52,6 +69,21 @@ class PackedModule(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._sealed_state, self._watched, self._as_sealed = None, (), ()  # the memory may move
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _stored(self) -> tuple[str, StoredWeight]:
+        """The name of its layer format, and what a checkpoint keeps of it."""
+        raise NotImplementedError
+
+    def _description(self) -> str:
+        raise NotImplementedError
+
+    def _view(self) -> Tensor:
+        """The dense weight, as a view whose shape, dtype and device cost nothing."""
+        raise NotImplementedError
+
+    def _non_zeros(self) -> int:
+        """The count of the dense weight's values that are not pruned away."""
+        return self._view().numel()
 
     def _dense_weight(self) -> Tensor:
         raise NotImplementedError
@@ -86,7 +118,7 @@ class PackedModule(nn.Module):
         if seal != self._seal and seal not in _seals and not is_broadcast:
             raise self._overwritten()
         self._seal, self._sealed_state = seal, fingerprint(buffers)
-        with _disable_current_modes():
+        with without_modes():
             self._watched = tuple(buffer.flatten()[:_WATCHED].numpy().data for buffer in buffers if buffer.is_cpu)
         self._as_sealed = tuple(map(memoryview.tobytes, self._watched))
 
@@ -120,14 +152,14 @@ class PackedModule(nn.Module):
         """None while they have no values, or a tracer or a transform has swapped them."""
         buffers = [buffer for buffer in self._buffers.values() if buffer is not None and not buffer.is_floating_point()]
         are_real = all(type(buffer) is Tensor and not buffer.is_meta for buffer in buffers)
-        is_traced = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+        is_traced = in_functorch() or is_jit_tracing()
         return buffers if are_real and not is_traced else None
 
     def _checksum(self) -> int | None:
         if (buffers := self._integers()) is None:
             return None
         checksum = 0
-        with _disable_current_modes():
+        with without_modes():
             for buffer in buffers:
                 sample = buffer.flatten()[:: buffer.numel() // _SAMPLE | 1]
                 checksum = zlib.crc32(sample.cpu().numpy().tobytes(), checksum)

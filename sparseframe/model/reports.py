@@ -69,6 +69,7 @@ class LayerReport:
     note: str | None = None
     pattern: str | None = None
     sparsity: float | None = None
+    form: str | None = None
     layout: str | None = None
     precision: str | None = None
     bytes_before: int | None = None

@@ -75,7 +75,7 @@ def _refuse_loss(model: nn.Module, saver: str) -> None:
     """Raise if a layer does something that no dense weight can stand for."""
     for name, module in model.named_modules():
         for part in module, *module._forward_pre_hooks.values():
-            if lost := getattr(part, "_beyond_weights", None):
+            if lost := getattr(part, "dense_loses", None):
                 raise CheckpointError(
                     f"{saver} would lose the {lost} of {name or 'the model'}; {_ADVICE}. "
                     'A Trainer needs save_strategy="no"'

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 import attrs
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparseframe.errors import ConfigError, TensorError, located, suggest
 from sparseframe.model import huggingface, layer_types, sharding
 from sparseframe.model.axes import Axes
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.layer_masks import Slot
 
 Globs = str | Sequence[str] | None
@@ -60,8 +60,8 @@ def read_globs(globs: object) -> tuple[str, ...] | None:
     return found
 
 
-def is_pruned(non_zeros: int, size: int) -> bool:
-    return non_zeros <= (1 - LEAST_SPARSITY) * size
+def is_pruned(weight: Tensor) -> bool:
+    return sharding.count_nonzero(weight) <= (1 - LEAST_SPARSITY) * weight.numel()
 
 
 def check_model(model: object) -> None:
@@ -78,7 +78,7 @@ def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
         weights = layer_types.weights_of(module)
         matrices = [name for name, p in module.named_parameters(recurse=False) if not is_lazy(p) and p.dim() >= 2]
         names = dict.fromkeys([*weights, *(name for name in matrices if "bias" not in name)])
-        for name in names if weights else ["weight"] if matrices or isinstance(module, CompressedLinear) else []:
+        for name in names if weights else ["weight"] if matrices or isinstance(module, CompressedLayer) else []:
             slot = Slot(module, name, path)
             candidate = found.setdefault(slot, Candidate(slot=slot, orientation=weights.get(name), names=[]))
             candidate.names.append(slot.label)
@@ -136,7 +136,7 @@ def type_problem(candidate: Candidate) -> str | None:
     """Why a module with a matrix has no weight that can be pruned."""
     if candidate.orientation is not None:
         return None
-    if isinstance(candidate.module, CompressedLinear):
+    if isinstance(candidate.module, CompressedLayer):
         return "already compressed"
     if isinstance(candidate.module, nn.Embedding | nn.EmbeddingBag):
         return "an embedding"

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast, get_args
+from typing import Any, ClassVar, cast
 
 import attrs
 from torch import Tensor, nn
@@ -16,10 +16,10 @@ from sparseframe.model.batch import Batch
 from sparseframe.model.reports import Progress, Report, no_progress
 from sparseframe.model.selection import read_globs
 
-Need = Literal["evaluation", "teacher", "training_data", "masks"]
 Loss = Callable[[Any, Any, Batch], Tensor]
 """From the model's output, the teacher's output and the batch, a scalar to minimise."""
 
+_NEEDS = "evaluation", "teacher", "training_data", "masks"
 GIVE_DATA = "set data.calibration in the file, or pass data to run"
 
 
@@ -59,7 +59,7 @@ class Step(abc.ABC):
     """
 
     kind: ClassVar[str]
-    needs: ClassVar[Collection[Need]] = ()
+    needs: ClassVar[Collection[str]] = ()
     prunes: ClassVar[bool] = False
     replaces_layers: ClassVar[bool] = False
 
@@ -159,6 +159,6 @@ def find_step(name: str) -> type[Step]:
     is_step = isinstance(found, type) and issubclass(found, Step) and attrs.has(found)
     if not is_step or getattr(found, "kind", None) != spec.name:
         raise PluginError(f'the step "{name}" must be an attrs subclass of sparseframe.Step with kind = "{spec.name}"')
-    if unknown := sorted(set(found.needs) - set(get_args(Need))):
-        raise PluginError(f'the step "{name}" needs "{unknown[0]}". {suggest(unknown[0], get_args(Need))}')
+    if unknown := sorted(set(found.needs) - set(_NEEDS)):
+        raise PluginError(f'the step "{name}" needs "{unknown[0]}". {suggest(unknown[0], _NEEDS)}')
     return cast(type[Step], found)

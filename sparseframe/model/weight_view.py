@@ -12,28 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparseframe.errors import TensorError
+from sparseframe.model.torch_private import (
+    in_functorch,
+    plain_torch_function,
+    tensor_without_memory,
+    tree_leaves,
+    tree_map_only,
+)
 
 READ_ONLY = (
     "the weight of a compressed or quantized layer is read-only: exclude the layer, change it beforehand, "
     "or work on a clone()"
 )
 
-_DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "is_cpu", "is_cuda", "is_floating_point", "is_meta"}
-_DESCRIPTIONS |= {
-    "is_nested",
-    "is_sparse",
-    "layout",
-    "ndim",
-    "numel",
-    "requires_grad",
-    "nbytes",
-    "shape",
-    "size",
-    "__len__",
-}
+_DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "layout", "nbytes", "ndim", "numel", "shape", "size"}
+_DESCRIPTIONS |= {"is_cpu", "is_cuda", "is_floating_point", "is_meta", "is_nested", "is_sparse", "requires_grad"}
+_DESCRIPTIONS |= {"__len__"}
 _AUTOGRAD = {"requires_grad_", "is_leaf", "grad_fn", "retain_grad", "register_hook"}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _WRITES |= {"__ifloordiv__", "__imod__"}
@@ -58,7 +54,9 @@ class WeightView(Tensor):
         rescale: Callable[[float], None] | None = None,
     ) -> "WeightView":
         """`rescale` multiplies the weight by a positive number, if doing so to `values` would not."""
-        view = Tensor._make_wrapper_subclass(
+        if tensor_without_memory is None:
+            return build().as_subclass(WeightPart)  # type: ignore[return-value]
+        view: WeightView = tensor_without_memory(
             cls, shape, dtype=values.dtype, device=values.device, requires_grad=values.requires_grad
         )
         view.stored, view.build, view.rescale = values, build, rescale
@@ -69,8 +67,7 @@ class WeightView(Tensor):
         kwargs = kwargs or {}
         name = _name(func)
         if name in _DESCRIPTIONS:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
+            return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         if name in ("data", "detach"):
             return cls(args[0].shape, args[0].stored.detach(), lambda: args[0].build().detach(), args[0].rescale)
         if name in ("mul_", "div_") and len(args) == 2 and isinstance(args[1], int | float):
@@ -85,8 +82,7 @@ class WeightView(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func._schema.is_mutable:
-            _refuse_write(func.overloadpacket.__name__, args, kwargs or {})
+        _refuse_write(func.overloadpacket.__name__, args, kwargs or {})
         args, kwargs = tree_map_only(cls, lambda view: view.build(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -94,7 +90,8 @@ class WeightView(Tensor):
 class PlainWeightView(WeightView):
     """One that torch takes for an ordinary tensor. No gradient flows through it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    if plain_torch_function is not None:
+        __torch_function__ = plain_torch_function
 
 
 class WeightPart(Tensor):
@@ -109,8 +106,7 @@ class WeightPart(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := _name(func)) in _DESCRIPTIONS or name in _AUTOGRAD:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs or {})
+            return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         return _read(func, name, args, kwargs or {})
 
 
@@ -144,7 +140,7 @@ def _read(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     if name in ("numpy", "__array__"):
         result.flags.writeable = False
-    if torch._C._are_functorch_transforms_active() or name in ("__reduce_ex__", "_base"):
+    if in_functorch() or name in ("__reduce_ex__", "_base"):
         return result
     return tree_map_only(Tensor, protected, result)
 
@@ -161,13 +157,18 @@ _running = _Running()
 
 
 def keep_skipping_padding(encoder: nn.TransformerEncoder) -> None:
+    """Keep the encoder on the path that drops padding, and returns zeros in its place.
+
+    It leaves that path if a weight of its first layer overrides `__torch_function__`, as that of a compressed layer
+    does. So while it runs, those layers show a view that does not.
+    """
     if _enter not in encoder._forward_pre_hooks.values():
         encoder.register_forward_pre_hook(_enter)
         encoder.register_forward_hook(_leave, always_call=True)
 
 
 def is_in_encoder() -> bool:
-    """Whether this thread is within such an encoder."""
+    """Whether this thread is within an encoder that `keep_skipping_padding` has seen."""
     return _running.is_inside
 
 

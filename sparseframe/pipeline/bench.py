@@ -8,7 +8,6 @@ from typing import Any, cast
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.evaluation.batches import tensor_batches
@@ -24,6 +23,7 @@ from sparseframe.model.compressed import densified
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.outputs import outputs_of
 from sparseframe.model.reports import Progress, Report, no_progress
+from sparseframe.model.torch_private import tree_map_only
 from sparseframe.pipeline.sources import load_checkpoint
 
 SAVED = "saved model"

@@ -19,6 +19,7 @@ from sparseframe.evaluation.quality import Quality
 from sparseframe.host.records import build, read_switch
 from sparseframe.host.text import as_json
 from sparseframe.model.batch import Batch
+from sparseframe.model.compressed import model_sparsity
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.process_group import ProcessGroup, launched
 from sparseframe.model.reports import Progress, Report, memory_bytes, no_progress
@@ -30,7 +31,6 @@ from sparseframe.pipeline.preparation import Given, Prepared, prepare, seeded
 from sparseframe.pipeline.report import page, record
 from sparseframe.pipeline.report.summary import PipelineReport
 from sparseframe.pipeline.resuming import FinishedSteps, discard, interrupt_deferred
-from sparseframe.pruning.weights.prune import model_sparsity
 
 
 class Pipeline:

@@ -25,7 +25,7 @@ from sparseframe.model.outputs import require_dependence
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress, Report, no_progress
 from sparseframe.model.selection import check_model
-from sparseframe.model.steps import GIVE_DATA, Loss, Need, Step, StepContext
+from sparseframe.model.steps import GIVE_DATA, Loss, Step, StepContext
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan, Run
 from sparseframe.recovery.journal import Journal
@@ -269,7 +269,7 @@ class Recover(Step):
     """Calls `recover` with these arguments. The teacher is the model as it was before the first step."""
 
     kind: ClassVar[str] = "recover"
-    needs: ClassVar[Collection[Need]] = "training_data", "teacher", "masks"
+    needs: ClassVar[Collection[str]] = "training_data", "teacher", "masks"
     steps: int | None = None
     minutes: float | None = None
     reconstruction: float | None = None

@@ -36,7 +36,7 @@ def upcast(tensor: Tensor) -> Tensor:
 def trainable_masks(model: nn.Module) -> dict[layer_masks.Slot, Tensor]:
     """Raises `ConfigError` unless the model has pruned weights, and all of them can be trained."""
     masks = layer_masks.fitting_masks(model)
-    if frozen := [name for name, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.was_pruned]:
+    if frozen := [name for name, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.is_pruned]:
         raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
     if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
         raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")

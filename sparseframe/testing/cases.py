@@ -1,7 +1,7 @@
 """What the checks share: the patterns to try, and how a failure is worded."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.saving import save
-from sparseframe.errors import PatternError, PluginError, SparseframeError, describe
+from sparseframe.errors import CheckpointError, PatternError, PluginError, SparseframeError, TensorError, describe
 from sparseframe.host.patterns import NM, Blocks, Pattern, Unstructured
 from sparseframe.host.specs import Spec
+from sparseframe.model.batch import Batch
+from sparseframe.model.outputs import outputs_of
 
 PATTERNS: tuple[Pattern, ...] = NM(2, 4), NM(1, 4), NM(3, 8), Unstructured(0.5), Unstructured(0.9), Blocks(0.5, (4, 4))
 
@@ -61,3 +63,34 @@ def reloaded(model: nn.Module, build: Callable[[], nn.Module]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         save(model, folder)
         return load(folder, build())
+
+
+def scores(model: nn.Module, batch: Any) -> Tensor:
+    return outputs_of(Batch.of(batch).run(model), model, Batch.of(batch)).scores
+
+
+def same_tensors(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> bool:
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+
+
+def damaged(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Saved tensors as a damaged file might hold them, by what is wrong."""
+    key = max(tensors, key=lambda key: tensors[key].nbytes)
+    return {
+        f"{key} is missing": {name: tensor for name, tensor in tensors.items() if name != key},
+        f"{key} is cut short": {**tensors, key: tensors[key][:-1]},
+        f"{key} has another dtype": {
+            **tensors,
+            key: tensors[key].to(torch.int16 if tensors[key].is_floating_point() else torch.float64),
+        },
+    }
+
+
+def expect_refusal(call: Callable[[], object], promise: str) -> None:
+    try:
+        call()
+    except (CheckpointError, TensorError):
+        return
+    except Exception as error:
+        raise PluginError(f"{promise}, not {describe(error)}") from error
+    raise PluginError(promise)

@@ -1,5 +1,6 @@
 """The checks of mask algorithms and checkers."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -8,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseframe.errors import TensorError
 from sparseframe.host.patterns import NM, Pattern
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Checker, MaskAlgorithm
 from sparseframe.model.axes import Axes
 from sparseframe.pruning.masks.algorithms import BoundAlgorithm
 from sparseframe.pruning.masks.tensors import create_mask
-from sparseframe.testing.cases import PATTERNS, Cases, expect
+from sparseframe.testing.cases import PATTERNS, Cases, expect, expect_refusal
 
 _SHAPES = (32, 64), (7, 10), (1, 17), (8, 12, 3, 3)
 _SCORES: dict[str, Callable[[tuple[int, ...]], Tensor]] = {
@@ -78,11 +78,8 @@ def _check_magnitudes(algorithm: BoundAlgorithm, values: Tensor, pattern: Patter
     signed, plain = (algorithm.mask(each, pattern, Axes(), absolute=True) for each in (values, values.abs()))
     expect(torch.equal(signed, plain), "with absolute=True, signs must make no difference")
     values[-1, -1] = math.nan
-    try:
-        algorithm.mask(values, pattern, Axes(), absolute=True)
-    except TensorError:
-        return
-    expect(False, "with magnitudes=True, it must raise TensorError at NaN")
+    at_nan = functools.partial(algorithm.mask, values, pattern, Axes(), absolute=True)
+    expect_refusal(at_nan, "with magnitudes=True, it must raise TensorError at NaN")
 
 
 def _violations(shape: tuple[int, int], pattern: Pattern) -> dict[str, Tensor]:

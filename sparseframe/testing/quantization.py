@@ -6,16 +6,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparseframe.compression.quantize import quantize
-from sparseframe.errors import TensorError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import QuantizationRewrite
-from sparseframe.layers.quantized import Origin, QuantizedWeight, Rewrite, quantized_weights
+from sparseframe.layers.quantized import Origin, quantized_weights
 from sparseframe.model.batch import Batch
-from sparseframe.model.outputs import outputs_of
-from sparseframe.testing.cases import Cases, expect, expect_close, reloaded
+from sparseframe.testing.cases import (
+    Cases,
+    damaged,
+    expect,
+    expect_close,
+    expect_refusal,
+    reloaded,
+    same_tensors,
+    scores,
+)
 
 
 def check_quantization_rewrite(
@@ -35,17 +42,13 @@ def check_quantization_rewrite(
 
 
 def _check_model(origin: Origin, build: Callable[[], nn.Module], batch: Batch) -> None:
-    def output(model: nn.Module) -> Tensor:
-        return outputs_of(batch.run(model), model, batch).scores
-
     dense, rewrite = build().eval(), origin.make()
     trial = copy.deepcopy(dense)
     chosen = [keys for keys, obstacle in rewrite.find(trial).items() if obstacle is None]
     expect(chosen, "find must offer a weight of the model that build makes")
     list(rewrite.quantize(trial, chosen, functools.partial(batch.run, trial)))
-    before, after = dense.state_dict(), trial.state_dict()
-    is_same = before.keys() == after.keys() and all(torch.equal(before[key], after[key]) for key in before)
-    expect(is_same, "find and quantize must not change the model")
+    before = dense.state_dict()
+    expect(same_tensors(before, trial.state_dict()), "find and quantize must not change the model")
 
     report = quantize(trial, origin.rewrite, origin.bits, data=[batch], options=origin.options)
     weights = quantized_weights(model := report.model)
@@ -57,22 +60,10 @@ def _check_model(origin: Origin, build: Callable[[], nn.Module], batch: Batch) -
         expect_close(floats := weight.dequantize(), before[key], f"dequantize must be close to {key}", tolerance)
         expect(floats.dtype == before[key].dtype, f"dequantize must give the dtype of {key}")
         before[key].copy_(floats)
-        _check_restore(rewrite, weight)
-    expect_close(y := output(model), output(dense), "the model must compute with the dequantized weights", 0.02)
-    expect_close(output(copy.deepcopy(model)), y, "a copy of the model must compute the same")
-    expect_close(output(reloaded(model, lambda: build().eval())), y, "a saved model must load as it was")
-
-
-def _check_restore(rewrite: Rewrite, weight: QuantizedWeight) -> None:
-    tensors = weight.state_dict()
-    largest = max(tensors, key=lambda key: tensors[key].nbytes)
-    for about, damaged in {
-        "is missing": {key: tensor for key, tensor in tensors.items() if key != largest},
-        "is cut short": tensors | {largest: tensors[largest][:-1]},
-        "has another dtype": tensors | {largest: tensors[largest].double()},
-    }.items():
-        try:
-            rewrite.restore(weight.shape, weight.dtype, damaged)
-        except TensorError:
-            continue
-        expect(False, f"restore must raise TensorError if {largest} {about}")
+        for about, tensors in damaged(weight.state_dict()).items():
+            restore = functools.partial(rewrite.restore, weight.shape, weight.dtype, tensors)
+            expect_refusal(restore, f"restore must raise TensorError if {about}")
+    y = scores(model, batch)
+    expect_close(y, scores(dense, batch), "the model must compute with the dequantized weights", 0.02)
+    expect_close(scores(copy.deepcopy(model), batch), y, "a copy of the model must compute the same")
+    expect_close(scores(reloaded(model, lambda: build().eval()), batch), y, "a saved model must load as it was")

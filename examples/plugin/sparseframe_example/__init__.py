@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 import attrs
-from attrs.validators import ge
+from attrs.validators import ge, gt, lt
 
 import sparseframe as sf
 
-SPARSEFRAME_PLUGIN_API = 1
+SPARSEFRAME_PLUGIN_API = 2
 
 
 @attrs.frozen(kw_only=True)
@@ -15,6 +15,13 @@ class RiaOptions:
     """The size of a weight's input counts to this `power`."""
 
     power: float = attrs.field(default=0.5, validator=ge(0))
+
+
+@attrs.frozen(kw_only=True)
+class LowRankOptions:
+    """The two factors together hold at most the fraction `keep` of the dense weight's values."""
+
+    keep: float = attrs.field(default=0.5, validator=[gt(0), lt(1)])
 
 
 @sf.hookimpl
@@ -32,7 +39,7 @@ def sparseframe_mask_algorithms() -> Iterator[sf.MaskAlgorithm]:
 def sparseframe_checkers() -> Iterator[sf.Checker]:
     yield sf.Checker(
         name="per_row",
-        summary="At least the stated share of zeros in every output.",
+        summary="At least the stated sparsity in every output.",
         patterns=("unstructured",),
         target="sparseframe_example.per_row:check",
     )
@@ -74,4 +81,32 @@ def sparseframe_quantization_rewrites() -> Iterator[sf.QuantizationRewrite]:
         summary="Store the weights of nn.Conv2d as int8, with a scale for each output.",
         bits=(8,),
         target="sparseframe_example.convolution:ConvolutionRewrite",
+    )
+
+
+@sf.hookimpl
+def sparseframe_layer_formats() -> Iterator[sf.LayerFormat]:
+    yield sf.LayerFormat(
+        name="low_rank",
+        summary="A linear layer as two thin matrices, from its singular value decomposition.",
+        options=LowRankOptions,
+        target="sparseframe_example.low_rank:LowRankLinear",
+    )
+
+
+@sf.hookimpl
+def sparseframe_steps() -> Iterator[sf.StepKind]:
+    yield sf.StepKind(
+        name="factorize",
+        summary="Replace linear layers by low-rank ones.",
+        target="sparseframe_example.factorize:Factorize",
+    )
+
+
+@sf.hookimpl
+def sparseframe_tasks() -> Iterator[sf.Task]:
+    yield sf.Task(
+        name="balanced_classification",
+        summary="Classification in which a rare class counts as much as a common one.",
+        target="sparseframe_example.balanced:BalancedClassification",
     )

@@ -1,4 +1,4 @@
-"""A quantization rewrite: convolutions keep their weights as int8, and widen them for each call."""
+"""A quantization rewrite: convolutions keep their weights as int8, and dequantize them for each call."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A mask algorithm and its checker: every output loses the same share of its weights."""
+"""A mask algorithm and its checker: every output gets the same sparsity."""
 
 import math
 

@@ -12,9 +12,10 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.layers.low_precision.dense import DenseLayout
 from sparseframe.layers.low_precision.prepared import Form
-from sparseframe.layers.precision import Precision
+from sparseframe.layers.precision import Precision, round_weight
 from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.layers.sparse.layout import NarrowLayout
+from sparseframe.model.selection import is_pruned
 
 # Low-precision weights alone gain only at a few rows, where memory is the limit. Integer matmuls gain at many.
 _USUAL_ROWS, _USUAL_INTEGER_ROWS = (1, 4, 512), (8, 512)
@@ -22,7 +23,7 @@ _ROUNDING_CALL = 25_000  # cycles, and then one for each input
 _DENSEST = 0.8  # beyond which no sparse kernel is asked
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(eq=False)
 class RoundedWeight:
     """A weight after rounding, and what the user asked of its kernel. This is all that a checkpoint keeps.
 
@@ -33,8 +34,13 @@ class RoundedWeight:
     scales: Tensor
     precision: Precision
     was_pruned: bool
-    layout: str | None
-    rows: tuple[int, ...] | None
+    layout: str | None = None
+    rows: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, matrix: Tensor, precision: Precision) -> "RoundedWeight":
+        codes, scales = round_weight(matrix, precision)
+        return cls(codes, scales, precision, is_pruned(matrix))
 
     def row_counts(self) -> tuple[int, ...]:
         """Those that its kernel is chosen for."""

@@ -12,8 +12,9 @@ from sparseframe.layers.low_precision import rounding
 from sparseframe.layers.precision import dequantized
 from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.model.fast_matmul import matmul
+from sparseframe.model.torch_private import integer_matmul, onednn_linear
 
-HAS_INTEGER_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni")) and torch.backends.mkldnn.is_available()
+HAS_INTEGER_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni") and onednn_linear and integer_matmul)
 """Elsewhere torch's matmul of int8 matrices is a plain loop."""
 
 _FEW_ROWS, _FEW_INTEGER_ROWS = 48, 4  # up to which our own kernel beats widening the weight, and oneDNN's int8
@@ -75,7 +76,7 @@ class DenseLayout(NarrowLayout):
             if self._is_integer(rows, inputs):
                 codes, steps = rounding.as_codes(x.view(rows, inputs))
                 result = y.view(rows, outputs)
-                result.copy_(torch._int_mm(codes, values.view(outputs, inputs).T, out=result.view(torch.int32)))
+                result.copy_(integer_matmul(codes, values.view(outputs, inputs).T, out=result.view(torch.int32)))
                 torch.addcmul(bias, result.mul_(scales.T), steps, out=result)
                 return
             if rows <= _FEW_ROWS and outputs >= LANES:

@@ -1,23 +1,26 @@
 """The layers that `compress` swaps in at a low precision."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe.errors import TensorError, located
-from sparseframe.layers.low_precision import operators
+from sparseframe.errors import PatternError, TensorError, located
+from sparseframe.host.specs import LayoutHandler
+from sparseframe.layers.linear import CompressedLinear, ordinary, pattern_of, require_linear
+from sparseframe.layers.low_precision import choice, operators, storage
 from sparseframe.layers.low_precision.choice import Option, RoundedWeight
 from sparseframe.layers.low_precision.dense import DenseLayout
 from sparseframe.layers.low_precision.prepared import Prepared, prepared, watch_whole
-from sparseframe.layers.precision import round_inputs
-from sparseframe.layers.sparse.linear import SparseLinear, ordinary
+from sparseframe.layers.precision import Precision, dequantized, round_inputs
+from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.model import layers
-from sparseframe.model.compressed import CompressedLinear, all_filters, filtered, is_transformed, is_watched
+from sparseframe.model.compressed import CompressedLayer, all_filters, as_dense_layer, filtered
 from sparseframe.model.input_filters import on_nested
-from sparseframe.model.packed import fingerprint
+from sparseframe.model.packed import StoredWeight, fingerprint
+from sparseframe.model.torch_private import is_transformed, is_watched
 
 
 class LowPrecisionLinear(CompressedLinear):
@@ -26,19 +29,19 @@ class LowPrecisionLinear(CompressedLinear):
     `values`, `scales` and the indices are buffers, in the order of the kernel that was chosen for this machine.
     """
 
-    _float: Tensor
-    _prepared: Prepared | None = None
+    format = "core:low_precision"
+    _referenced: ClassVar = {"layout": LayoutHandler}
 
     def __init__(self, linear: Any, weight: RoundedWeight, option: Option, dtype: torch.dtype) -> None:
         """It takes over the bias and the filters of `linear`, which may be compressed itself."""
-        CompressedLinear.__init__(self)
         form, tensors = option.packed(weight.scales)
-        self.out_features, self.in_features = form.shape
-        self.transposed = linear.transposed if isinstance(linear, CompressedLinear) else layers.is_transposed(linear)
-        self.precision, self.was_pruned, self._asked = form.precision, weight.was_pruned, (weight.layout, weight.rows)
+        CompressedLinear.__init__(self, form.shape, linear.bias, layers.is_transposed(as_dense_layer(linear)))
+        del self.values  # which is a buffer here
+        self.precision = form.precision
+        self.is_pruned = weight.was_pruned
+        self._asked = weight.layout, weight.rows
         self._form, self._kernel, self._keys = form.text(), form.kernel, ("values", "scales", *form.indices)
-        self._rounds_inputs = form.precision.activations is not None
-        self.register_parameter("bias", linear.bias)
+        self.dense_loses = "int8 inputs" if form.precision.activations else None
         with torch.inference_mode(False):
             for key, tensor in zip(self._keys, tensors, strict=True):
                 self.register_buffer(key, ordinary(tensor))
@@ -59,10 +62,6 @@ class LowPrecisionLinear(CompressedLinear):
         if not is_compiling():
             watch_whole(scales)
         return scales
-
-    @property
-    def _beyond_weights(self) -> str | None:
-        return "int8 inputs" if self._rounds_inputs else None
 
     def forward(self, input: Tensor) -> Tensor:
         """`input @ weight.T + bias`, for input of any rank and strides."""
@@ -86,23 +85,42 @@ class LowPrecisionLinear(CompressedLinear):
             if self.values.is_meta:
                 return self._forward_in_graph(input)
             known = self._prepare()
-        return known.linear(input, bias)
+        return known.linear(input, bias)  # type: ignore[no-any-return]
 
     def rounded(self) -> RoundedWeight:
         """The weight, whatever its kernel."""
-        layout, rows = self._asked
         known = self._prepare()
-        return RoundedWeight(
-            codes=known.codes(),
-            scales=known.scales,
-            precision=self.precision,
-            was_pruned=self.was_pruned,
-            layout=layout,
-            rows=rows,
-        )
+        return RoundedWeight(known.codes(), known.scales, self.precision, self.is_pruned, *self._asked)
+
+    @classmethod
+    def build(cls, module: Any, **options: Any) -> CompressedLayer:
+        if not layers.is_plain_linear(module):
+            raise PatternError(f"there is no low-precision {type(module).__name__}")
+        weight = RoundedWeight.of(layers.matrix(module).detach(), Precision(weights="int8"))
+        return low_precision_stand_in(module, weight, choice.options(weight)[0], module.weight.dtype)
+
+    def encode(self) -> StoredWeight:
+        return storage.encode(self.rounded(), self.transposed, self._float.dtype)
+
+    @classmethod
+    def decode(cls, stored: StoredWeight) -> Tensor:
+        weight, settings = storage.decode(stored)
+        matrix = dequantized(weight.codes.to_dense(), weight.scales, weight.precision)
+        return settings.dense(matrix.to(getattr(torch, settings.dtype)), stored.shape)
+
+    @classmethod
+    def restore(cls, module: nn.Module, stored: StoredWeight) -> CompressedLayer:
+        """The kernel is chosen anew, for this machine."""
+        weight, settings = storage.decode(stored)
+        require_linear(module, settings.transposed)
+        return low_precision_stand_in(module, weight, choice.options(weight)[0], getattr(torch, settings.dtype))
+
+    def _describe(self, matrix: Tensor) -> str:
+        pattern = pattern_of(matrix) if isinstance(self, SparseLinear) else "dense"
+        return f"{pattern}, {self.precision.weights}" + " with int8 inputs" * bool(self.precision.activations)
 
     def _dequantizes(self, rows: int) -> bool:
-        """Whether a call with so many rows widens the whole weight, and then does all the work of a float32 layer."""
+        """Whether a call with so many rows dequantizes the whole weight, and then works as a float32 layer does."""
         layout = self._prepare().layout
         return isinstance(layout, DenseLayout) and layout.dequantizes(rows, self.in_features)
 
@@ -122,7 +140,7 @@ class LowPrecisionLinear(CompressedLinear):
         if not is_transformed():
             return operators.linear(x, self.bias, self._tensors(), self._form)  # type: ignore[no-any-return]
         wide = x.float()
-        if self._rounds_inputs:
+        if self.precision.activations:
             wide = torch.mul(*round_inputs(wide.detach())) + (wide - wide.detach())
         bias = None if self.bias is None else self.bias.float()
         return nn.functional.linear(wide, operators.matrix(self._tensors(), self._form), bias).to(x.dtype)
@@ -153,7 +171,7 @@ class LowPrecisionLinear(CompressedLinear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A change of dtype is one of the inputs and outputs. It leaves the weight as it is."""
-        before, self._prepared = self._tensors(), None
+        before = self._tensors()
         CompressedLinear._apply(self, fn, recurse)
         for key, old, new in zip(self._keys, before, self._tensors(), strict=True):
             self._buffers[key] = new if new.dtype == old.dtype else old.to(new.device)
@@ -173,14 +191,8 @@ class LowPrecisionLinear(CompressedLinear):
             self._buffers.update(zip(self._keys, incoming, strict=True), _float=self._float.new_empty(0, device=device))
         CompressedLinear._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_prepared": None}
-
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, layout={self.layout}, stored={len(self.values)}, {self.precision}"
-        )
+        return f"{super().extra_repr()}, {self.precision}"
 
 
 class LowPrecisionSparseLinear(LowPrecisionLinear, SparseLinear):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseframe.errors import TensorError
+from sparseframe.layers.linear import empty_output
 from sparseframe.layers.low_precision.prepared import prepared, read_form
 
 _LINEAR, _MATRIX = "sparseframe::narrow_linear", "sparseframe::narrow_matrix"
@@ -19,12 +19,7 @@ linear, matrix = torch.ops.sparseframe.narrow_linear, torch.ops.sparseframe.narr
 
 
 def _fake_linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
-    outputs, inputs = read_form(form).shape
-    if len(devices := {str(t.device) for t in (x, bias, *weight) if t is not None}) > 1:
-        raise TensorError(f"the input, weight and bias must be on one device, not on {' and '.join(sorted(devices))}")
-    if x.dim() == 0 or x.shape[-1] != inputs:
-        raise TensorError(f"the layer takes {inputs} input features, and the input has the shape {list(x.shape)}")
-    return x.new_empty(*x.shape[:-1], outputs)
+    return empty_output(x, bias, weight, *read_form(form).shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

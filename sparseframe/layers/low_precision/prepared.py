@@ -12,12 +12,14 @@ from torch import Tensor
 from sparseframe.errors import PluginError, TensorError
 from sparseframe.host.records import build
 from sparseframe.host.switches import uses_kernels
+from sparseframe.layers.linear import empty_output, require_fit, result_form
 from sparseframe.layers.low_precision import rounding
 from sparseframe.layers.low_precision.dense import DenseLayout
 from sparseframe.layers.precision import Precision, dequantized, round_inputs
-from sparseframe.layers.sparse.checked import allocate, find_layout, result_form
+from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.model.packed import fingerprint
+from sparseframe.model.torch_private import allocate
 
 _FLOAT, _STRIDED = torch.float32, torch.strided
 _ALWAYS_WATCHED = 16  # scales; comparing all of them at each call would slow decoding
@@ -109,12 +111,9 @@ class Prepared:
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` outside autograd, computed in float32 and returned in the dtype of `x`."""
         shape = x.shape
-        if not shape or shape[-1] != self._inputs or x.layout is not _STRIDED:
-            raise TensorError(
-                f"the layer takes dense input of {self._inputs} features, not {x.layout} of the shape {[*shape]}"
-            )
-        if bias is not None and bias.shape != self._bias_shape:
-            raise TensorError(f"the layer has {self._outputs} outputs, and its bias has the shape {list(bias.shape)}")
+        fits = x.layout is _STRIDED and shape and shape[-1] == self._inputs
+        if not fits or (bias is not None and bias.shape != self._bias_shape):
+            require_fit(x, bias, self._outputs, self._inputs)
         if x.dtype is not _FLOAT or (bias is not None and bias.dtype is not _FLOAT):
             return self.linear(x.float(), None if bias is None else bias.float()).to(x.dtype)
         if not (x.is_cpu and (bias is None or bias.is_cpu)) or (forward := self._forward) is None:
@@ -128,13 +127,9 @@ class Prepared:
         return y
 
     def _plain(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if len(devices := {str(t.device) for t in (x, bias, self.scales) if t is not None}) > 1:
-            raise TensorError(
-                f"the input, weight and bias must be on one device, not on {' and '.join(sorted(devices))}"
-            )
+        y = empty_output(x, bias, [self.scales], *self.form.shape)
         rows = x.reshape(-1, x.shape[-1])
         rows = torch.mul(*round_inputs(rows)) if self.form.precision.activations else rows
-        y = x.new_empty(*x.shape[:-1], self.form.shape[0])
         return y.copy_(torch.nn.functional.linear(rows, self.matrix(), bias).view_as(y))
 
     @functools.cached_property

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparseframe.layers.sparse.structure import Structure, read
+from sparseframe.model.torch_private import write_count
 
 _NEARBY_NODES = 16  # of the graph before a tensor, in which the leaves that it was made from are looked for
 _storing = threading.RLock()
@@ -37,10 +38,10 @@ def _junction(tensor: Tensor, structure: Structure, values: Tensor) -> Any:
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return None
     state, reference = _junctions.get(tensor, (None, None))
-    junction = reference() if state == (structure, tensor._version, values.dtype) else None
+    junction = reference() if state == (structure, write_count(tensor), values.dtype) else None
     if junction is None:
         junction = _Junction.apply(tensor, structure, values.shape)
-        _junctions[tensor] = (structure, tensor._version, values.dtype), weakref.ref(junction)
+        _junctions[tensor] = (structure, write_count(tensor), values.dtype), weakref.ref(junction)
         _store_gradients(junction.grad_fn)
     return junction
 

@@ -6,7 +6,6 @@ other tensors on each call.
 
 import functools
 import hashlib
-import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
 
@@ -17,16 +16,13 @@ from sparseframe.errors import ConfigError, PluginError, TensorError, describe
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.host.switches import uses_kernels
+from sparseframe.layers.linear import require_fit, result_form
 from sparseframe.layers.precision import Precision
-from sparseframe.layers.sparse import fallbacks
-from sparseframe.layers.sparse.fallbacks import PlainMatmuls
+from sparseframe.layers.sparse.fallbacks import PlainMatmuls, SemiStructured, may_apply
 from sparseframe.layers.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.model.packed import fingerprint
+from sparseframe.model.torch_private import allocate, reshaped
 
-# Autograd forbids writes to a view that an operator returns.
-_shaped: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view
-# What compiled graphs allocate with. It skips the dispatcher, which takes as long as a small matmul.
-allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -57,13 +53,6 @@ def check_packed(layout: Layout, packed: PackedWeight) -> None:
     layout.check(packed)
 
 
-@functools.lru_cache(1024)
-def result_form(shape: torch.Size, outputs: int) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    """The arguments of `allocate` for the float32 result of an input of that shape."""
-    sizes = *shape[:-1], outputs
-    return sizes, tuple(math.prod(max(1, size) for size in sizes[k + 1 :]) for k in range(len(sizes))), torch.float32
-
-
 class Checked:
     """Indices that have passed their layout's check, and the kernels that were prepared for them."""
 
@@ -76,7 +65,7 @@ class Checked:
         self.indices = {name: index.detach() for name, index in packed.indices.items()}
         self.on_cpu, self.device = packed.values.is_cpu, packed.values.device
         self._digest: bytes | None = None
-        self._semi_structured = fallbacks.SemiStructured()
+        self._semi_structured = SemiStructured()
 
     def still_holds(self, indices: Sequence[Tensor]) -> bool:
         """DDP writes the same indices anew before each forward pass, which must not cost what training has prepared."""
@@ -98,13 +87,10 @@ class Checked:
 
     def linear(self, x: Tensor, values: Tensor, bias: Tensor | None, *, inference: bool = False) -> Tensor:
         """`x @ weight.T + bias`, outside autograd. Kernels serve the CPU up to float32, and plain torch the rest."""
-        if x.layout is not torch.strided:
-            raise TensorError(f"a sparse layer takes dense input, not a tensor of layout {x.layout}")
         shape = x.shape
-        if not shape or shape[-1] != self.inputs:
-            raise TensorError(f"the layer takes {self.inputs} input features, and the input has the shape {[*shape]}")
-        if bias is not None and bias.shape != self.bias_shape:
-            raise TensorError(f"the layer has {self.outputs} outputs, and its bias has the shape {list(bias.shape)}")
+        fits = x.layout is torch.strided and shape and shape[-1] == self.inputs
+        if not fits or (bias is not None and bias.shape != self.bias_shape):
+            require_fit(x, bias, self.outputs, self.inputs)
         native = (
             x.dtype is values.dtype is torch.float32
             and x.is_cpu
@@ -114,7 +100,7 @@ class Checked:
             and (bias is None or (bias.dtype is torch.float32 and bias.is_cpu))
         )
         if not native or (forward := self._forward) is None:
-            return _shaped(self._other_linear(x, values, bias, inference), [*shape[:-1], self.outputs])
+            return reshaped(self._other_linear(x, values, bias, inference), [*shape[:-1], self.outputs])
         y = allocate(*result_form(shape, self.outputs))
         if 0 not in shape:
             forward(x.contiguous(), values.contiguous(), self._no_bias if bias is None else bias.contiguous(), y)
@@ -127,7 +113,7 @@ class Checked:
             return self.input_gradient(grad.float(), values.float()).to(grad.dtype)
         rows, shape = _rows(grad, self.outputs), (*grad.shape[:-1], self.inputs)
         if (kernels := self._backward_for(rows)) is None:
-            return _shaped(self._plain.multiply(rows, values, transposed=True), shape)
+            return reshaped(self._plain.multiply(rows, values, transposed=True), shape)
         kernels.of_input(rows, values.contiguous(), result := grad.new_empty(shape))
         return result
 
@@ -160,7 +146,7 @@ class Checked:
     def _other_linear(self, x: Tensor, values: Tensor, bias: Tensor | None, inference: bool) -> Tensor:
         self._check_alike(values, input=x, bias=bias)
         rows, shape = _rows(x, self.inputs), (self.outputs, self.inputs)
-        if inference and len(rows) and fallbacks.may_apply(values, shape):
+        if inference and len(rows) and may_apply(values, shape):
             weight = self._semi_structured.weight(values, lambda: scatter(values, self.places(values), *shape))
             if weight is not None:
                 return torch.nn.functional.linear(rows, weight, bias).contiguous()

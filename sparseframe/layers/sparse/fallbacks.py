@@ -1,4 +1,4 @@
-"""The three matmuls in plain torch, for any device and dtype. None of them builds the dense weight."""
+"""Sparse matmuls without our kernels: in plain torch for any device and dtype, and on NVIDIA's 2:4 tensor cores."""
 
 from collections.abc import Callable
 

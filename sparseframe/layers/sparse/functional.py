@@ -2,13 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch.autograd import forward_ad
 
 from sparseframe.errors import TensorError, located
 from sparseframe.layers.sparse import operators
 from sparseframe.layers.sparse.autograd import densified, values_of
 from sparseframe.layers.sparse.structure import Structure
+from sparseframe.model.torch_private import is_transformed
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -60,5 +59,5 @@ def matrix_values(weight: Tensor) -> tuple[Structure, Tensor]:
 
 
 def _refuse_transforms() -> None:
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         raise TensorError("torch.func and forward-mode AD do not take sparse tensors; use SparseLinear.from_sparse")

@@ -1,25 +1,34 @@
 """The layer that `compress` swaps in."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe.errors import ConfigError, TensorError, located
+from sparseframe.errors import ConfigError, PatternError, TensorError, located
+from sparseframe.host.records import build
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
+from sparseframe.layers import encoding
+from sparseframe.layers.linear import CompressedLinear, ordinary, require_linear
 from sparseframe.layers.sparse import choice, operators
-from sparseframe.layers.sparse.checked import Checked, check_packed, checked, find_layout, scatter
+from sparseframe.layers.sparse.checked import check_packed, checked, find_layout, scatter
 from sparseframe.layers.sparse.functional import matrix_values
 from sparseframe.layers.sparse.layout import PackedWeight
 from sparseframe.layers.sparse.structure import handler
 from sparseframe.model import layers
-from sparseframe.model.compressed import CompressedLinear, filtered, is_transformed, is_watched
+from sparseframe.model.compressed import CompressedLayer, filtered
 from sparseframe.model.input_filters import filters, on_nested
-from sparseframe.model.packed import fingerprint
+from sparseframe.model.packed import StoredWeight, fingerprint
+from sparseframe.model.torch_private import is_transformed, is_watched
+
+
+@attrs.frozen(kw_only=True)
+class _Settings(encoding.Settings):
+    layout: str
 
 
 class SparseLinear(CompressedLinear):
@@ -27,7 +36,7 @@ class SparseLinear(CompressedLinear):
 
     `values` is an ordinary dense Parameter, in the layout's own order and with its padding; the indices are buffers.
     So it trains with any optimizer, and keeps its pattern. On the CPU, both passes run on the layout's kernels, in
-    float32; bfloat16 values are widened in registers.
+    float32; bfloat16 values are upcast in registers.
     float64 and other devices go through plain torch: they are correct, not fast.
 
     >>> dense = nn.Linear(64, 32)
@@ -37,21 +46,19 @@ class SparseLinear(CompressedLinear):
     True
     """
 
-    _checked: Checked | None = None
+    format = "core:sparse"
+    is_pruned = True
+    _referenced: ClassVar = {"layout": LayoutHandler}
 
     def __init__(self, packed: PackedWeight, bias: Tensor | None, layout: str, *, transposed: bool = False) -> None:
         """`transposed` says that the dense layer was GPT-2's Conv1D, whose weight is (inputs, outputs)."""
-        super().__init__()
+        super().__init__(packed.shape, None, transposed)
         self._layout = default_registry().full_name(LayoutHandler, layout)
         self._names = " ".join(packed.indices)
-        self.out_features, self.in_features = packed.shape
-        self.transposed = transposed
         check_packed(find_layout(self._layout), packed)
         with torch.inference_mode(False):
             self.values = nn.Parameter(ordinary(packed.values))
-            self.register_parameter(
-                "bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(ordinary(bias))
-            )
+            self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(ordinary(bias))
             for name, index in packed.indices.items():
                 self.register_buffer(name, ordinary(index))
         self._set_seal()
@@ -103,9 +110,28 @@ class SparseLinear(CompressedLinear):
         if name == self._layout and spec.torch_layout != "sparse_coo":  # as it is, with its own blocks
             packed = checked(self.values, *self._structure()).packed(self.values.detach())
         else:
-            found = entries(self)
-            packed = target.pack(_coo(found.places, found.values, shape))
+            packed = target.pack(_coo(*self._entries(), shape))
         return target.join({key: index.clone() for key, index in packed.indices.items()}, packed.values.clone(), shape)
+
+    @classmethod
+    def build(cls, module: nn.Module, **options: Any) -> CompressedLayer:
+        if not layers.is_plain_linear(module):
+            raise PatternError(f"there is no sparse {type(module).__name__}")
+        return cls.from_dense(module)
+
+    def encode(self) -> StoredWeight:
+        shape = self.out_features, self.in_features
+        return encoding.encode(*self._entries(), shape, transposed=self.transposed, layout=self._layout)
+
+    @classmethod
+    def decode(cls, stored: StoredWeight) -> Tensor:
+        return encoding.decode_dense(stored, build(_Settings, stored.settings))
+
+    @classmethod
+    def restore(cls, module: nn.Module, stored: StoredWeight) -> CompressedLayer:
+        settings = build(_Settings, stored.settings)
+        require_linear(module, settings.transposed)
+        return stand_in(module, find_layout(settings.layout).pack(encoding.decode(stored, settings)), settings.layout)
 
     @property
     def layout(self) -> str:
@@ -126,12 +152,12 @@ class SparseLinear(CompressedLinear):
             input.requires_grad or values.requires_grad or (bias is not None and bias.requires_grad)
         ):
             return self._forward_in_graph(input)
-        known = self._checked
+        known = self._prepared
         if known is None or known.fingerprint != fingerprint(self._buffers.values()) or self._is_written_unseen():
             if values.is_meta:
                 return self._forward_in_graph(input)
-            known = self._checked = checked(values, *self._structure())
-        return known.linear(input, values, bias, inference=True)
+            known = self._prepared = checked(values, *self._structure())
+        return known.linear(input, values, bias, inference=True)  # type: ignore[no-any-return]
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested:  # as nn.TransformerEncoder makes of padded input
@@ -147,6 +173,16 @@ class SparseLinear(CompressedLinear):
 
     def _flat_indices(self) -> Tensor:
         return operators.places(self.values, *self._structure())
+
+    def _entries(self) -> tuple[Tensor, Tensor]:
+        """The stored weights without their layout: ascending flat indices, and their values."""
+        size = self.out_features * self.in_features
+        padded = torch.sparse_coo_tensor(
+            self._flat_indices()[None], self.values.detach(), (size + 1,), check_invariants=False
+        )
+        merged = padded.coalesce()
+        real = merged.indices()[0] < size
+        return merged.indices()[0][real], merged.values()[real]
 
     def _matrix(self) -> Tensor:
         return scatter(self.values, self._flat_indices(), self.out_features, self.in_features)
@@ -176,34 +212,6 @@ class SparseLinear(CompressedLinear):
                     _resize(self.values, packed.values.shape)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_checked": None}
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, layout={self.layout}, stored={len(self.values)}"
-        )
-
-
-@attrs.frozen(eq=False)
-class Entries:
-    """A layer's stored weights without its layout: ascending indices into the flattened matrix, and their values."""
-
-    layout: str
-    places: Tensor
-    values: Tensor
-
-
-def entries(layer: SparseLinear) -> Entries:
-    """What a checkpoint keeps of `layer`."""
-    size, values = layer.out_features * layer.in_features, layer.values.detach()
-    merged = torch.sparse_coo_tensor(
-        layer._flat_indices()[None], values, (size + 1,), check_invariants=False
-    ).coalesce()
-    real = merged.indices()[0] < size
-    return Entries(layer._layout, merged.indices()[0][real], merged.values()[real])
-
 
 def stand_in(linear: Any, packed: PackedWeight, layout: str) -> SparseLinear:
     """The layer that replaces `linear`: it has `packed` as its weight, and takes over the bias and the filters."""
@@ -226,8 +234,3 @@ def _resize(values: nn.Parameter, shape: torch.Size) -> None:
     # An earlier loss keeps alive a gradient accumulator of the old shape, which only a change of dtype discards.
     values.grad, values.data = None, room.new_empty(0, dtype=torch.complex64)
     values.data = room
-
-
-def ordinary(tensor: Tensor) -> Tensor:
-    """Not an inference tensor, whose writes torch does not count."""
-    return tensor.clone() if tensor.is_inference() else tensor.detach()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseframe.errors import TensorError
+from sparseframe.layers.linear import empty_output
 from sparseframe.layers.sparse.checked import checked
 
 # torch.library.custom_op would import the whole compiler on the first call, which takes seconds.
@@ -86,14 +86,8 @@ def _value_gradient_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
     )
 
 
-def _fake_linear(x: Tensor, bias: Tensor | None, values: Tensor, *structure: Any) -> Tensor:
-    """It also gets every call in which any one tensor is on the meta device."""
-    (indices, *_, outputs, inputs) = structure
-    if len(devices := {str(t.device) for t in (x, bias, values, *indices) if t is not None}) > 1:
-        raise TensorError(f"the input, weight and bias must be on one device, not on {' and '.join(sorted(devices))}")
-    if x.dim() == 0 or x.shape[-1] != inputs:
-        raise TensorError(f"the layer takes {inputs} input features, and the input has the shape {list(x.shape)}")
-    return x.new_empty(*x.shape[:-1], outputs)
+def _fake_linear(x: Tensor, bias: Tensor | None, values: Tensor, indices: list[Tensor], *structure: Any) -> Tensor:
+    return empty_output(x, bias, [values, *indices], *structure[-2:])
 
 
 def _register(name: str, real: Any, fake: Any, backward: Any = None, remember: Any = _remember) -> None:

@@ -8,12 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe.errors import TensorError
+from sparseframe.errors import PatternError
+from sparseframe.host.records import build
+from sparseframe.layers import encoding
+from sparseframe.layers.linear import CompressedLinear, require_fit, require_linear
 from sparseframe.layers.sparse_inputs import operators
 from sparseframe.layers.sparse_inputs.filters import MaskFilter, StrategyFilter
-from sparseframe.model import layers
-from sparseframe.model.compressed import CompressedLinear, all_filters, filtered, is_transformed, is_watched
+from sparseframe.model import input_filters, layers
+from sparseframe.model.compressed import all_filters, filtered
 from sparseframe.model.input_filters import InputFilter, on_nested
+from sparseframe.model.layers import dtype_name
+from sparseframe.model.packed import StoredWeight
+from sparseframe.model.torch_private import is_transformed, is_watched
 
 
 class ColumnLinear(CompressedLinear):
@@ -23,27 +29,26 @@ class ColumnLinear(CompressedLinear):
     that each input's weights lie together, and a few rows can skip those of the inputs that the filter makes zero.
     """
 
+    format = "core:columns"
     columns: Tensor | None
-    _again: Any = None  # the matmul of the last call, for more calls like it
 
     def __init__(self, linear: Any, weight: Tensor, filters: Sequence[InputFilter]) -> None:
         """It takes over the bias of `linear`, and copies `weight`, which has that layer's shape.
 
         The last of the filters is built in, and the others stay hooks.
         """
-        super().__init__()
+        matrix = layers.oriented(linear, weight.detach())
+        super().__init__(matrix.shape, linear.bias, layers.is_transposed(linear))
         filtered(self, filters[:-1])
         filter = copy.deepcopy(filters[-1])
-        matrix = layers.oriented(linear, weight.detach())
-        (self.out_features, self.in_features), self.transposed = matrix.shape, layers.is_transposed(linear)
         channels = filter.channels(self.in_features)
         self._filter = filter if channels is None else None
+        self.dense_loses = filter.dense_loses if channels is None else None
         self._threshold = filter.threshold() if channels is None else None
         with torch.inference_mode(False):
             columns = None if channels is None else channels.nonzero().flatten().to(matrix.device)
             values = matrix.T if columns is None else matrix.index_select(1, columns)
             self.values = nn.Parameter(values.clone(memory_format=torch.contiguous_format), linear.weight.requires_grad)
-            self.register_parameter("bias", linear.bias)
             self.register_buffer("columns", columns)
         self._set_seal()
         self.train(linear.training)
@@ -52,23 +57,16 @@ class ColumnLinear(CompressedLinear):
     def layout(self) -> str:
         return "columns"
 
-    @property
-    def _beyond_weights(self) -> str | None:
-        return None if self._filter is None else self._filter._beyond_weights
-
     def forward(self, input: Tensor) -> Tensor:
         """`input @ weight.T + bias`, after the filter."""
         if input.is_nested:
             return on_nested(self.forward, input)
         is_direct = not (is_compiling() or type(input) is not Tensor or torch.is_grad_enabled() or is_watched())
-        if is_direct and (again := self._again) is not None:
+        if is_direct and (again := self._prepared) is not None:
             own = self._parameters
             if "values" in own and "bias" in own and (y := again(input, own["values"], own["bias"])) is not None:
                 return y  # type: ignore[no-any-return]
-        if input.shape[-1:] != (self.in_features,):
-            raise TensorError(
-                f"the layer takes {self.in_features} input features, and the input has the shape {list(input.shape)}"
-            )
+        require_fit(input, None, self.out_features, self.in_features)
         x, values, threshold = input, self.values, 0.0
         if self._filter is None:
             self._check_seal()
@@ -79,18 +77,40 @@ class ColumnLinear(CompressedLinear):
         else:
             threshold = self._threshold
             if is_direct:
-                self._again = operators.prepare(x, values, self.bias, threshold)
+                self._prepared = operators.prepare(x, values, self.bias, threshold)
         if is_direct:
             return operators.multiply(x, values, self.bias, threshold)
         is_plain = is_transformed() or (not x.is_meta and torch.is_autocast_enabled(x.device.type))
         return (operators.plain if is_plain else torch.ops.sparseframe.column_linear)(x, values, self.bias, threshold)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._again = None  # which would keep the old weights alive
-        return super()._apply(*args, **kwargs)
+    @classmethod
+    def build(cls, module: Any, **options: Any) -> "ColumnLinear":
+        return cls._with_filters(module, module.weight, None)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_again": None}
+    def encode(self) -> StoredWeight:
+        """Dropped columns are stored as zeros are. The host saves the filters."""
+        weight = self._dense_weight().detach().contiguous()
+        return encoding.encode_dense(weight, weight != 0, self.transposed)
+
+    @classmethod
+    def decode(cls, stored: StoredWeight) -> Tensor:
+        return encoding.decode_dense(stored, build(encoding.Settings, stored.settings))
+
+    @classmethod
+    def restore(cls, module: nn.Module, stored: StoredWeight) -> "ColumnLinear":
+        weight = cls.decode(stored)
+        return cls._with_filters(module, weight, stored.settings["transposed"] if stored.settings["encoding"] else None)
+
+    @classmethod
+    def _with_filters(cls, module: nn.Module, weight: Tensor, transposed: bool | None) -> "ColumnLinear":
+        filters = input_filters.filters(module)
+        if not filters:
+            raise PatternError("its columns need a filter on its input")
+        require_linear(module, transposed)
+        return cls(module, weight, filters)
+
+    def _describe(self, matrix: Tensor) -> str:
+        return f"sparse inputs, {dtype_name(self.values.dtype)}"
 
     def _values_of(self, matrix: Tensor) -> Tensor:
         return matrix.T if self.columns is None else matrix.index_select(1, self.columns)
@@ -107,12 +127,6 @@ class ColumnLinear(CompressedLinear):
         kept = torch.zeros(self.in_features, dtype=torch.bool, device="cpu")
         return [*super()._filters(), MaskFilter([kept.index_fill_(0, self.columns.cpu(), True)])]  # type: ignore[union-attr]
 
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, stored={self.values.numel()}"
-        )
-
 
 def on_every_token(model: nn.Module) -> nn.Module:
     """The model, or if some of its filters leave long sequences dense, a shallow copy in which they do not."""
@@ -122,7 +136,7 @@ def on_every_token(model: nn.Module) -> nn.Module:
     for module in copied.modules():
         module._forward_pre_hooks.update({key: _unlimited(hook) for key, hook in module._forward_pre_hooks.items()})
         if isinstance(module, ColumnLinear):
-            module._filter, module._again = _unlimited(module._filter), None
+            module._filter, module._prepared = _unlimited(module._filter), None
     return copied
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from sparseframe.model import layers
+from sparseframe.model import layer_types
 from sparseframe.model.batch import Batch, evaluating
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.decoding import with_decoder_inputs
+from sparseframe.model.torch_private import tree_leaves
 
 _BATCHES = 4
 
@@ -45,8 +45,8 @@ def output_errors(
 
 def _is_layer(module: nn.Module) -> bool:
     """Any other module may write to its arguments, such as a cache, and so cannot be called twice."""
-    kinds = nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag, nn.MultiheadAttention, nn.RNNBase
-    return isinstance(module, (*kinds, nn.RNNCellBase, CompressedLinear, *layers.linear_types()))
+    others = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Embedding, nn.EmbeddingBag
+    return isinstance(module, (*others, CompressedLayer)) or bool(layer_types.built_in_weights(module))
 
 
 def _can_run(module: nn.Module) -> bool:

@@ -58,7 +58,7 @@ def resolved_pipeline(config: Config, steps: Sequence[Step], base: Path, folder:
         for key in keys:
             if (path := (table[name] or {}).get(key)) and (key != "name" or resolve(base, path).is_dir()):
                 table[name][key] = relative(resolve(base, path), folder)
-    return tomli_w.dumps({key: value for key, value in _plain(table).items() if value != {}})
+    return tomli_w.dumps({key: value for key, value in plain_table(table).items() if value != {}})
 
 
 def relative(path: Path, folder: Path) -> str:
@@ -69,15 +69,15 @@ def relative(path: Path, folder: Path) -> str:
         return path.resolve().as_posix()
 
 
-def _plain(value: Any) -> Any:
+def plain_table(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+        return {str(key): plain_table(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_table(item) for item in value]
     if isinstance(value, Unstructured):
         return value.sparsity
     if isinstance(value, Blocks):  # its own text is rounded
         return f"{Decimal(repr(value.sparsity)).scaleb(2):f}% in {value.shape[0]}x{value.shape[1]} blocks"
     if attrs.has(type(value)) and not isinstance(value, NM):
-        return _plain(attrs.asdict(value, recurse=False))
+        return plain_table(attrs.asdict(value, recurse=False))
     return value if isinstance(value, str | int | float) else str(value)

@@ -7,11 +7,10 @@ from torch import Tensor, nn
 
 from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.saving import stored_bytes
-from sparseframe.checkpoint.state import Item, as_tensor, dense_state, ties
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear
-from sparseframe.layers.quantized import QuantizedWeight
+from sparseframe.checkpoint.state import as_tensor, dense_state, ties
 from sparseframe.model.axes import Axes
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.layers import dtype_name
+from sparseframe.model.packed import PackedModule
 from sparseframe.model.recognition import recognize
 
 
@@ -43,16 +42,7 @@ def matrices(model: nn.Module) -> Iterator[tuple[WeightReport, Tensor, Axes]]:
             shape=tuple(weight.shape),
             pattern=recognize(kept, axes),
             sparsity=1 - int(kept.count_nonzero()) / kept.numel(),
-            form=_form(item),
+            form=item._description() if isinstance(item, PackedModule) else f"dense, {dtype_name(weight.dtype)}",
             bytes=sizes[key],
         )
         yield report, values, axes
-
-
-def _form(item: Item) -> str:
-    if isinstance(item, QuantizedWeight):
-        return f"{item.origin.bits} bits" if item.origin else "quantized"
-    if isinstance(item, LowPrecisionLinear):
-        return f"{item.layout}, {item.precision}"
-    dtype = str(as_tensor(item).dtype).removeprefix("torch.")
-    return f"{item.layout if isinstance(item, CompressedLinear) else 'dense'}, {dtype}"

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from sparseframe.errors import ConfigError
+from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.layers.sparse_inputs.linear import ColumnLinear
 from sparseframe.model import layer_types, layers
-from sparseframe.model.compressed import any_matrix
 from sparseframe.model.reports import LayerReport, skip_reasons
 from sparseframe.model.selection import Candidate, Globs, select, skipped_by_default, weight_problem
 from sparseframe.pruning.activations.trial import Site

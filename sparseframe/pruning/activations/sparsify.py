@@ -23,7 +23,7 @@ from sparseframe.model.layers import unwrapped
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, no_progress, note_lines, tracked
 from sparseframe.model.selection import Globs
-from sparseframe.model.steps import GIVE_DATA, Need, Step, StepContext, arguments, globs_field
+from sparseframe.model.steps import GIVE_DATA, Step, StepContext, arguments, globs_field
 from sparseframe.pruning.activations.fitting import Fitting, is_empty
 from sparseframe.pruning.activations.sites import plan_sites, require_some
 from sparseframe.pruning.activations.trial import Site, Trial
@@ -191,7 +191,7 @@ class SparsifyActivations(Step):
     """Calls `sparsify_activations` with these arguments, and with the run's evaluation data."""
 
     kind: ClassVar[str] = "sparsify_activations"
-    needs: ClassVar[Collection[Need]] = ("evaluation",)
+    needs: ClassVar[Collection[str]] = ("evaluation",)
     pattern: Pattern = attrs.field(converter=parse_pattern, metadata={READ: parse_pattern})
     strategy: str | None = None
     scope: Scope = attrs.field(default="layer", kw_only=True)

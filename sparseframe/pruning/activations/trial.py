@@ -15,6 +15,7 @@ from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.padding import Padding
 from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.torch_private import write_count
 
 
 @attrs.frozen(eq=False)
@@ -56,7 +57,7 @@ class Trial:
         latest: list[tuple[Tensor, object, Mapping[str, Tensor]]] = []
 
         def watch(padding: Padding, site: Site, x: Tensor) -> Tensor:
-            state = x.is_inference() or x._version, site.axis, "decoder" in site.name
+            state = x.is_inference() or write_count(x), site.axis, "decoder" in site.name
             if not latest or latest[0][0] is not x or latest[0][1] != state:
                 rows = _rows(x, site, padding).float()
                 if not rows.isfinite().all():

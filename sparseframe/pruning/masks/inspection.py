@@ -14,6 +14,7 @@ from sparseframe.errors import ConfigError, TensorError, located
 from sparseframe.host.patterns import parse_pattern
 from sparseframe.host.text import columns, counted, format_bytes, printable
 from sparseframe.model.axes import Axes
+from sparseframe.model.layers import dtype_name
 from sparseframe.model.recognition import recognize
 from sparseframe.model.reports import LayerReport, Progress, Report, note_lines, skip_reasons, tracked
 from sparseframe.model.selection import Globs, apply_globs
@@ -122,7 +123,7 @@ def check(
                 if reason is None and 0 in shape:
                     reason = "it is empty"
                 if reason is None and not asked_for and not role.pruned:
-                    reason = role.spared or too_small(pattern, shape, axes, asked_for=False)
+                    reason = role.skipped or too_small(pattern, shape, axes, asked_for=False)
                 if reason is None:
                     reason = bound.violation(_non_zeros(stored.read(key)[0]), pattern, axes)
                     layers.append(LayerReport(name=key, action="failed" if reason else "passed", note=reason))
@@ -136,13 +137,13 @@ def check(
 
 
 def _inspected(stored: Stored, key: str, axis: int | None) -> TensorReport:
-    tensor, size = stored.read(key)
+    tensor, size, dtype = stored.read(key)
     kept, axes = _non_zeros(tensor), _axes(stored, key, axis) if key in stored.roles and tensor.numel() else None
     count = int(kept.count_nonzero())
     return TensorReport(
         name=key,
         shape=tuple(tensor.shape),
-        dtype=stored.narrow.get(key, str(tensor.dtype).removeprefix("torch.")),
+        dtype=dtype_name(dtype),
         non_zeros=count,
         density=count / tensor.numel() if tensor.numel() else None,
         pattern=recognize(kept, axes) if axes else None,

@@ -6,6 +6,7 @@ from torch import Tensor, optim
 
 from sparseframe.errors import ConfigError
 from sparseframe.model import sharding
+from sparseframe.model.torch_private import with_step_hooks
 
 _ELEMENTWISE = {
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
@@ -19,7 +20,7 @@ def with_hooks(optimizer: Any) -> list[optim.Optimizer]:
     for each in found:
         attributes = getattr(each, "__dict__", {}).values()
         found += [inner for inner in attributes if isinstance(inner, optim.Optimizer) and inner not in found]
-    found = [each for each in found if "_optimizer_step_post_hooks" in getattr(each, "__dict__", {})]
+    found = with_step_hooks(found)
     if not found or not hasattr(optimizer, "param_groups"):
         raise ConfigError(f"expected a torch optimizer or a transformers Trainer, not {type(optimizer).__name__}")
     return found

@@ -16,11 +16,9 @@ from sparseframe.host.records import READ
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
 from sparseframe.host.text import counted, format_bytes
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear
-from sparseframe.layers.quantized import quantized_weights
 from sparseframe.model import layer_masks, sharding
 from sparseframe.model.commit import commit
-from sparseframe.model.compressed import CompressedLinear
+from sparseframe.model.compressed import model_sparsity
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.layers import unwrapped
 from sparseframe.model.process_group import ProcessGroup
@@ -216,18 +214,6 @@ def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
     if pruner.needs_data or scope == "sensitivity":
         who = f'the pruner "{pruner.method}"' if pruner.needs_data else 'scope "sensitivity"'
         raise ConfigError(f"{who} needs calibration data: {advice}")
-
-
-def model_sparsity(model: nn.Module) -> float:
-    """The sparsity in all parameters. Compressed weights count at their dense size, quantized ones as full."""
-    sizes = {id(m.values): m.in_features * m.out_features for m in model.modules() if isinstance(m, CompressedLinear)}
-    known = [
-        p for p in model.parameters() if not nn.parameter.is_lazy(p) and not p.is_meta and p.layout == torch.strided
-    ]
-    known += [m.values for m in model.modules() if isinstance(m, LowPrecisionLinear) and not m.values.is_meta]
-    total = sum(sizes.get(id(parameter), parameter.numel()) for parameter in known)
-    quantized = sum(weight.shape.numel() for weight in set(quantized_weights(model).values()))
-    return (total - sum(map(sharding.count_nonzero, known))) / (total + quantized) if total else 0.0
 
 
 def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo) -> _Change:

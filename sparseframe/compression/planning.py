@@ -1,0 +1,89 @@
+"""Decides, before any work, which layers `compress` can replace, or why not."""
+
+from typing import Any, Literal
+
+from torch import nn
+
+from sparseframe.errors import ConfigError
+from sparseframe.layers.linear import CompressedLinear
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.model import input_filters, layer_masks, layers, sharding
+from sparseframe.model.compressed import CompressedLayer
+from sparseframe.model.selection import Candidate, Globs, is_pruned, select, skipped_by_default, weight_problem
+
+Goal = Literal["sparse", "kernels", "low_precision", "format"]
+"""What `compress` was asked for. "kernels" is "sparse", and also chooses the kernels of low-precision layers anew."""
+
+_REPLACED: dict[Goal, Any] = {
+    "kernels": LowPrecisionLinear,
+    "low_precision": CompressedLayer,
+    "format": CompressedLayer,
+}
+
+
+def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) -> dict[Candidate, str | None]:
+    """The layers for the report, each with the reason if it cannot be replaced. Raises `ConfigError` if none could."""
+    candidates = select(model, include, exclude)
+    again = _REPLACED.get(goal, ())
+
+    def is_wanted(candidate: Candidate) -> bool:
+        is_weight = candidate.orientation is not None and candidate.slot.name == "weight"
+        return is_weight and (goal == "format" or layers.is_linear(candidate.module))
+
+    if isinstance(model, again) or any(c.module is model and is_wanted(c) for c in candidates):
+        raise ConfigError(
+            "a lone layer cannot be replaced in place: use SparseLinear.from_dense, or wrap it in a module"
+        )
+    if not any(is_wanted(c) or isinstance(c.module, CompressedLayer) for c in candidates if not c.left_out):
+        raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
+    obstacles = find_ties(model, goal == "low_precision")[0]
+    special = skipped_by_default(model) if goal == "format" else {}
+    plan: dict[Candidate, str | None] = {}
+    for candidate in candidates:
+        layer = candidate.module
+        if layer in special and not candidate.asked_for and is_wanted(candidate):
+            plan[candidate] = candidate.left_out or f"{special[layer]}; name it in include to compress it"
+        elif is_wanted(candidate) or isinstance(layer, again):
+            plan[candidate] = candidate.left_out or _reason(candidate, obstacles, goal)
+        elif candidate.orientation is not None and candidate.slot.mask is not None:
+            plan[candidate] = candidate.left_out or f"there is no sparse {type(layer).__name__}"
+    return plan
+
+
+def find_ties(model: nn.Module, is_low_precision: bool) -> tuple[dict[nn.Module, str], dict[nn.Module, str]]:
+    """The layers whose place in the model rules out a swap, and the heads that may part from their embedding."""
+    obstacles, tables = dict[nn.Module, str](), dict[nn.Module, str]()
+    for slots in layer_masks.sharers(model).values():
+        for slot in slots:
+            if slot.name == "weight" and (others := [other for other in slots if other != slot]):
+                if is_low_precision and all(isinstance(other.module, nn.Embedding) for other in others):
+                    tables[slot.module] = others[0].label
+                else:
+                    obstacles[slot.module] = f"its weight is tied to {others[0].label}"
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            obstacles[module.out_proj] = "MultiheadAttention reads its weight directly"
+    return obstacles, tables
+
+
+def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], goal: Goal) -> str | None:
+    layer = candidate.module
+    hooked = "it has hooks, which a new layer would lose" if input_filters.has_other_hooks(layer) else None
+    if isinstance(layer, CompressedLayer):
+        return hooked if isinstance(layer, CompressedLinear) and goal != "format" else "already compressed"
+    if problem := weight_problem(candidate.slot):
+        return problem
+    weight = candidate.slot.weight
+    if sharding.is_sharded(weight):
+        return "its weight is sharded over several processes"
+    if goal in ("sparse", "kernels"):
+        if not input_filters.filters(layer) and not is_pruned(weight):
+            return "not pruned" if candidate.slot.mask is None else "its zeros have been filled in, or are too few"
+        if weight.requires_grad and candidate.slot.mask is None and not weight.any():
+            return "it is all zeros, and a sparse layer could never learn"
+    if layer in obstacles:
+        return obstacles[layer]
+    if "forward" in vars(layer) or (layers.is_linear(layer) and not layers.is_plain_linear(layer)):
+        return f"{type(layer).__name__} has a forward of its own"
+    extra = sorted(set(layer.state_dict()) - {"weight", "bias"})
+    return hooked or (f"it holds {extra[0]}, which a new layer would lose" if extra else None)
