@@ -152,6 +152,50 @@ def test_compiled_code_is_cached_until_the_toolkit_changes(tmp_path):
     assert compiles()
 
 
+CONSTANT = """
+from sparseframe.kernels import subroutine
+
+@subroutine
+def constant():
+    return {}
+"""
+
+FILL = """
+from sparseframe.kernels import Floats
+from package.shared.constant import constant
+
+def fill(task: int, scratch: Floats, values: Floats):
+    values[task] = constant() + {}
+"""
+
+
+def test_an_edit_anywhere_in_a_package_reaches_its_kernels(tmp_path):
+    """The two kernels share a file name, a function name and a line, and still must not share a cache entry."""
+    for folder in "", "shared", "first", "second":
+        (tmp_path / "package" / folder).mkdir()
+        (tmp_path / "package" / folder / "__init__.py").touch()
+    (tmp_path / "package/first/kernel.py").write_text(FILL.format(1))
+    (tmp_path / "package/second/kernel.py").write_text(FILL.format(2))
+    source = """
+        import torch, package.first.kernel, package.second.kernel
+        from sparseframe.kernels import Kernel
+
+        for module in package.first.kernel, package.second.kernel:
+            kernel = Kernel(module.fill)
+            values = torch.zeros(1)
+            kernel.job(1, 1, 0)(values.data_ptr())
+            print(int(values), "cached" if kernel._compiled.cache_hits else "compiled")
+    """
+
+    def run(constant):
+        (tmp_path / "package/shared/constant.py").write_text(CONSTANT.format(constant))
+        return run_script(source, path=[tmp_path], NUMBA_CACHE_DIR=str(tmp_path / "cache")).splitlines()
+
+    assert run(10) == ["11 compiled", "12 compiled"]
+    assert run(10) == ["11 cached", "12 cached"]
+    assert run(200) == ["201 compiled", "202 compiled"]
+
+
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     site = copy_of_the_packages(tmp_path / "site")
     for blocked in (

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,7 @@ POINTERS = {
 }
 """The annotation for values of each dtype that `widen` takes."""
 
+_TOOLKIT = Path(__file__).absolute().parent
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -45,10 +47,11 @@ def subroutine(function: _Function) -> _Function:
 def compile_kernel(body: Callable[..., None]) -> Any:
     """Compile `body` for the types in its annotations. The C function at the result's `address` dies with it."""
     kinds = [types.int64 if p.annotation is int else p.annotation for p in inspect.signature(body).parameters.values()]
-    source = Path(inspect.getfile(body))
+    source = Path(inspect.getfile(body)).absolute()
+    root = _source_root(source)
     variant = (
         (numba.__version__, llvmlite.__version__, sys.implementation.cache_tag, TARGET, LANES),
-        (_sources(Path(__file__).parent), _sources(source.parent), source.name, body.__code__.co_firstlineno),
+        (_hash_sources(_TOOLKIT), _hash_sources(root), source.relative_to(root).parts, body.__code__.co_firstlineno),
         (kinds, [cell.cell_contents for cell in body.__closure__ or ()]),
     )
     # The name is that of the symbol too, so variants that different processes compiled never clash.
@@ -60,6 +63,22 @@ def compile_kernel(body: Callable[..., None]) -> Any:
     return compiled
 
 
+def _source_root(source: Path) -> Path:
+    """Return the folder whose code a kernel in `source` may inline, besides the toolkit.
+
+    That is the kernel's top-level package. Within sparseframe it is the subpackage, so that most edits to the library
+    recompile nothing. For a script outside any package it is the script's folder.
+    """
+    packages = itertools.takewhile(lambda folder: _is_package(folder) and folder != _TOOLKIT.parent, source.parents)
+    return [source.parent, *packages][-1]
+
+
+def _is_package(folder: Path) -> bool:
+    return (folder / "__init__.py").is_file()
+
+
 @functools.cache
-def _sources(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+def _hash_sources(folder: Path) -> str:
+    # A script may lie in a home folder, so only a package is searched to its full depth.
+    paths = folder.rglob("*.py") if _is_package(folder) else folder.glob("*.py")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
