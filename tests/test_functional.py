@@ -12,7 +12,7 @@ from torch.nn.functional import linear as dense_linear
 
 import sparseframe as sf
 from sparseframe.sparse import structure
-from sparseframe_layouts import strips
+from sparseframe_layouts.torch_layouts import strips
 from support import LargestTensor, quick
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (... tensor support|invariant checks)")

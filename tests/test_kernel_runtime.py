@@ -200,7 +200,7 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
     site = copy_of_the_packages(tmp_path / "site")
     for blocked in (
         site / "sparseframe/kernels/__pycache__",
-        site / "sparseframe_layouts/__pycache__",
+        site / "sparseframe_layouts/nm/__pycache__",
         tmp_path / "home",
     ):
         blocked.touch()  # a file where a folder is needed stops root too

@@ -86,12 +86,13 @@ def test_the_tiles_of_avx512_are_right_on_narrower_registers():
 
 def test_avx512_code_uses_its_registers_and_permutes(tmp_path):
     source = """
-        from sparseframe_layouts import csr_kernel, nm, nm_kernels
+        from sparseframe_layouts.csr import kernel as csr_kernel
+        from sparseframe_layouts.nm import kernel as nm_kernel, packing
 
         for kernel, instruction in [
-            (csr_kernel.multiply(64, "float32", 192), "vfmadd"),
-            (nm_kernels.multiply(nm.Geometry(2, 4), 128, "float32", False), "vfmadd"),
-            (nm_kernels.multiply(nm.Geometry(2, 4), 1, "float32", False), "vpermilps"),
+            (csr_kernel.matmul(64, "float32", 192), "vfmadd"),
+            (nm_kernel.matmul(packing.Geometry(2, 4), 128, "float32", False), "vfmadd"),
+            (nm_kernel.matmul(packing.Geometry(2, 4), 1, "float32", False), "vpermilps"),
         ]:
             lines = kernel._compiled._library.get_asm_str().splitlines()
             print(any(instruction in line and "%zmm" in line for line in lines))
@@ -106,14 +107,14 @@ def test_vnni_is_found_and_takes_the_unsigned_bytes_first(tmp_path, processor, r
     source = """
         from sparseframe.kernels import CODE_BIAS, LANES, Floats, Kernel, Words
         from sparseframe.kernels import dot_codes, integer_zeros, load, store, widen
-        from sparseframe_layouts import octet_kernel
+        from sparseframe_layouts.nm.octets import kernel as octet_kernel
 
         def dot(task: int, scratch: Floats, inputs: Words, weights: Words):
             sums = dot_codes(integer_zeros(LANES), load(inputs, 0, LANES), load(weights, 0, LANES))
             store(scratch, 0, widen(sums))
 
         print(CODE_BIAS)
-        for kernel in Kernel(dot), octet_kernel.multiply(1):
+        for kernel in Kernel(dot), octet_kernel.matmul(1):
             print(next(line for line in kernel._compiled._library.get_asm_str().splitlines() if "vpdpbusd" in line))
     """
     (script := tmp_path / "script.py").write_text(textwrap.dedent(source))

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sparseframe as sf
 import tiny_models
-from sparseframe_layouts import strips
+from sparseframe_layouts.torch_layouts import strips
 
 RANK = int(os.environ.get("RANK", 0))
 

@@ -10,12 +10,12 @@ def sparseframe_layout_handlers() -> Iterator[sf.LayoutHandler]:
     yield sf.LayoutHandler(
         name="csr",
         summary="Compressed rows with one-byte indices, for any pattern.",
-        target="sparseframe_layouts.csr:CsrLayout",
+        target="sparseframe_layouts.csr.layout:CsrLayout",
     )
     yield sf.LayoutHandler(
         name="nm",
         summary="N values and their positions for every M inputs, with M of 4, 8 or 16.",
-        target="sparseframe_layouts.nm:NmLayout",
+        target="sparseframe_layouts.nm.layout:NmLayout",
     )
     for name, torch_layout, target, summary in [
         ("coo", "sparse_coo", "CooLayout", "torch's COO: the coordinates of each entry."),
@@ -24,5 +24,5 @@ def sparseframe_layout_handlers() -> Iterator[sf.LayoutHandler]:
         ("bsr", "sparse_bsr", "BsrLayout", "torch's BSR: compressed rows of blocks."),
         ("bsc", "sparse_bsc", "BscLayout", "torch's BSC: compressed columns of blocks."),
     ]:
-        module = "sparseframe_layouts.torch_layouts"
+        module = "sparseframe_layouts.torch_layouts.layout"
         yield sf.LayoutHandler(name=name, summary=summary, target=f"{module}:{target}", torch_layout=torch_layout)

@@ -1,12 +1,13 @@
-"""Cuts a product into passes over the weight, and each pass into tasks for the threads.
+"""Cuts a matmul into passes over the weight, and each pass into tasks for the threads.
 
-A kernel is compiled for one tile height. A pass applies one kernel to a run of rows; a task is one tile of those rows
-times `span` outputs.
+A kernel is compiled for one tile height, which is the number of input rows that it works on at once. A pass applies
+one kernel to a run of rows. A task computes `span` outputs for one tile of those rows.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
 from torch import Tensor
@@ -17,26 +18,24 @@ if TYPE_CHECKING:
 
 OUTPUT_TILE_FLOATS = 48 * 1024  # stays in a 256 KiB L2 cache
 _CYCLES_PER_THREAD = 15_000  # less work than this does not pay for waking a thread
-_CYCLES_PER_PASS = 7_000  # Python's share of a launch
-_CYCLES_PER_INPUT, _CYCLES_PER_OUTPUT = 1, 2  # to move one into a tile, or out of it
+_CYCLES_PER_PASS = 7_000  # Python's part of a launch
+_CYCLES_PER_INPUT = 1  # to move it into a tile
+_CYCLES_PER_OUTPUT = 2  # to move it out of a tile
 _CYCLES_PER_BYTE = 0.25  # from memory, which partly overlaps with the arithmetic
-_REMEMBERED_PLANS = 64
 
-Pass = tuple[int, int]
-"""A tile height and a count of rows."""
+Forward: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
-@attrs.frozen(kw_only=True)
-class Work:
-    """What a product with one weight costs. `cycles` is per stored value and tile, for each tile height on offer."""
+@attrs.frozen
+class CostModel:
+    """Estimates the time of a matmul. `cycles` gives the cost of one stored value and tile, for each tile height."""
 
-    outputs: int
-    inputs: int
-    stored: int
+    shape: Sequence[int]
+    stored: int = attrs.field(converter=round)
     cycles: Mapping[int, float]
 
-    def passes(self, rows: int) -> list[Pass]:
-        """The cheapest way to cover `rows` rows: one pass with a ragged last tile, or whole tiles and then the rest."""
+    def passes(self, rows: int) -> list[tuple[int, int]]:
+        """Return the tile height and row count of each pass: one with a ragged tile, or whole tiles and the rest."""
         if rows == 0:
             return []
         below = max(height for height in self.cycles if height <= rows)
@@ -45,78 +44,73 @@ class Work:
         return min([(above, rows)], split, key=self._total)
 
     def cost(self, rows: int) -> float:
-        """Processor cycles on one thread."""
+        """Return the cycles on one thread, with the weight in the cache."""
         return self._total(self.passes(rows))
 
     def from_memory(self, size: float, rows: Sequence[int]) -> list[float]:
-        """The cycles for each row count, if a weight of `size` bytes is not in the cache."""
+        """Return the cycles for each row count, if a weight of `size` bytes is not in the cache."""
         return [math.hypot(self.cost(count), size * _CYCLES_PER_BYTE) for count in rows]
 
     def pass_cycles(self, height: int, rows: int) -> float:
-        moves = rows * (self.inputs * _CYCLES_PER_INPUT + self.outputs * _CYCLES_PER_OUTPUT)
+        moves = rows * (self.shape[1] * _CYCLES_PER_INPUT + self.shape[0] * _CYCLES_PER_OUTPUT)
         return -(-rows // height) * self.stored * self.cycles[height] + moves
 
-    def _total(self, passes: Sequence[Pass]) -> float:
+    def _total(self, passes: Sequence[tuple[int, int]]) -> float:
         return sum(_CYCLES_PER_PASS + self.pass_cycles(*one) for one in passes)
 
 
-@attrs.define(kw_only=True)
-class Product:
-    """Computes `y = x @ weight.T + bias` with a layout's kernels.
+def prepare_matmul(
+    costs: CostModel,
+    kernel: Callable[[int], "Kernel"],
+    scratch_floats: Callable[[int, int, int], int],
+    indices: Sequence[Tensor | int],
+    unit: int,
+    output_tile_floats: int = OUTPUT_TILE_FLOATS,
+) -> Forward:
+    """Return a function that computes `y = x @ weight.T + bias` with `kernel(height)`, and keeps `indices` alive.
 
-    Their parameters are `task, scratch, x, y, values, bias, rows, span, inputs, outputs` and then `indices`, which
-    this object keeps alive. `span` is a multiple of `unit`.
+    The kernel takes `task, scratch, x, y, values, bias, rows, span, inputs, outputs` and then `indices`. It gets
+    `scratch_floats(inputs, height, span)` floats of scratch memory, and a `span` that is a multiple of `unit`.
     """
+    from sparseframe.kernels import thread_count
 
-    work: Work
-    unit: int
-    kernel: Callable[[int], "Kernel"]
-    scratch_floats: Callable[[int, int], int]
-    thread_count: Callable[[], int]
-    indices: Sequence[Tensor | int]
-    output_tile_floats: int = OUTPUT_TILE_FLOATS
-    _plans: dict[tuple[int, int], list[tuple[Callable[..., None], int, int]]] = attrs.Factory(dict)
+    outputs, inputs = costs.shape
+    units = -(-outputs // unit)
 
-    def forward(self, x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
-        key = y.numel(), self.thread_count()
-        for run, x_skip, y_skip in self._plans.get(key) or self._plan(*key):
+    @functools.lru_cache(64)
+    def plan(size: int, most_threads: int) -> list[tuple[Callable[..., None], int, int]]:
+        """Return a job for each pass, with the bytes of x and of y that come before its rows."""
+        addresses = [index if isinstance(index, int) else index.data_ptr() for index in indices]
+        jobs = []
+        done = 0
+        for height, rows in costs.passes(size // outputs):
+            threads = max(1, min(most_threads, int(costs.pass_cycles(height, rows)) // _CYCLES_PER_THREAD))
+            tiles = -(-rows // height)
+            fewest = -(-units * unit * height // output_tile_floats)
+            span = -(-units // min(units, balanced_parts(fewest, tiles, threads))) * unit
+            scratch = scratch_floats(inputs, height, span)
+            arguments = (rows, span, inputs, outputs, *addresses)
+            job = kernel(height).job(tiles * -(-outputs // span), threads, scratch, arguments)
+            jobs.append((job, 4 * done * inputs, 4 * done * outputs))
+            done += rows
+        return jobs
+
+    def forward(x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
+        for run, x_skip, y_skip in plan(y.numel(), thread_count()):
             run(x.data_ptr() + x_skip, y.data_ptr() + y_skip, values.data_ptr(), bias.data_ptr())
 
-    def _plan(self, size: int, threads: int) -> list[tuple[Callable[..., None], int, int]]:
-        """A job for each pass, with the bytes of x and of y that come before its rows."""
-        inputs, outputs, plan, done = self.work.inputs, self.work.outputs, [], 0
-        for height, rows in self.work.passes(size // outputs):
-            team = max(1, min(threads, int(self.work.pass_cycles(height, rows)) // _CYCLES_PER_THREAD))
-            tiles = -(-rows // height)
-            span = self._span(tiles, height, team)
-            arguments = (
-                rows,
-                span,
-                inputs,
-                outputs,
-                *(i if isinstance(i, int) else i.data_ptr() for i in self.indices),
-            )
-            job = self.kernel(height).job(
-                tiles * -(-outputs // span), team, self.scratch_floats(height, span), arguments
-            )
-            plan.append((job, 4 * done * inputs, 4 * done * outputs))
-            done += rows
-        if len(self._plans) >= _REMEMBERED_PLANS:
-            self._plans.clear()
-        self._plans[size, threads] = plan
-        return plan
+    return forward
 
-    def _span(self, tiles: int, height: int, team: int) -> int:
-        """Outputs per task: all that fit the cache, since each task transposes its rows, unless threads would idle."""
-        units = -(-self.work.outputs // self.unit)
-        parts = -(-units * self.unit * height // self.output_tile_floats)
-        while parts < units and (tiles * parts) % team and tiles * parts < 8 * team:
-            parts += 1
-        return -(-units // parts) * self.unit
+
+def balanced_parts(parts: int, tiles: int, threads: int) -> int:
+    """Cut the outputs into more `parts` only while threads would idle, since each task transposes its inputs anew."""
+    while (tiles * parts) % threads and tiles * parts < 8 * threads:
+        parts += 1
+    return parts
 
 
 def scale_arguments(scales: Tensor, group_size: int | None) -> tuple[Tensor, int, int]:
-    """A table of scales by group and output, its stride, and the shift that turns an input into its group.
+    """Return a table of scales by group and output, its stride, and the shift that turns an input into its group.
 
     The table has room for the padding of any layout, and for whatever a byte can add to an output's number.
     """

@@ -1,34 +1,36 @@
 """torch's five sparse layouts, with their indices as torch holds them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 import sparseframe as sf
-from sparseframe_layouts.strips import Products
+from sparseframe_layouts.schedule import Forward
+from sparseframe_layouts.torch_layouts.strips import StripMatmuls
 
 _LARGEST_BLOCK = 32  # that `pack` looks for; a tensor may bring any
 
 
 class _StripLayout(sf.TorchLayout):
-    def prepare_forward(self, packed: sf.PackedWeight) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+    _prepared: tuple[Mapping[str, Tensor], StripMatmuls] | None = None
+
+    def prepare_forward(self, packed: sf.PackedWeight) -> Forward:
         return self.prepare_backward(packed).forward
 
-    def prepare_backward(self, packed: sf.PackedWeight) -> Products:
+    def prepare_backward(self, packed: sf.PackedWeight) -> StripMatmuls:
         # Both kinds of preparation get the same object, and so share their orders.
-        if (known := vars(self).get("_prepared")) is None or known[0] is not packed.indices:
-            known = self._prepared = (
-                packed.indices,
-                Products(lambda: type(self)().unpack(packed), packed.shape, _block(packed.indices)),
-            )
-        return known[1]
+        prepared = self._prepared
+        if prepared is None or prepared[0] is not packed.indices:
+            matmuls = StripMatmuls(lambda: type(self)().unpack(packed), packed.shape, _block(packed.indices))
+            prepared = self._prepared = (packed.indices, matmuls)
+        return prepared[1]
 
 
 class CooLayout(_StripLayout):
-    """The coordinates of each entry, in any order. Entries at one place add up."""
+    """Holds the coordinates of each entry, in any order. Entries with the same coordinates add up."""
 
     def pack(self, weight: Tensor) -> sf.PackedWeight:
         indices = {"coordinates": weight.indices().clone(memory_format=torch.contiguous_format)}
@@ -38,28 +40,25 @@ class CooLayout(_StripLayout):
         return {"coordinates": tensor._indices()}, tensor._values()
 
     def join(self, indices: Mapping[str, Tensor], values: Tensor, shape: Sequence[int]) -> Tensor:
-        return torch.sparse_coo_tensor(
-            indices["coordinates"], values, tuple(shape), is_coalesced=True, check_invariants=False
-        )
+        coordinates = indices["coordinates"]
+        return torch.sparse_coo_tensor(coordinates, values, tuple(shape), is_coalesced=True, check_invariants=False)
 
     def places(self, indices: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
         (coordinates,) = _integers(indices, ["coordinates"])
         if coordinates.dim() != 2 or len(coordinates) != len(shape):
             raise sf.TensorError(f"the coordinates must be {len(shape)} rows, not of shape {list(coordinates.shape)}")
-        places = coordinates.new_zeros(coordinates.shape[1], dtype=torch.int64)
-        for axis, (line, size) in enumerate(zip(coordinates, shape, strict=True)):
-            _check_range(f"an index along axis {axis}", line, size)
-            places.mul_(size).add_(line)
-        return places
+        flat_indices = coordinates.new_zeros(coordinates.shape[1], dtype=torch.int64)
+        for axis, (index, size) in enumerate(zip(coordinates, shape, strict=True)):
+            _check_range(f"an index along axis {axis}", index, size)
+            flat_indices.mul_(size).add_(index)
+        return flat_indices
 
     def merged(self, indices: Mapping[str, Tensor], places: Tensor) -> tuple[dict[str, Tensor], Tensor] | None:
         if (places[1:] > places[:-1]).all():
             return None
         distinct, targets = places.unique(return_inverse=True)
-        coordinates = indices["coordinates"]
-        return {
-            "coordinates": coordinates.new_empty(len(coordinates), len(distinct)).index_copy_(1, targets, coordinates)
-        }, targets
+        coalesced = indices["coordinates"].new_empty(len(indices["coordinates"]), len(distinct))
+        return {"coordinates": coalesced.index_copy_(1, targets, indices["coordinates"])}, targets
 
 
 class _CompressedLayout(_StripLayout):
@@ -67,22 +66,19 @@ class _CompressedLayout(_StripLayout):
 
     torch_layout: ClassVar[torch.layout]
 
-    @property
-    def _by_rows(self) -> bool:
-        return self.torch_layout in (torch.sparse_csr, torch.sparse_bsr)
-
-    @property
-    def _has_blocks(self) -> bool:
-        return self.torch_layout in (torch.sparse_bsr, torch.sparse_bsc)
+    def __init__(self) -> None:
+        self._by_rows = self.torch_layout in (torch.sparse_csr, torch.sparse_bsr)
+        self._has_blocks = self.torch_layout in (torch.sparse_bsr, torch.sparse_bsc)
 
     def pack(self, weight: Tensor) -> sf.PackedWeight:
-        (rows, columns), (outputs, inputs) = weight.indices(), weight.shape
-        height = _side(columns * outputs + rows, outputs) if self._has_blocks else 1
-        width = _side(rows * inputs + columns, inputs) if self._has_blocks else 1
-        sides = [(rows // height, outputs // height), (columns // width, inputs // width)]
-        (lines, count), (positions, length) = sides if self._by_rows else sides[::-1]
+        rows, columns = weight.indices()
+        outputs, inputs = weight.shape
+        height = _block_side(columns * outputs + rows, outputs) if self._has_blocks else 1
+        width = _block_side(rows * inputs + columns, inputs) if self._has_blocks else 1
+        axes = [(rows // height, outputs // height), (columns // width, inputs // width)]
+        (compressed, count), (positions, length) = axes if self._by_rows else axes[::-1]
         size = height * width
-        keys, order = ((lines * length + positions) * size + rows % height * width + columns % width).sort()
+        keys, order = ((compressed * length + positions) * size + rows % height * width + columns % width).sort()
         blocks = keys[::size] // size
         pointers = torch.searchsorted(blocks, torch.arange(count + 1, device=keys.device) * length)
         dtype = torch.int32 if max(len(blocks), length) < 2**31 else torch.int64
@@ -92,92 +88,82 @@ class _CompressedLayout(_StripLayout):
 
     def split(self, tensor: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         pointers = tensor.crow_indices() if self._by_rows else tensor.ccol_indices()
-        positions, values = tensor.col_indices() if self._by_rows else tensor.row_indices(), tensor.values()
-        indices, rank = {"pointers": pointers, "positions": positions}, positions.dim() + 2 * self._has_blocks
+        positions = tensor.col_indices() if self._by_rows else tensor.row_indices()
+        values = tensor.values()
+        rank = positions.dim() + 2 * self._has_blocks
         if positions.dim() == 0 or values.dim() < rank or values.shape[: positions.dim()] != positions.shape:
-            raise sf.TensorError(
-                f"values of shape {list(values.shape)} do not go with indices of {list(positions.shape)}"
-            )
+            raise sf.TensorError(f"values of shape {[*values.shape]} do not go with indices of {[*positions.shape]}")
+        indices = {"pointers": pointers, "positions": positions}
         if self._has_blocks:
             indices["block"] = torch.tensor(values.shape[rank - 2 : rank], device=values.device)
         return indices, values.flatten(0, rank - 1)
 
     def join(self, indices: Mapping[str, Tensor], values: Tensor, shape: Sequence[int]) -> Tensor:
-        positions, block = indices["positions"], _block(indices) if self._has_blocks else ()
+        positions = indices["positions"]
+        block = _block(indices) if self._has_blocks else ()
         values = values.reshape(*positions.shape, *block, *values.shape[1:])
         options: Any = {"layout": self.torch_layout, "device": values.device, "check_invariants": False}
         return torch.sparse_compressed_tensor(indices["pointers"], positions, values, tuple(shape), **options)
 
     def places(self, indices: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
         pointers, positions, *_ = _integers(indices, ["pointers", "positions", *["block"] * self._has_blocks])
-        (*batch, outputs, inputs), (height, width) = shape, _block(indices)
+        *batch, outputs, inputs = shape
+        height, width = _block(indices)
         if outputs % height or inputs % width:
             raise sf.TensorError(f"blocks of {height} x {width} do not divide the shape {list(shape)}")
-        sides = [(outputs // height, height * inputs), (inputs // width, width)]
-        (count, line_stride), (length, position_stride) = sides if self._by_rows else sides[::-1]
+        axes = [(outputs // height, height * inputs), (inputs // width, width)]
+        (count, stride), (length, position_stride) = axes if self._by_rows else axes[::-1]
         if list(pointers.shape) != [*batch, count + 1] or positions.dim() == 0 or list(positions.shape[:-1]) != batch:
             found = f"pointers of shape {list(pointers.shape)} and indices of {list(positions.shape)}"
             raise sf.TensorError(f"{found} do not go with the shape {list(shape)}")
         lengths = pointers.long().diff()
-        if (
-            (pointers[..., 0] != 0).any()
-            or (pointers[..., -1] != positions.shape[-1]).any()
-            or (pointers < 0).any()
-            or (lengths < 0).any()
-        ):
+        has_wrong_ends = (pointers[..., 0] != 0).any() or (pointers[..., -1] != positions.shape[-1]).any()
+        if has_wrong_ends or (pointers < 0).any() or (lengths < 0).any():
             raise sf.TensorError(f"the pointers must go from 0 to {positions.shape[-1]} and never fall")
         _check_range("a column index" if self._by_rows else "a row index", positions, length)
-        lines, positions = torch.repeat_interleave(lengths.flatten()), positions.flatten().long()
-        keys = lines * length + positions
+        compressed = torch.repeat_interleave(lengths.flatten())
+        positions = positions.flatten().long()
+        keys = compressed * length + positions
         if not (keys[1:] > keys[:-1]).all() and len(keys.unique()) < len(keys):
             raise sf.TensorError("an index is repeated, which only the COO layout allows")
-        corners = (
-            lines // max(count, 1) * (outputs * inputs)
-            + lines % max(count, 1) * line_stride
-            + positions * position_stride
-        )
+        corners = compressed // max(count, 1) * (outputs * inputs) + compressed % max(count, 1) * stride
+        corners += positions * position_stride
         within = torch.arange(height, device=keys.device)[:, None] * inputs + torch.arange(width, device=keys.device)
         return (corners[:, None] + within.flatten()).flatten()
 
 
 class TorchCsrLayout(_CompressedLayout):
-    """Compressed rows."""
-
     torch_layout = torch.sparse_csr
 
 
 class CscLayout(_CompressedLayout):
-    """Compressed columns."""
-
     torch_layout = torch.sparse_csc
 
 
 class BsrLayout(_CompressedLayout):
-    """Compressed rows of blocks. `pack` takes the largest blocks that the entries fill."""
-
     torch_layout = torch.sparse_bsr
 
 
 class BscLayout(_CompressedLayout):
-    """Compressed columns of blocks."""
-
     torch_layout = torch.sparse_bsc
 
 
 def _block(indices: Mapping[str, Tensor]) -> tuple[int, int]:
     if "block" not in indices:
         return 1, 1
-    if indices["block"].shape != (2,) or min(sides := indices["block"].tolist()) < 1:
+    if indices["block"].shape != (2,) or min(indices["block"].tolist()) < 1:
         raise sf.TensorError("a block must have two sides of at least 1")
-    return sides[0], sides[1]
+    height, width = indices["block"].tolist()
+    return height, width
 
 
-def _side(places: Tensor, length: int) -> int:
-    """The most neighbours, along an axis of that length, that are always stored together."""
-    places, common = places.sort().values, math.gcd(length, len(places))
+def _block_side(flat_indices: Tensor, length: int) -> int:
+    """Find the largest side of a block that the entries fill, along an axis of that length."""
+    ordered = flat_indices.sort().values
+    common = math.gcd(length, len(ordered))
     for side in (side for side in range(_LARGEST_BLOCK, 1, -1) if common % side == 0):
-        firsts, lasts = places[::side], places[side - 1 :: side]
-        if (firsts % side == 0).all() and (lasts - firsts == side - 1).all():
+        firsts = ordered[::side]
+        if (firsts % side == 0).all() and (ordered[side - 1 :: side] - firsts == side - 1).all():
             return side
     return 1
 
