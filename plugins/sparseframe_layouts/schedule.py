@@ -31,7 +31,7 @@ class CostModel:
     """Estimates the time of a matmul. `cycles` gives the cost of one stored value and tile, for each tile height."""
 
     shape: Sequence[int]
-    stored: int = attrs.field(converter=round)
+    stored: float
     cycles: Mapping[int, float]
 
     def passes(self, rows: int) -> list[tuple[int, int]]:
@@ -53,7 +53,7 @@ class CostModel:
 
     def pass_cycles(self, height: int, rows: int) -> float:
         moves = rows * (self.shape[1] * _CYCLES_PER_INPUT + self.shape[0] * _CYCLES_PER_OUTPUT)
-        return -(-rows // height) * self.stored * self.cycles[height] + moves
+        return -(-rows // height) * round(self.stored) * self.cycles[height] + moves
 
     def _total(self, passes: Sequence[tuple[int, int]]) -> float:
         return sum(_CYCLES_PER_PASS + self.pass_cycles(*one) for one in passes)

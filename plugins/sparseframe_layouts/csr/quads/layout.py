@@ -80,8 +80,8 @@ def _in_quads(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def _flat_indices(weight: Tensor) -> Tensor:
-    rows, columns = weight.indices()
-    return (columns >> 2).add_(rows, alpha=_in_quads(weight.shape)[1])
+    indices = weight.indices()
+    return (indices[1] >> 2).add_(indices[0], alpha=_in_quads(weight.shape)[1])
 
 
 def _as_csr(packed: sf.PackedWeight) -> sf.PackedWeight:
