@@ -66,7 +66,7 @@ def steps(packed: sf.PackedWeight) -> int:
     return len(packed.indices["columns"]) + 2 * len(packed.indices["targets"])
 
 
-def safe_indices(packed: sf.PackedWeight) -> tuple[Tensor, ...]:
+def safe_indices(packed: sf.PackedWeight) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Copy the offsets, so that even a write through NumPy cannot misdirect a kernel. No byte points outside a tile."""
     cells, starts, targets, columns = (packed.indices[name] for name in _INDICES)
     return cells.clone(), starts.clone(), targets, columns
