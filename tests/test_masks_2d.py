@@ -126,10 +126,10 @@ def test_python_runs_the_solvers_without_kernels(monkeypatch, algorithm, options
 
 @pytest.mark.parametrize("pattern", ["2:4", "4:8", 0.7, sf.Blocks(0.5, (3, 5))], ids=str)
 @pytest.mark.parametrize("shape", [(37, 301), (2, 2999), (9, 10, 40)])
-def test_the_size_of_the_pieces_changes_nothing(monkeypatch, pattern, shape):
+def test_the_size_of_the_chunks_changes_nothing(monkeypatch, pattern, shape):
     weight, algorithm = torch.randn(shape).mul(3).round(), "2d_best" if isinstance(pattern, str) else None
     expected = sf.create_mask(weight, pattern, algorithm)
-    monkeypatch.setattr("sparseframe_masks.pieces._PIECE", 700)
+    monkeypatch.setattr("sparseframe_masks.chunks._CHUNK_SIZE", 700)
     assert torch.equal(sf.create_mask(weight, pattern, algorithm), expected)
     assert sf.check_sparsity(expected, pattern)
 

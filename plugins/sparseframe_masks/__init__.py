@@ -23,20 +23,20 @@ def sparseframe_mask_algorithms() -> Iterator[sf.MaskAlgorithm]:
         name="1d",
         summary="Keep the N best of every M consecutive inputs.",
         checker="masks:1d",
-        target="sparseframe_masks.one_d:select",
+        target="sparseframe_masks.nm:select_1d",
     )
     yield algorithm(
         name="2d_greedy",
         summary="Best first, up to N in each row and column of an M x M block.",
         checker="masks:2d",
-        target="sparseframe_masks.two_d:greedy",
+        target="sparseframe_masks.nm:select_2d_greedy",
         largest_m=LARGEST_BLOCK,
     )
     yield algorithm(
         name="2d_best",
         summary="The largest sum with N in each row and column of an M x M block.",
         checker="masks:2d",
-        target="sparseframe_masks.two_d:best",
+        target="sparseframe_masks.nm:select_2d_best",
         options=BestOptions,
         largest_m=LARGEST_BLOCK,
     )
@@ -62,22 +62,22 @@ def sparseframe_checkers() -> Iterator[sf.Checker]:
     yield checker(
         name="1d",
         summary="At most N non-zeros in every M consecutive inputs.",
-        target="sparseframe_masks.one_d:check",
+        target="sparseframe_masks.nm:check_1d",
     )
     yield checker(
         name="2d",
         summary="At most N non-zeros in each row and column of every M x M block.",
-        target="sparseframe_masks.two_d:check",
+        target="sparseframe_masks.nm:check_2d",
     )
     yield checker(
         name="density",
-        summary="At least the stated share of zeros.",
+        summary="At least the stated sparsity.",
         patterns=("unstructured",),
         target="sparseframe_masks.unstructured:check",
     )
     yield checker(
         name="block",
-        summary="At least the stated share of blocks are all zero.",
+        summary="At least the stated fraction of blocks are all zero.",
         patterns=("block",),
         target="sparseframe_masks.blocks:check",
     )

@@ -1,15 +1,15 @@
-"""Selection within one small block, written without a branch.
+"""Selection networks, which choose the mask of one small block without a branch.
 
 Each entry stands for that entry of many blocks at once: a torch tensor, or a vector register while a kernel is being
-generated. So both paths give the same mask, ties included. A network returns the mask as an integer whose highest bit
-is the block's first entry; the larger of two such codes keeps the lower index.
+generated. So both paths give the same mask, ties included. A network returns the mask as a code: an integer whose
+highest bit is the block's first entry. The larger of two codes keeps the lower index.
 """
 
 import enum
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 Where = Callable[[Any, Any, Any], Any]
@@ -22,7 +22,7 @@ LARGEST_SCORE = 2.0**960  # sums of lower scores cannot overflow
 
 
 class Goal(enum.IntEnum):
-    """What to select: N of a row of M, or up to N in each row and column of an M x M block."""
+    """A mask keeps either N of a row of M, or up to N in each row and column of an M x M block."""
 
     ROW = 0
     GREEDY = 1
@@ -31,7 +31,7 @@ class Goal(enum.IntEnum):
 
     @property
     def sums(self) -> bool:
-        """Whether it adds scores, in float64. Then they must be finite, and for AT_MOST not negative."""
+        """Say whether it adds scores, in float64. Then they must be finite, and for AT_MOST not negative."""
         return self in (Goal.EXACTLY, Goal.AT_MOST)
 
     def height(self, m: int) -> int:
@@ -39,7 +39,7 @@ class Goal(enum.IntEnum):
 
 
 def run(goal: Goal, entries: Sequence[Any], n: int, m: int, where: Where) -> Any:
-    """The code of the mask for a block's `entries`, in reading order. Needs 0 < n < m."""
+    """Return the code of the mask for a block's `entries`, which are in row-major order. It needs 0 < n < m."""
     if goal is Goal.ROW:
         return _total(where(rank < n, 1 << (m - 1 - k), 0) for k, rank in enumerate(_ranks(entries, where)))
     if goal is Goal.GREEDY:
@@ -48,11 +48,12 @@ def run(goal: Goal, entries: Sequence[Any], n: int, m: int, where: Where) -> Any
 
 
 def _ranks(entries: Sequence[Any], where: Where) -> list[Any]:
-    """How many entries come before each one: those that are higher, or equal at a lower index."""
+    """Count for each entry those that are higher, or equal at a lower index."""
     ranks: list[Any] = list(range(len(entries)))
     for first, second in itertools.combinations(range(len(entries)), 2):
         overtakes = where(entries[second] > entries[first], 1, 0)
-        ranks[first], ranks[second] = overtakes + ranks[first], ranks[second] - overtakes
+        ranks[first] = overtakes + ranks[first]
+        ranks[second] = ranks[second] - overtakes
     return ranks
 
 
@@ -61,9 +62,11 @@ def _greedy(entries: Sequence[Any], n: int, m: int, where: Where) -> Any:
     rows = _total((k // m) << shift for k, shift in enumerate(shifts))  # two bits for each entry, best first
     columns = _total((k % m) << shift for k, shift in enumerate(shifts))
     # Four bits count for each row and for each column, from a start at which entry n + 1 sets the highest of them.
-    counts, code = 0x11111111 * (7 - n), 0
+    counts = 0x11111111 * (7 - n)
+    code = 0
     for turn in range(m * m):
-        row, column = (rows >> 2 * turn) & 3, (columns >> 2 * turn) & 3
+        row = (rows >> 2 * turn) & 3
+        column = (columns >> 2 * turn) & 3
         raised = (1 << (row << 2)) + (0x10000 << (column << 2)) + counts
         fits = (raised & 0x88888888) == 0
         counts = where(fits, raised, counts)
@@ -79,35 +82,38 @@ def _best(entries: Sequence[Any], m: int, masks: Sequence[_Rows], where: Where) 
     def row_sum(row: int, kept: tuple[int, ...]) -> Any:
         return _total(entries[row * m + column] for column in kept)
 
+    def half_sum(start: int, half: _Rows) -> tuple[Any, int]:
+        return _total(row_sum(row, kept) for row, kept in enumerate(half, start) if kept), _code(half, start, m)
+
     @functools.cache
     def best_half(start: int, stop: int, counts: _Counts) -> tuple[Any, Any]:
         halves = {mask[start:stop] for mask in masks if _counts(mask[start:stop], m) == counts}
-        best, best_code = None, None
-        for code, half in sorted(((_code(half, start, m), half) for half in halves), reverse=True):
-            total = _total(row_sum(row, kept) for row, kept in enumerate(half, start) if kept)
-            if best is None:
-                best, best_code = total, code
-            else:
-                wins = total > best
-                best, best_code = where(wins, total, best), where(wins, code, best_code)
-        return best, best_code
+        ordered = sorted(halves, key=lambda half: _code(half, start, m), reverse=True)
+        return _argmax((half_sum(start, half) for half in ordered), where, codes_fall=True)
 
-    best, best_code = None, None
-    for upper, lower in sorted({(_counts(mask[:middle], m), _counts(mask[middle:], m)) for mask in masks}):
-        (top, top_code), (bottom, bottom_code) = best_half(0, middle, upper), best_half(middle, m, lower)
-        total, code = top + bottom, top_code + bottom_code
-        if best is None:
-            best, best_code = total, code
-        else:
-            higher = total > best
-            wins = higher | ((total == best) & (code > best_code))
-            best, best_code = where(higher, total, best), where(wins, code, best_code)
-    return best_code
+    def best_whole(upper: _Counts, lower: _Counts) -> tuple[Any, Any]:
+        top, top_code = best_half(0, middle, upper)
+        bottom, bottom_code = best_half(middle, m, lower)
+        return top + bottom, top_code + bottom_code
+
+    splits = sorted({(_counts(mask[:middle], m), _counts(mask[middle:], m)) for mask in masks})
+    return _argmax(itertools.starmap(best_whole, splits), where, codes_fall=False)[1]
+
+
+def _argmax(candidates: Iterator[tuple[Any, Any]], where: Where, *, codes_fall: bool) -> tuple[Any, Any]:
+    """Return the highest (sum, code). If the codes come in falling order, a tie needs no comparison."""
+    best, best_code = next(candidates)
+    for total, code in candidates:
+        higher = total > best
+        wins = higher if codes_fall else higher | ((total == best) & (code > best_code))
+        best = where(higher, total, best)
+        best_code = where(wins, code, best_code)
+    return best, best_code
 
 
 @functools.cache
 def _valid_masks(n: int, m: int, at_most: bool) -> list[_Rows]:
-    """Every mask with N in each row and column; with `at_most`, every valid one to which nothing can be added."""
+    """List the masks with N in each row and column, or with `at_most` the valid ones to which nothing can be added."""
     choices = [kept for size in range(0 if at_most else n, n + 1) for kept in itertools.combinations(range(m), size)]
     masks = []
     for mask in itertools.product(choices, repeat=m):
