@@ -1,6 +1,7 @@
 """wanda, sparsegpt and admm, against the formulas of their papers and exact least squares."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import scipy.stats
@@ -157,6 +158,15 @@ def test_other_dtypes_and_an_input_of_only_zeros(method, dtype):
     for x in correlated(300, 256).to(dtype), torch.zeros(3, 256, dtype=dtype):
         layer = pruned(nn.Linear(256, 256).to(dtype), x, "2:4", method)
         assert layer.weight.dtype == dtype and layer.weight.isfinite().all() and sf.check_sparsity(layer.weight, "2:4")
+
+
+def test_admm_works_without_onednns_private_operator(monkeypatch):
+    dense = nn.Linear(32, 8)
+    x = correlated(200, 32)
+    expected = pruned(dense, x, "2:4", "admm")
+    without = SimpleNamespace(float32=torch.float32, backends=torch.backends, ops=SimpleNamespace(mkldnn=object()))
+    monkeypatch.setattr("sparseframe_pruners.torch_private.torch", without)
+    torch.testing.assert_close(pruned(dense, x, "2:4", "admm").weight, expected.weight, atol=1e-4, rtol=1e-3)
 
 
 def test_a_tied_head_is_calibrated_when_it_is_included():

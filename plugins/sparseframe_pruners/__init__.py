@@ -17,7 +17,7 @@ class WandaOptions:
 
 @attrs.frozen(kw_only=True)
 class SparseGptOptions:
-    """`damping` is added to the Hessian's diagonal, as a share of it. `smoothing` is as for wanda."""
+    """`damping` is added to the Hessian's diagonal, as a fraction of it. `smoothing` is as for wanda."""
 
     damping: float = attrs.field(default=0.1, validator=[ge(0), le(1000)])
     smoothing: float = attrs.field(default=0.03, validator=[ge(0), le(1000)])
@@ -25,7 +25,7 @@ class SparseGptOptions:
 
 @attrs.frozen(kw_only=True)
 class AdmmOptions:
-    """`damping` is added to the Hessian's diagonal, as a share of it. Each of the `iterations` is one product.
+    """`damping` is added to the Hessian's diagonal, as a fraction of it. Each of the `iterations` is one matmul.
 
     An output that the fit has shrunk is scaled up again, by at most `max_gain`. `smoothing` is as for wanda.
     """
@@ -41,13 +41,13 @@ def sparseframe_pruners() -> Iterator[sf.Pruner]:
     yield sf.Pruner(
         name="magnitude",
         summary="Keep the weights of largest absolute value. Needs no data.",
-        target="sparseframe_pruners.magnitude:prune",
+        target="sparseframe_pruners.scoring:magnitude",
         needs="nothing",
     )
     yield sf.Pruner(
         name="wanda",
-        summary="Keep the weights that are largest times the norm of their input.",
-        target="sparseframe_pruners.wanda:prune",
+        summary="Keep the weights with the largest magnitude times the norm of their input.",
+        target="sparseframe_pruners.scoring:wanda",
         needs="squares",
         options=WandaOptions,
     )

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 import sparseframe as sf
-from sparseframe_pruners.problem import Pattern, Problem, Select, product
+from sparseframe_pruners.least_squares import Pattern, Problem, Select
+from sparseframe_pruners.torch_private import batched_linear
 
-_CHOOSING = 0.75  # of the iterations; the rest fit the weights to the final mask
-_SAMPLE = 2**13  # scores from which a threshold on the way is estimated
+_PRUNING = 0.75  # the fraction of the iterations that change the mask; the rest fit the weights to it
+_SAMPLE = 2**13  # scores from which an intermediate threshold is estimated
 
 
 def prune(
@@ -27,40 +28,43 @@ def prune(
     max_gain: float,
     smoothing: float = 0,
 ) -> tuple[Tensor, Tensor]:
-    """The share of zeros rises along a parabola from the weight's own: fast at first, and slowly where it hurts."""
+    """Raise the sparsity from the weight's own along a parabola: fast at first, and slowly where it hurts."""
     problem = Problem(weight, statistics, damping, smoothing)
-    inverse = torch.cholesky_inverse(problem.factor(problem.hessian, shift=1)).contiguous()
-    dense, choosing = problem.weight, max(1, round(_CHOOSING * iterations))
-    both, start = dense.clone(), 1 - sf.calculate_density(weight)
+    inverse = torch.cholesky_inverse(problem.cholesky(problem.hessian, shift=1)).contiguous()
+    pruning_steps = max(1, round(_PRUNING * iterations))
+    start = 1 - sf.calculate_density(weight)
+    dense = problem.weight
+    both = dense.clone()  # the fit plus U
     for step in range(1, iterations + 1):
-        if step <= choosing:
-            mask = _mask(both.square().view(weight.shape), pattern, select, start, (1 - step / choosing) ** 2)
+        if step <= pruning_steps:
+            mask = _mask(both.square().view(weight.shape), pattern, select, start, (1 - step / pruning_steps) ** 2)
             kept = mask.view(torch.uint8).to(dense.dtype).reshape(dense.shape)
         sparse = both * kept
         dual = both.sub_(sparse)
-        both = product(sparse.sub_(dual).sub_(dense), inverse).add_(dense).add_(dual)
+        both = batched_linear(sparse.sub_(dual).sub_(dense), inverse).add_(dense).add_(dual)
     return problem.unscaled(both.mul_(_gains(problem, both * kept, max_gain))), mask
 
 
-def _gains(problem: Problem, sparse: Tensor, most: float) -> Tensor:
-    """For each output, the factor that makes its regression on the dense output have a slope of one.
+def _gains(problem: Problem, sparse: Tensor, max_gain: float) -> Tensor:
+    """Return a factor for each output that makes its regression on the dense output have a slope of one.
 
-    A least-squares fit shrinks an output by the share of it that it cannot explain. Noise averages out from layer to
+    A least-squares fit shrinks an output by the fraction of it that it cannot explain. Noise averages out from layer to
     layer, but that shrinking multiplies.
     """
     problem.hessian.diagonal(dim1=1, dim2=2).fill_(1 + problem.damping)
-    moments = product(problem.weight, problem.hessian)
+    moments = batched_linear(problem.weight, problem.hessian)
     whole, explained = (torch.linalg.vecdot(moments, other)[..., None] for other in (problem.weight, sparse))
-    return torch.where(explained > 0, whole / explained, 1).clamp_(1, most)
+    return torch.where(explained > 0, whole / explained, 1).clamp_(1, max_gain)
 
 
 def _mask(scores: Tensor, pattern: Pattern, select: Select, start: float, left: float) -> Tensor:
-    """`left` is the part of the way that is still to go."""
+    """Return an intermediate mask. `left` is the fraction of the way from the sparsity `start` that is still to go."""
     if not isinstance(pattern, sf.NM):
-        share = pattern.sparsity - left * max(0, pattern.sparsity - start)
-        return select(scores, attrs.evolve(pattern, sparsity=share))
+        sparsity = pattern.sparsity - left * max(0, pattern.sparsity - start)
+        return select(scores, attrs.evolve(pattern, sparsity=sparsity))
     # What N:M would keep now is safe, and the rest competes across the layer.
     safe = select(scores, pattern)
-    places = torch.randint(scores.numel(), (_SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu")
-    rest = scores.take(places := places.to(scores.device))[~safe.take(places)]
+    generator = torch.Generator().manual_seed(0)
+    flat_indices = torch.randint(scores.numel(), (_SAMPLE,), generator=generator, device="cpu").to(scores.device)
+    rest = scores.take(flat_indices)[~safe.take(flat_indices)]
     return safe | (scores > rest.kthvalue(1 + int((1 - left) * (len(rest) - 1))).values) if left and len(rest) else safe

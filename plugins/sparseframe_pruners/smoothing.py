@@ -12,16 +12,17 @@ import sparseframe as sf
 
 _LAYER_KURTOSIS = 6  # that of a normal variable behind a ReLU
 _INPUT_KURTOSIS = 12  # more than a normal input reaches by chance
-_OUTLIERS = 0.01  # the share of the inputs whose size is capped: a few can outweigh all others
+_OUTLIERS = 0.01  # the fraction of the inputs whose size is capped: a few can outweigh all others
 
 
 def smoothed_squares(statistics: sf.Statistics, smoothing: float) -> Tensor:
-    """The inputs' mean squares, where those that are seldom active get `smoothing` times the typical one on top.
+    """Return the inputs' mean squares, and add `smoothing` times the typical one to those that are seldom active.
 
-    An input counts as such by its own kurtosis or its layer's median, from a limit on, and fully at twice the limit.
+    That starts when an input's kurtosis or its layer's median passes a limit, and is complete at twice the limit.
     Steady inputs in a steady layer stay as they are, however small.
     """
-    squares, kurtosis = statistics.squares, statistics.kurtosis
+    squares = statistics.squares
+    kurtosis = statistics.kurtosis
     if kurtosis is None or not smoothing:
         return squares
     is_seen = squares > 0

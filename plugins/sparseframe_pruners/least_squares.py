@@ -11,9 +11,9 @@ from sparseframe_pruners.smoothing import smoothed_squares
 Pattern = sf.NM | sf.Unstructured | sf.Blocks
 Select = Callable[[Tensor, Pattern], Tensor]
 
-_LEAST_RAISED_DAMPING = 1e-4
-_MOST_DAMPING = 1e4
-_SILENT_INPUT = 1e-8  # its norm, as a share of the largest
+_MIN_RAISED_DAMPING = 1e-4
+_MAX_DAMPING = 1e4
+_DEAD_INPUT = 1e-8  # the norm given to an input that is always zero, as a fraction of the largest
 
 
 class Problem:
@@ -26,34 +26,29 @@ class Problem:
         if statistics.hessian is None:
             raise sf.ConfigError("this pruner needs statistics with a Hessian")
         norms = smoothed_squares(statistics, smoothing).sqrt()[:, None]
-        self._norms = torch.where(norms > 0, norms, float(norms.max()) * _SILENT_INPUT or 1.0)
-        self._statistics, self._dtype, self.damping = statistics, weight.dtype, damping
+        self._norms = torch.where(norms > 0, norms, float(norms.max()) * _DEAD_INPUT or 1.0)
+        self._notes = statistics.notes
+        self._dtype = weight.dtype
+        self.damping = damping
         self.weight = weight.view(len(norms), -1, weight.shape[1]) * self._norms
         self.hessian = (statistics.hessian / self._norms).div_(self._norms.mT)
         self.hessian.diagonal(dim1=1, dim2=2).fill_(1)
         if statistics.samples < int(statistics.squares[0].count_nonzero()):
             statistics.notes.append(f"a damping of {damping:g} makes up for the missing samples")
 
-    def factor(self, hessian: Tensor, shift: float = 0) -> Tensor:
-        """The lower Cholesky factor of `hessian` plus damping and `shift`. The damping is raised until there is one."""
+    def cholesky(self, hessian: Tensor, shift: float = 0) -> Tensor:
+        """Return the lower Cholesky factor of `hessian` plus damping and `shift`. Damping rises until there is one."""
         asked = self.damping
-        while self.damping <= _MOST_DAMPING:
+        while self.damping <= _MAX_DAMPING:
             hessian.diagonal(dim1=1, dim2=2).fill_(1 + self.damping + shift)
             factor, failed = torch.linalg.cholesky_ex(hessian)
-            if not failed.any() and factor.diagonal(dim1=1, dim2=2).min() ** 2 > _LEAST_RAISED_DAMPING / 2:
+            if not failed.any() and factor.diagonal(dim1=1, dim2=2).min() ** 2 > _MIN_RAISED_DAMPING / 2:
                 if self.damping != asked:
-                    self._statistics.notes.append(f"damping was raised to {self.damping:g} to invert its Hessian")
+                    self._notes.append(f"damping was raised to {self.damping:g} to invert its Hessian")
                 return factor  # type: ignore[no-any-return]
-            self.damping = max(10 * self.damping, _LEAST_RAISED_DAMPING)
+            self.damping = max(10 * self.damping, _MIN_RAISED_DAMPING)
         raise sf.TensorError("the Hessian of its inputs cannot be inverted with any damping")
 
     def unscaled(self, weight: Tensor) -> Tensor:
-        """The layer's matrix, from a solution."""
+        """Turn a solution back into the layer's weight matrix."""
         return (weight / self._norms).flatten(0, 1).to(self._dtype)
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.mT` for stacks of matrices, on oneDNN where it applies: on AMD processors it is twice as fast as MKL."""
-    if len(a) == 1 and a.is_cpu and a.dtype == torch.float32 and a.numel() and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(a, b[0], None, "none", [], "")  # type: ignore[no-any-return]
-    return a @ b.mT
