@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ import sparseframe as sf
 import tiny_models
 from sparseframe.reports import no_progress
 from sparseframe.verbs import survey
-from sparseframe_quantization import operators, rows
+from sparseframe_quantization import operators, rows, torch_private
 from support import actions, mlp, plugin, run, snapshot
 
 INPUTS = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), torch.tensor([0, 3, 3, 7])
@@ -386,6 +387,35 @@ def test_padding_is_no_use_of_a_row():
     for layer in nn.EmbeddingBag(10, 19, padding_idx=0), nn.Embedding(10, 19, padding_idx=0):
         assert "50.0% of the data's lookups" in str(sf.quantize(layer, data=data, options=options))
         assert layer.weight_quantized.mapping[3] == 0
+
+
+def test_hooks_and_state_are_found_without_torchs_private_names(monkeypatch):
+    class Renamed(nn.Linear):
+        """Only torch's own methods can reach its hooks."""
+
+        def __getattribute__(self, name):
+            if name.startswith("_forward_") and sys._getframe(1).f_globals is vars(torch_private):
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+    layer = Renamed(2, 2)
+    layer.register_forward_pre_hook(print)
+    layer.register_forward_hook(repr)
+    assert torch_private.forward_hooks(layer) == [print, repr]
+    assert len(layer._forward_pre_hooks) == len(layer._forward_hooks) == 1
+
+    monkeypatch.setattr(torch_private, "_STATE", {"_dropped_by_torch"})
+    model = Model(by_both)
+    expected = rounded(model)(*INPUTS)
+    quantized = sf.quantize(fx.symbolic_trace(model)).model
+    torch.testing.assert_close(quantized(*INPUTS), expected)
+    traced = sf.quantize(Optional(False)).model
+    assert "spare.weight" in traced.state_dict()
+
+
+def test_lookups_are_found_without_torchs_internal_operator(monkeypatch):
+    monkeypatch.delattr(torch, "_embedding_bag")
+    assert len(lookups(sf.quantize(Model(by_both)).model)) == 3
 
 
 class Halves(sf.QuantizedWeight):

@@ -1,6 +1,8 @@
 """The row format and the operators, against torch's packing and against the float operator."""
 
 import math
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import sparseframe as sf
-from sparseframe_quantization import operators, rows
+from sparseframe_quantization import operators, rows, torch_private
 from support import LargestTensor, quick
 
 every_width = pytest.mark.parametrize("bits", [8, 4, 2])
@@ -167,6 +169,17 @@ def test_the_operators_pass_torchs_checks():
     assert {result for check in checks for result in torch.library.opcheck(*check).values()} == {"SUCCESS"}
 
 
+def test_without_torchs_private_checks_a_layer_uses_the_dispatcher(monkeypatch):
+    layer = bag(torch.randn(6, 19))
+    indices = torch.randint(6, (3, 4))
+    expected = layer(indices)
+    spy = Mock(wraps=operators.embedding_bag)
+    monkeypatch.setattr(operators, "embedding_bag", spy)
+    monkeypatch.setattr(torch_private, "torch", SimpleNamespace(_C=SimpleNamespace()))
+    assert torch.equal(layer(indices), expected)
+    spy.assert_called_once()
+
+
 def test_sliced_and_transposed_tables_are_like_their_copies():
     weight = torch.randn(19, 60).T[::2]
     table = bag(weight).weight_quantized.rows
@@ -222,8 +235,8 @@ def test_packing_takes_no_copy_of_the_table():
         ({"pruned": True}, "pruned_weights must be"),
         ({"pruned": False, "mapping": torch.arange(3).int()}, "pruned_weights must be"),
         ({"mapping": torch.arange(3)}, "must be 1-D int32"),
-        ({"mapping": torch.tensor([0, 3, 1]).int()}, "the map of rows holds 3"),
-        ({"mapping": torch.tensor([0, -2, 1]).int()}, "the map of rows holds -2"),
+        ({"mapping": torch.tensor([0, 3, 1]).int()}, "the row mapping holds 3"),
+        ({"mapping": torch.tensor([0, -2, 1]).int()}, "the row mapping holds -2"),
     ],
 )
 def test_bad_lookups_get_a_clear_error(either_path, arguments, message):

@@ -11,7 +11,7 @@ import sparseframe as sf
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """`search` looks for each row's best range. `prune_rows` is the share of each table's rows that is dropped."""
+    """`search` looks for each row's best range. `prune_rows` is the fraction of each table's rows that is dropped."""
 
     search: bool = False
     prune_rows: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])

@@ -1,6 +1,6 @@
 """Bags of quantized rows. The time goes into waiting for rows, so they are prefetched, across the ends of bags.
 
-A bag's sums stay in registers, for a whole row or for a piece of a wide one. Codes that share a byte are kept in
+A bag's sums stay in registers, for a whole row or for a tile of a wide one. Codes that share a byte are kept in
 separate registers until the bag is stored. Each task first checks its own indices and offsets.
 """
 
@@ -12,98 +12,75 @@ from collections.abc import Callable
 from numba import uint64
 from torch import Tensor
 
-from sparseframe.kernels import (
-    LANES,
-    Bytes,
-    Floats,
-    Kernel,
-    Offsets,
-    Words,
-    add,
-    advance,
-    fma,
-    load,
-    load_codes,
-    load_half,
-    maximum,
-    prefetch,
-    retyped,
-    spread,
-    store,
-    subroutine,
-    thread_count,
-    zeros,
-)
+from sparseframe import kernels
+from sparseframe.kernels import LANES, Bytes, Floats, Kernel, Offsets, Words, advance, load, prefetch, spread, zeros
+from sparseframe_quantization.bags import MODES, Bags
 from sparseframe_quantization.rows import code_bytes, row_bytes
 
-_WIDEST, _PIECE = 256, 128  # values
+_WIDEST = 256  # values; a wider row is summed in tiles
+_TILE = 128  # values
 _AHEAD = 32  # rows
-_VALUES_OF_A_TASK = 2**18
-_MEAN, _MAX = 1, 2
-_DROPPED = 2**32 - 1
+_VALUES_PER_TASK = 2**18
+_PRUNED = 2**32 - 1  # the mapping's -1, read without a sign
 
 
-def run(
-    rows: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    mapping: Tensor | None,
-    y: Tensor,
-    mode: int,
-    padding: int,
-    bits: int,
-) -> bool:
-    """Fill `y`, or return False at a bad index or offset. The tensors are contiguous, with checked sizes and dtypes."""
-    (bags, width), count, failed = y.shape, indices.numel(), array("q", [0])
-    tasks = max(1, min(bags, (count + bags) * max(width, 64) // _VALUES_OF_A_TASK))
-    per_task, features = -(-bags // tasks), (weights is not None, mapping is not None, padding >= 0)
-    _job(bits, width, mode, features, -(-bags // per_task), thread_count())(
-        *[0 if tensor is None else tensor.data_ptr() for tensor in (rows, indices, offsets, weights, mapping, y)],
-        failed.buffer_info()[0],
-        count,
-        bags,
-        per_task,
-        0 if offsets is None else offsets.shape[0],
-        (rows if mapping is None else mapping).shape[0],
-        *rows.shape,
-        padding,
+def run(bags: Bags, y: Tensor) -> bool:
+    """Fill the float32 `y`, or return False at a bad index or offset. `result_shape` must have checked `bags`."""
+    tensors = (
+        bags.rows.contiguous(),
+        bags.indices.long().contiguous(),
+        None if bags.offsets is None else bags.offsets.long().contiguous(),
+        None if bags.weights is None else bags.weights.float().contiguous(),
+        None if bags.mapping is None else bags.mapping.contiguous(),
     )
+    bag_count, width = y.shape
+    count = bags.indices.numel()
+    tasks = max(1, min(bag_count, (count + bag_count) * max(width, 64) // _VALUES_PER_TASK))
+    per_task = -(-bag_count // tasks)
+    features = bags.weights is not None, bags.mapping is not None, bags.padding_idx is not None
+    job = _job(bags.bits, width, MODES[bags.mode], features, -(-bag_count // per_task), kernels.thread_count())
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, y)]
+    offset_count = 0 if bags.offsets is None else bags.offsets.shape[0]
+    sizes = count, bag_count, per_task, offset_count, bags.row_count, *bags.rows.shape
+    failed = array("q", [0])
+    job(*addresses, failed.buffer_info()[0], *sizes, bags.padding_row)
     return not failed[0]
 
 
 @functools.lru_cache(1024)
-def _job(bits: int, width: int, mode: int, features: tuple[bool, ...], tasks: int, threads: int) -> Callable[..., None]:
+def _job(bits: int, width: int, mode: str, features: tuple[bool, ...], tasks: int, threads: int) -> Callable[..., None]:
     # Whole words are read, which reaches into the scale, and never beyond the row.
     codes = code_bytes(width, bits)
-    piece = -(-codes // 4) * 4 if width <= _WIDEST else code_bytes(_PIECE, bits)
-    kernel = _kernel(bits, piece, codes if width <= _WIDEST else 0, mode == _MAX, *features)
-    return kernel.job(tasks, threads, 8 * _WIDEST, (width, codes, mode == _MEAN))
+    tile = -(-codes // 4) * 4 if width <= _WIDEST else code_bytes(_TILE, bits)
+    kernel = _kernel(bits, tile, codes if width <= _WIDEST else 0, mode == "max", *features)
+    return kernel.job(tasks, threads, 8 * _WIDEST, (width, codes, mode == "mean"))
 
 
-@subroutine
-def _start(offsets: Offsets, given: int, bag: int, bags: int, count: int) -> int:
-    """Where a bag starts, or the one before it ends. Without offsets, all bags have one size."""
-    if not given:
+@kernels.subroutine
+def _start(offsets: Offsets, offset_count: int, bag: int, bags: int, count: int) -> int:
+    """Return where a bag starts, which is where the one before it ends. Without offsets, all bags have one size."""
+    if not offset_count:
         return bag * (count // bags)
-    return offsets[bag] if bag < given else count
+    return offsets[bag] if bag < offset_count else count
 
 
-@subroutine
-def _are_below(indices: Offsets, count: int, limit: int) -> bool:
+@kernels.subroutine
+def _are_below(indices: Offsets, count: int, row_count: int) -> bool:
     largest = uint64(0)
     for k in range(count):
         largest = max(largest, uint64(indices[k]))
-    return count == 0 or largest < uint64(limit)
+    return count == 0 or largest < uint64(row_count)
 
 
 @functools.cache
 def _kernel(
-    bits: int, piece: int, known_codes: int, is_max: bool, is_weighted: bool, is_pruned: bool, has_padding: bool
+    bits: int, tile: int, known_codes: int, is_max: bool, is_weighted: bool, is_pruned: bool, has_padding: bool
 ) -> Kernel:
-    """`known_codes` is the bytes of a row's codes if they are one piece. Constants keep the inner loop short."""
-    planes, plane = 8 // bits, -(-piece // LANES) * LANES
-    lanes, known_stride = planes * plane, known_codes and row_bytes(known_codes * planes, bits)
+    """`known_codes` is the bytes of a row's codes if they are one tile. Constants keep the inner loop short."""
+    planes = 8 // bits
+    plane = -(-tile // LANES) * LANES
+    lanes = planes * plane
+    known_stride = known_codes and row_bytes(known_codes * planes, bits)
 
     def bags_of_rows(
         task: int,
@@ -118,8 +95,8 @@ def _kernel(
         count: int,
         bags: int,
         per_task: int,
-        given: int,
-        limit: int,
+        offset_count: int,
+        row_count: int,
         stored: int,
         stride: int,
         padding: int,
@@ -127,67 +104,78 @@ def _kernel(
         codes: int,
         is_mean: int,
     ) -> None:
-        codes, stride = (known_codes, known_stride) if known_codes else (codes, stride)
+        codes = known_codes or codes
+        stride = known_stride or stride
         own = range(task * per_task, min(bags, (task + 1) * per_task))
-        end, last = _start(offsets, given, own.start, bags, count), _start(offsets, given, own.stop, bags, count)
-        is_sound = 0 <= end <= last <= count and (task > 0 or end == 0)
-        if not (is_sound and _are_below(advance(indices, end), last - end, limit)):
+        end = _start(offsets, offset_count, own.start, bags, count)
+        last = _start(offsets, offset_count, own.stop, bags, count)
+        is_valid = 0 <= end <= last <= count and (task > 0 or end == 0)
+        if not (is_valid and _are_below(advance(indices, end), last - end, row_count)):
             failed[0] = 1
             return
         scratch[lanes] = -math.inf if is_max else 0
         for bag in own:
-            start, end = end, _start(offsets, given, bag + 1, bags, count)
+            start = end
+            end = _start(offsets, offset_count, bag + 1, bags, count)
             if not start <= end <= last:
                 failed[0] = 1
                 return
-            for wanted in range(0, codes, piece):
-                first = 0 if known_codes else min(wanted, (codes + 3) // 4 * 4 - piece)  # the last piece overlaps
-                total, members, k = spread(load(scratch, lanes, 1), lanes), end - start, start
+            for wanted in range(0, codes, tile):
+                first = 0 if known_codes else min(wanted, (codes + 3) // 4 * 4 - tile)  # the last tile overlaps
+                total = spread(load(scratch, lanes, 1), lanes)
+                members = end - start
+                k = start
                 while k < end:
-                    ahead, stop = (_AHEAD, min(end, count - 2 * _AHEAD)) if k < count - 2 * _AHEAD else (0, end)
-                    for place in range(k, stop):
-                        later = indices[place + ahead]
+                    ahead = _AHEAD if k < count - 2 * _AHEAD else 0
+                    stop = min(end, count - 2 * _AHEAD) if ahead else end
+                    for position in range(k, stop):
+                        later = indices[position + ahead]
                         if is_pruned:
-                            prefetch(mapping, indices[place + 2 * ahead])
-                            later = mapping[later] + 0 if 0 <= later < limit else 0
+                            prefetch(mapping, indices[position + 2 * ahead])
+                            later = mapping[later] + 0 if 0 <= later < row_count else 0
                             later = later if later < stored else 0
-                        for line in range(0, piece, 64):
+                        for line in range(0, tile, 64):
                             prefetch(rows, later * stride + first + line)
                         prefetch(rows, later * stride + stride - 1)
 
-                        index = indices[place]
+                        index = indices[position]
                         if has_padding and index == padding:
                             members -= 1
                             continue
                         if is_pruned:
                             index = mapping[index] + 0
                             if index >= stored:
-                                if index != _DROPPED:
+                                if index != _PRUNED:
                                     failed[0] = 1
-                                total = maximum(total, zeros(lanes)) if is_max else total
+                                total = kernels.maximum(total, zeros(lanes)) if is_max else total
                                 continue
                         row = advance(rows, index * stride)
                         if bits == 8:
-                            ends = retyped(advance(row, codes), y)
-                            scale, bias = load(ends, 0, 1), load(ends, 1, 1)
+                            tail = kernels.retyped(advance(row, codes), y)
+                            scale = load(tail, 0, 1)
+                            bias = load(tail, 1, 1)
                         else:
-                            scale, bias = load_half(row, codes), load_half(row, codes + 2)
-                        values = fma(load_codes(row, first, piece, bits), spread(scale, lanes), spread(bias, lanes))
+                            scale = kernels.load_half(row, codes)
+                            bias = kernels.load_half(row, codes + 2)
+                        values = kernels.load_codes(row, first, tile, bits)
+                        values = kernels.fma(values, spread(scale, lanes), spread(bias, lanes))
                         if is_max:
-                            total = maximum(total, values)
+                            total = kernels.maximum(total, values)
                         elif is_weighted:
-                            total = fma(values, spread(load(weights, place, 1), lanes), total)
+                            total = kernels.fma(values, spread(load(weights, position, 1), lanes), total)
                         else:
-                            total = add(total, values)
+                            total = kernels.add(total, values)
                     k = stop
 
                 scratch[0] = 1 / members if is_mean and members else 1
-                total = fma(total, spread(load(scratch, 0, 1), lanes), zeros(lanes)) if members else zeros(lanes)
-                out, size = advance(y, bag * width + first * planes), min(piece * planes, width - first * planes)
+                factor = spread(load(scratch, 0, 1), lanes)
+                total = kernels.fma(total, factor, zeros(lanes)) if members else zeros(lanes)
+                out = advance(y, bag * width + first * planes)
+                size = min(tile * planes, width - first * planes)
                 if planes == 1 and size == lanes:
-                    store(out, 0, total)
+                    kernels.store(out, 0, total)
                     continue
-                store(scratch, 0, total)
+                kernels.store(scratch, 0, total)
                 for byte in range(size // planes):
                     for code in range(planes):
                         out[byte * planes + code] = scratch[code * plane + byte]

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 import sparseframe as sf
 from sparseframe_quantization import operators
+from sparseframe_quantization.bags import MODES
 
 EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 
 
 class Table(sf.QuantizedWeight):
-    """`rows` are in FBGEMM's format. If some are pruned, `mapping` has each float row's place among them, or -1."""
+    """`rows` are in FBGEMM's format. If some are pruned, `mapping` has each float row's index among them, or -1."""
 
     rows: Tensor
     mapping: Tensor | None
@@ -64,12 +65,10 @@ class _Quantized(nn.Module):
 class QuantizedEmbedding(_Quantized, nn.Embedding):  # type: ignore[override]
     float_class = nn.Embedding
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Any) -> Tensor:
         if isinstance(input, Tensor) and input.is_nested:
-            nested: Any = input
-            return torch.nested.nested_tensor_from_jagged(
-                self.weight_quantized.lookup(input.values()), nested.offsets()
-            )
+            values = self.weight_quantized.lookup(input.values())
+            return torch.nested.nested_tensor_from_jagged(values, input.offsets())  # type: ignore[attr-defined]
         return self.weight_quantized.lookup(input)
 
 
@@ -77,34 +76,23 @@ class QuantizedEmbeddingBag(_Quantized, nn.EmbeddingBag):  # type: ignore[overri
     float_class = nn.EmbeddingBag
 
     def forward(self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        table, weights, has_last = self.weight_quantized, per_sample_weights, self.include_last_offset
-        if isinstance(input, Tensor) and input.is_nested:
-            nested: Any = input
-            input, offsets, has_last = nested.values(), nested.offsets(), True
-            weights = None if weights is None else weights.values()
+        is_jagged = isinstance(input, Tensor) and input.is_nested
+        if is_jagged:
+            offsets = input.offsets()
+            input = input.values()
+            per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
+        table = self.weight_quantized
         table.check_codes()
-        mode, pruned = operators.MODES.index(self.mode), table.mapping is not None
-        return operators.bags(
-            table.rows,
-            input,
-            offsets,
-            False,
-            mode,
-            pruned,
-            weights,
-            table.mapping,
-            has_last,
-            self.padding_idx,
-            *table.format,
-        )
+        mapping = table.mapping
+        settings = False, MODES.index(self.mode), mapping is not None, per_sample_weights, mapping
+        has_last = is_jagged or self.include_last_offset
+        return operators.look_up_bags(table.rows, input, offsets, *settings, has_last, self.padding_idx, *table.format)
 
 
 def swap(layer: Any, table: Table) -> None:
-    """Change the layer's class, so that every reference to it, and its hooks, stay right."""
+    """Change the class of a layer whose weight was deleted. Its hooks and every reference to it stay valid."""
     layer.__class__ = _quantized_class(getattr(layer, "float_class", layer.__class__))
     vars(layer).update(sparse=False, max_norm=None, scale_grad_by_freq=False)
-    for tensors in layer._parameters, layer._buffers:
-        tensors.pop("weight", None)
     layer.weight_quantized = table
 
 
@@ -115,7 +103,7 @@ def _blank(float_class: Any) -> Any:
 @functools.cache
 def _quantized_class(float_class: type[nn.Module]) -> type[nn.Module]:
     """A subclass keeps its own code, such as Gemma's scaling. Its call of the base's forward reaches ours."""
-    ours = QuantizedEmbedding if issubclass(float_class, nn.Embedding) else QuantizedEmbeddingBag
+    base = QuantizedEmbedding if issubclass(float_class, nn.Embedding) else QuantizedEmbeddingBag
     if float_class in EMBEDDINGS:
-        return ours
-    return type(f"Quantized{float_class.__name__}", (float_class, ours), {"float_class": float_class})
+        return base
+    return type(f"Quantized{float_class.__name__}", (float_class, base), {"float_class": float_class})

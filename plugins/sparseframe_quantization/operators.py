@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 
 import sparseframe as sf
-from sparseframe_quantization import rows as row_format
-
-MODES = "sum", "mean", "max"
+from sparseframe_quantization import torch_private
+from sparseframe_quantization.bags import Bags, reference, result_shape
 
 _FORMAT = "int bits, int width, ScalarType dtype"
 torch.library.define(
@@ -28,173 +26,72 @@ torch.library.define(
     "sparseframe::embedding",
     f"(Tensor weight, Tensor indices, bool pruned_weights, Tensor? compressed_indices_mapping, {_FORMAT}) -> Tensor",
 )
-embedding_bag, embedding = torch.ops.sparseframe.embedding_bag.default, torch.ops.sparseframe.embedding.default
+embedding_bag = torch.ops.sparseframe.embedding_bag.default
+embedding = torch.ops.sparseframe.embedding.default
 
 
-def bags(*arguments: Any) -> Tensor:
-    """`embedding_bag`. torch's dispatcher costs as much as thousands of rows, so it is used only if someone watches."""
-    indices, weights = arguments[1], arguments[6]
+def look_up_bags(*arguments: Any) -> Tensor:
+    """Run `embedding_bag`. torch's dispatcher costs as much as thousands of rows, so it is used only where needed."""
+    bags = Bags(*arguments)
     is_direct = (
         not torch.compiler.is_compiling()
-        and type(indices) is Tensor
-        and indices.is_cpu
-        and (weights is None or (type(weights) is Tensor and not weights.requires_grad))
-        and not (_len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active())
+        and type(bags.indices) is Tensor
+        and bags.indices.is_cpu
+        and (bags.weights is None or (type(bags.weights) is Tensor and not bags.weights.requires_grad))
+        and not (torch.jit.is_tracing() or torch_private.needs_dispatcher())  # type: ignore[attr-defined, no-untyped-call]
     )
-    return _bags(*arguments) if is_direct else embedding_bag(*arguments)
+    return _compute(bags) if is_direct else embedding_bag(*arguments)
 
 
-def check_table(rows: Tensor, pruned: bool, mapping: Tensor | None, bits: int, width: int) -> None:
-    if bits not in (8, 4, 2) or width < 1:
-        raise sf.TensorError(f"a table has 8, 4 or 2 bits and a width of at least 1, not {bits} and {width}")
-    if rows.shape[1:] != (size := row_format.row_bytes(width, bits),) or rows.dtype != torch.uint8:
-        raise sf.TensorError(f"{width} values of {bits} bits take rows of {size} bytes, not {_kind(rows)}")
-    if pruned != (mapping is not None):
-        raise sf.TensorError("pruned_weights must be True with a map of rows, and False without one")
-    if mapping is not None and (mapping.dtype != torch.int32 or mapping.dim() != 1):
-        raise sf.TensorError(f"the map of rows must be 1-D int32, not {_kind(mapping)}")
-
-
-def _empty_result(
-    rows: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    scale_grad_by_freq: bool,
-    mode: int,
-    pruned: bool,
-    weights: Tensor | None,
-    mapping: Tensor | None,
-    has_last: bool,
-    padding: int | None,
-    bits: int,
-    width: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Also checks all that the arguments' shapes and dtypes show."""
-    check_table(rows, pruned, mapping, bits, width)
-    if any(t is not None and t.device != rows.device for t in (indices, offsets, weights, mapping)):
-        raise sf.TensorError(f"the indices, offsets and weights must be on the table's device, {rows.device}")
-    for name, tensor in ("indices", indices), ("offsets", offsets):
-        if tensor is not None and tensor.dtype not in (torch.int64, torch.int32):
-            raise sf.TensorError(f"{name} must be int64 or int32, not {tensor.dtype}")
-    if indices.dim() != (2 if offsets is None else 1) or (offsets is not None and offsets.dim() != 1):
-        found = "none" if offsets is None else list(offsets.shape)
-        raise sf.TensorError(
-            f"bags are 2-D indices, or 1-D ones with 1-D offsets, not {list(indices.shape)} and {found}"
-        )
-    if mode not in range(len(MODES)):
-        raise sf.TensorError(f"the mode is 0 for sum, 1 for mean or 2 for max, not {mode}")
-    if weights is not None and (mode != 0 or weights.shape != indices.shape or not weights.is_floating_point()):
-        raise sf.TensorError(
-            f'per_sample_weights need the mode "sum", and a float for each of {list(indices.shape)} indices; '
-            f'found "{MODES[mode]}" and {_kind(weights)}'
-        )
-    count = (rows if mapping is None else mapping).shape[0]
-    if padding is not None and not -count <= padding < count:
-        raise sf.TensorError(f"padding_idx is {padding}, and the table has {count} rows")
-    if offsets is not None and has_last and offsets.shape[0] == 0:
-        raise sf.TensorError("include_last_offset needs at least one offset")
-    bags = indices.shape[0] if offsets is None else offsets.shape[0] - has_last
-    return rows.new_empty(bags, width, dtype=dtype)
-
-
-def _bags(*arguments: Any) -> Tensor:
-    rows, indices, offsets, _, mode, _, weights, mapping, _, padding, bits, _, dtype = arguments
-    y = _empty_result(*arguments[:-1], dtype=torch.float32)  # type: ignore[misc]
-    padding = -1 if padding is None else padding % len(rows if mapping is None else mapping)
-    tensors = (
-        rows.contiguous(),
-        indices.long().contiguous(),
-        None if offsets is None else offsets.long().contiguous(),
-        None if weights is None else weights.float().contiguous(),
-        None if mapping is None else mapping.contiguous(),
-    )
-    if not y.numel():
-        return y.to(dtype)
-    if rows.is_cpu and sf.uses_kernels() and _kernel()(*tensors, y, mode, padding, bits):
-        return y if dtype is torch.float32 else y.to(dtype)
-    return _plain(*tensors, y, mode, padding, bits).to(dtype)
+def _compute(bags: Bags) -> Tensor:
+    y = bags.rows.new_empty(*result_shape(bags), dtype=torch.float32)
+    if y.numel() and not (bags.rows.is_cpu and sf.uses_kernels() and _kernel()(bags, y)):
+        y = reference(bags)
+    return y if bags.dtype is torch.float32 else y.to(bags.dtype)
 
 
 @functools.cache
-def _kernel() -> Callable[..., bool]:
+def _kernel() -> Callable[[Bags, Tensor], bool]:
     from sparseframe_quantization import kernel  # which imports Numba
 
     return kernel.run
 
 
-def _plain(
-    rows: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    mapping: Tensor | None,
-    y: Tensor,
-    mode: int,
-    padding: int,
-    bits: int,
-) -> Tensor:
-    """The float operator on the rows that are used. It also words the errors for the kernel."""
-    (bags, width), count = y.shape, indices.numel()
-    if offsets is None:
-        offsets = torch.arange(bags, device=y.device) * indices.shape[1]
-    ends = offsets if len(offsets) > bags else torch.cat([offsets, offsets.new_full((1,), count)])
-    if ends[0] != 0 or offsets.max() > count or (ends[1:] < ends[:-1]).any():
-        shown = f"{offsets[:8].tolist()}"[:-1] + ", ...]" if len(offsets) > 8 else offsets.tolist()
-        raise sf.TensorError(f"offsets must start at 0, never fall, and stay within the {count} indices; found {shown}")
-    used, places = indices.flatten()[: int(ends[-1])].unique(return_inverse=True)
-    limit = len(rows if mapping is None else mapping)
-    if len(wrong := used[(used < 0) | (used >= limit)]):
-        raise sf.TensorError(f"the index {int(wrong[0])} is out of range for a table of {limit} rows")
-    stored = used if mapping is None else mapping[used].long()
-    if len(wrong := stored[(stored < -1) | (stored >= len(rows))]):
-        raise sf.TensorError(f"the map of rows holds {int(wrong[0])}, and {len(rows)} rows are stored")
-    table = y.new_zeros(len(used) + 1, width)
-    table[:-1][stored >= 0] = row_format.unpack(rows[stored[stored >= 0]], width, bits)
-    places = places.masked_fill(used[places] == padding, len(used))
-    weights = None if weights is None else weights.flatten()[: len(places)]
-    return torch.nn.functional.embedding_bag(
-        places, table, ends[:-1], mode=MODES[mode], per_sample_weights=weights, padding_idx=len(used)
-    )
+def _register(register: Callable[[str, Callable[..., Tensor]], object], compute: Callable[[Bags], Tensor]) -> None:
+    """Register `compute` for both operators. `embedding` looks up bags of one row each."""
+
+    def single(rows: Tensor, indices: Tensor, pruned: bool, mapping: Tensor | None, *format: Any) -> Tensor:
+        y = compute(Bags(rows, indices.reshape(-1, 1), None, False, 0, pruned, None, mapping, False, None, *format))
+        return y.view(*indices.shape, y.shape[1]).detach()  # an operator's result must not count as a view
+
+    register("sparseframe::embedding_bag", lambda *arguments: compute(Bags(*arguments)))
+    register("sparseframe::embedding", single)
 
 
-def _single(of_bags: Any) -> Any:
-    """The lookup of single rows, as bags of one."""
-
-    def lookup(rows: Tensor, indices: Tensor, pruned: bool, mapping: Tensor | None, *format: Any) -> Tensor:
-        y = of_bags(rows, indices.reshape(-1, 1), None, False, 0, pruned, None, mapping, False, None, *format)
-        return torch.ops.aten._unsafe_view(y, (*indices.shape, y.shape[1]))  # type: ignore[no-any-return]
-
-    return lookup
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3], inputs[7])
-    ctx.settings = inputs[8:]
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    bags = Bags(*inputs)
+    ctx.save_for_backward(bags.rows, bags.indices, bags.offsets, bags.mapping)
+    ctx.settings = bags.include_last_offset, bags.padding_idx, bags.bits, bags.width
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Only per_sample_weights have a gradient."""
-    (rows, indices, offsets, mapping), (has_last, padding, bits, width, _) = ctx.saved_tensors, ctx.settings
-    counts = torch.ones_like(indices, dtype=torch.bool)
-    if padding is not None:
-        counts = indices != padding % (rows if mapping is None else mapping).shape[0]
+    rows, indices, offsets, mapping = ctx.saved_tensors
+    include_last_offset, padding_idx, bits, width = ctx.settings
+    is_used = torch.ones_like(indices, dtype=torch.bool)
+    if padding_idx is not None:
+        is_used = indices != padding_idx % (rows if mapping is None else mapping).shape[0]
     if offsets is None:
-        own = grad[:, None]
+        bag_grad = grad[:, None]
     else:
-        places = torch.arange(indices.shape[0], device=grad.device)
-        own = torch.nn.functional.pad(grad, (0, 0, 0, 1))[torch.bucketize(places, offsets.contiguous(), right=True) - 1]
-        counts = counts & (places < offsets[-1]) if has_last else counts
-    values = embedding(rows, indices * counts, mapping is not None, mapping, bits, width, grad.dtype)
-    return *[None] * 6, (values * own).sum(-1).where(counts, 0), *[None] * 6
+        flat_indices = torch.arange(indices.shape[0], device=grad.device)
+        bag = torch.bucketize(flat_indices, offsets.contiguous(), right=True) - 1
+        bag_grad = torch.nn.functional.pad(grad, (0, 0, 0, 1))[bag]
+        is_used = is_used & (flat_indices < offsets[-1]) if include_last_offset else is_used
+    values = embedding(rows, indices * is_used, mapping is not None, mapping, bits, width, grad.dtype)
+    return *[None] * 6, (values * bag_grad).sum(-1).where(is_used, 0), *[None] * 6
 
 
-def _kind(tensor: Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
-
-
-torch.library.impl("sparseframe::embedding_bag", "default", _bags)
-torch.library.impl("sparseframe::embedding", "default", _single(_bags))
-torch.library.register_fake("sparseframe::embedding_bag", _empty_result)
-torch.library.register_fake("sparseframe::embedding", _single(_empty_result))
-torch.library.register_autograd("sparseframe::embedding_bag", _backward, setup_context=_remember)
+_register(lambda name, function: torch.library.impl(name, "default", function), _compute)
+_register(torch.library.register_fake, lambda bags: bags.rows.new_empty(result_shape(bags), dtype=bags.dtype))
+torch.library.register_autograd("sparseframe::embedding_bag", _backward, setup_context=_save_for_backward)

@@ -4,52 +4,54 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
-from sparseframe_quantization.calls import erase
+from sparseframe_quantization import lookups
+from sparseframe_quantization.candidates import Candidates
 from sparseframe_quantization.layers import Table
-from sparseframe_quantization.survey import Found, Survey, calls_in, table_key
 
 _STATE = InputKind.PARAMETER, InputKind.BUFFER
 
 
-def survey(program: ExportedProgram) -> list[Found]:
-    found, sources = Survey(program.state_dict), _sources(program.graph, program.graph_signature.input_specs)
-    found.add_graph(program.graph, program.graph_module, sources)
-    found.add_nested_graphs(program.graph_module)
-    return found.tables
+def find(program: ExportedProgram) -> Candidates:
+    tables = Candidates(program.state_dict)
+    tables.add_graph(program.graph, program.graph_module, _sources(program.graph, program.graph_signature.input_specs))
+    tables.add_nested_graphs(program.graph_module)
+    return tables
 
 
 def install(program: ExportedProgram, tables: Mapping[str, Table]) -> ExportedProgram:
-    """A new program, with the same dynamic shapes, that shares all other tensors."""
-    module, signature = copy.deepcopy(program.graph_module), copy.deepcopy(program.graph_signature)
-    graph, specs = module.graph, signature.input_specs
+    """Return a new program, which has the same dynamic shapes and shares all other tensors."""
+    module = copy.deepcopy(program.graph_module)
+    signature = copy.deepcopy(program.graph_signature)
+    graph = module.graph
+    specs = signature.input_specs
     for node, original in zip(graph.nodes, program.graph.nodes, strict=True):
         node.name = original.name  # copying renames those that shadow Python's own names
     sources = {node: key for node, key in _sources(graph, specs).items() if key in tables}
     state = {key: tensor for key, tensor in program.state_dict.items() if key not in tables}
-    place = max(k for k, spec in enumerate(specs) if spec.kind in _STATE) + 1
-    last, fakes = graph.find_nodes(op="placeholder")[place - 1], next(iter(sources)).meta["val"].fake_mode
+    last = max(k for k, spec in enumerate(specs) if spec.kind in _STATE)
 
-    def buffer(key: str, name: str) -> Any:
-        if (tensor := getattr(tables[key], name)) is None:
+    def add_buffer(target: str, tensor: Tensor | None) -> Any:
+        if tensor is None:
             return None
-        with graph.inserting_after(last):
-            node = graph.placeholder(f"b_{key}_quantized_{name}".replace(".", "_"))
-        node.target, node.meta["val"] = node.name, fakes.from_tensor(tensor, static_shapes=True)
-        state[target := f"{key}_quantized.{name}"] = tensor
-        specs.insert(place, InputSpec(InputKind.BUFFER, TensorArgument(node.name), target, persistent=True))
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[last]):
+            node = graph.placeholder(f"b_{target}".replace(".", "_"))
+        node.target = node.name
+        node.meta["val"] = next(iter(sources)).meta["val"].fake_mode.from_tensor(tensor, static_shapes=True)
+        state[target] = tensor
+        specs.insert(last + 1, InputSpec(InputKind.BUFFER, TensorArgument(node.name), target, persistent=True))
         return node
 
-    firsts = {table: key for key, table in reversed([*tables.items()])}
-    nodes = {table: (buffer(key, "rows"), buffer(key, "mapping"), table.dtype) for table, key in firsts.items()}
-    for call in calls_in(graph, module):
-        if key := table_key(call, sources):
-            call.rewrite(tables[key], *nodes[tables[key]])
+    prefixes = {table: f"{key}_quantized" for key, table in reversed([*tables.items()])}  # the first key wins
+    buffers = {t: (add_buffer(f"{p}.rows", t.rows), add_buffer(f"{p}.mapping", t.mapping)) for t, p in prefixes.items()}
+    for lookup in lookups.find(graph, module):
+        if key := lookup.key(sources):
+            lookup.rewrite(tables[key], *buffers[tables[key]], tables[key].dtype)
     for node in sources:
-        erase(node)
+        lookups.erase(node)
     specs[:] = [spec for spec in specs if not (spec.kind in _STATE and spec.target in tables)]
     module.recompile()
     return ExportedProgram(
