@@ -108,7 +108,8 @@ class _Step:
     def vector(self, operand: "_Vector | int") -> Any:
         if isinstance(operand, _Vector):
             return operand.value
-        return ir.VectorType(_I32 if self.lanes == LANES else _I64, self.lanes)([operand] * self.lanes)
+        element = ir.IntType(1) if isinstance(operand, bool) else _I32 if self.lanes == LANES else _I64
+        return ir.VectorType(element, self.lanes)([int(operand)] * self.lanes)
 
     def _where(self, condition: Any, yes: "_Vector | int", no: "_Vector | int") -> "_Vector":
         return _Vector(self, self.builder.select(condition.value, self.vector(yes), self.vector(no)))
