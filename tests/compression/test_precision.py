@@ -13,11 +13,11 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
+from layers.test_low_precision_kernels import BFLOAT16, BOTH, GROUPS, INT8, expected
 from sparseframe.checkpoint.folder import digest
 from sparseframe.cli import main
 from sparseframe.compression import tuning
 from support import actions, mlp, pruned_linear, snapshot
-from test_narrow_kernels import BFLOAT16, BOTH, GROUPS, INT8, expected
 
 BOTH_ARGUMENTS = {"weights": "int8", "activations": "int8"}
 

@@ -12,9 +12,9 @@ from torch import nn
 
 import sparseframe as sf
 import tiny_models
+from checkpoint.test_checkpoint_damage import WEIGHTS, assert_refused, edit_manifest
 from sparseframe.cli import main
 from support import mlp
-from test_checkpoint_damage import WEIGHTS, assert_refused, edit_manifest
 
 needs_posix = pytest.mark.skipif(os.name == "nt", reason="links and pipes")
 

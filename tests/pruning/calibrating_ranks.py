@@ -11,9 +11,9 @@ from torch import distributed
 
 import sparseframe as sf
 import tiny_models
+from recovery.test_recover import distance
 from sparseframe.recovery import journal
 from support import mlp, plugin, snapshot
-from test_recover import distance
 
 
 def assert_ranks_agree(model):

@@ -1,14 +1,13 @@
 import json
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 import sparseframe as sf
+from host.test_plugins import HEALTHY
 from sparseframe.cli import main
-from support import install_plugin, mlp, run
-from test_plugins import HEALTHY
+from support import TESTS, install_plugin, mlp, run
 
 PIPELINE = """
 model.factory = "cli_factory:{factory}"
@@ -79,9 +78,7 @@ def test_plugins_lists_offers_broken_plugins_and_clashes(tmp_path):
     assert "no_such_module" in found["plugins"][-1]["error"]
 
 
-@pytest.mark.parametrize(
-    "path", sorted((Path(__file__).parent.parent / "examples").glob("*.toml")), ids=lambda p: p.name
-)
+@pytest.mark.parametrize("path", sorted((TESTS.parent / "examples").glob("*.toml")), ids=lambda p: p.name)
 def test_the_example_pipelines_are_valid(path):
     steps = sf.Pipeline.from_toml(path).steps
     if path.name == "decoding.toml":

@@ -147,7 +147,7 @@ def test_a_pruned_layer_with_fixed_channels_gets_the_faster_form(weights, inputs
 def test_it_runs_without_numba():
     source = """
         import sys, torch
-        from test_column_linear import pair
+        from layers.test_column_linear import pair
         hooked, model = pair(64, 32)
         with torch.no_grad():
             torch.testing.assert_close(model(x := torch.randn(64)), hooked(x))

@@ -1,6 +1,5 @@
 import ast
 import sys
-from pathlib import Path
 
 import attrs
 import pytest
@@ -8,9 +7,9 @@ import torch
 
 import sparseframe as sf
 from sparseframe import kernels
-from support import assert_linear, install_plugin, mlp, plugin, pruned_linear, run_script, snapshot
+from support import TESTS, assert_linear, install_plugin, mlp, plugin, pruned_linear, run_script, snapshot
 
-ROOT = Path(__file__).parent.parent
+ROOT = TESTS.parent
 
 HEALTHY = """
 @sf.hookimpl

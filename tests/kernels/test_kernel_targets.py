@@ -18,8 +18,8 @@ from sparseframe.kernels import processor
 import sparseframe as sf
 from sparseframe_quantization import rows as row_format
 from support import assert_linear, pruned_linear
-from test_column_linear import pair
-import test_narrow_kernels as narrow
+from layers.test_column_linear import pair
+from layers import test_low_precision_kernels as low_precision
 
 cases = [("csr", 0.8, [1, 4, 150]), ("nm", "2:4", [1, 5, 150]), ("nm", "8:16", [2])]
 for layout, pattern, row_counts in cases:
@@ -45,9 +45,9 @@ for bits, width, mode in (8, 19, "max"), (4, 301, "mean"):
     expected = row_format.unpack(layer.weight_quantized.rows, width, bits)
     torch.testing.assert_close(layer(torch.arange(9)[:, None]), expected, atol=0, rtol=1e-3)
 for kernel, pattern, rows in ("quads", 0.8, 32), ("octets", "2:4", 8), ("windows", 0.8, 1), ("dense", 0.1, 3):
-    narrow.assert_right(pruned_linear(150, 403, pattern), kernel, narrow.BOTH, [rows])
-narrow.assert_no_saturation("quads", 4096, 32)
-narrow.assert_no_saturation("octets", 4096, 8)
+    low_precision.assert_right(pruned_linear(150, 403, pattern), kernel, low_precision.BOTH, [rows])
+low_precision.assert_no_saturation("quads", 4096, 32)
+low_precision.assert_no_saturation("octets", 4096, 8)
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
     in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])

@@ -1,6 +1,5 @@
 import copy
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,9 +8,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparseframe as sf
-from support import Mixed, compressed_mlp, every_kind, mlp, run_script, snapshot
+from support import TESTS, Mixed, compressed_mlp, every_kind, mlp, run_script, snapshot
 
-VERSION_1 = Path(__file__).parent / "checkpoints/version_1"
+VERSION_1 = TESTS / "checkpoints/version_1"
 
 
 def assert_same(found, expected):

@@ -5,7 +5,6 @@ import io
 import json
 import pickle
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ import tiny_models
 from sparseframe.model.reports import no_progress
 from sparseframe.pruning.masks import inspection
 from sparseframe_quantization import operators, rows, torch_private
-from support import actions, mlp, plugin, run, snapshot
+from support import TESTS, actions, mlp, plugin, run, snapshot
 
 INPUTS = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), torch.tensor([0, 3, 3, 7])
 FORMS = {
@@ -465,7 +464,7 @@ def test_a_third_partys_rewrite_is_saved_and_loaded(registry, tmp_path):
 
 
 def test_the_example_keeps_its_accuracy(tmp_path):
-    result = run(Path(__file__).parent.parent / "examples/recommend.py", tmp_path)
+    result = run(TESTS.parent / "examples/recommend.py", tmp_path)
     assert result.returncode == 0, result.stderr
     accuracies = [float(line.split()[-1].rstrip("%")) for line in result.stdout.splitlines() if "ccuracy" in line]
     assert accuracies[0] > 75 and accuracies[1] > accuracies[0] - 1

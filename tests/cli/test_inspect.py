@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch.nn.utils import prune as torch_prune
 import sparseframe as sf
 import tiny_models
 from sparseframe.cli import main
-from support import Mixed, compressed_mlp
+from support import TESTS, Mixed, compressed_mlp
 
 
 def command(*arguments):
@@ -139,7 +138,7 @@ def test_the_state_of_torchs_own_pruning(tmp_path):
 
 
 def test_version_1_is_read(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "checkpoints/version_1", tmp_path / "copy")
+    folder = shutil.copytree(TESTS / "checkpoints/version_1", tmp_path / "copy")
     assert checked(folder, "--exclude", "2") == (0, {"0.weight": "passed", "2.weight": "skipped", "4.weight": "passed"})
 
 

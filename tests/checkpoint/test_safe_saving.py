@@ -29,7 +29,7 @@ def test_a_save_that_is_killed_at_any_point(tmp_path):
     source = """
         import itertools, os, pathlib, signal, sys, torch, sparseframe as sf
         from support import compressed_mlp, mlp
-        from test_safe_saving import Tokenizer
+        from checkpoint.test_safe_saving import Tokenizer
 
         torch.set_num_threads(1)
         models, x = {"old": compressed_mlp(), "new": compressed_mlp()}, torch.randn(24)
