@@ -16,6 +16,9 @@ from .errors import PluginWarning as PluginWarning
 from .errors import QualityError as QualityError
 from .errors import SparseframeError as SparseframeError
 from .errors import TensorError as TensorError
+from .evaluation.metrics import Metric as Metric
+from .evaluation.metrics import Prediction as Prediction
+from .evaluation.tasks import Evaluator as Evaluator
 from .host.hookspecs import PLUGIN_API_VERSION as PLUGIN_API_VERSION
 from .host.hookspecs import hookimpl as hookimpl
 from .host.patterns import NM as NM
@@ -25,10 +28,13 @@ from .host.registry import Registry as Registry
 from .host.registry import default_registry as default_registry
 from .host.specs import ActivationStrategy as ActivationStrategy
 from .host.specs import Checker as Checker
+from .host.specs import LayerFormat as LayerFormat
 from .host.specs import LayoutHandler as LayoutHandler
 from .host.specs import MaskAlgorithm as MaskAlgorithm
 from .host.specs import Pruner as Pruner
 from .host.specs import QuantizationRewrite as QuantizationRewrite
+from .host.specs import StepKind as StepKind
+from .host.specs import Task as Task
 from .host.switches import uses_kernels as uses_kernels
 from .layers.precision import Precision as Precision
 from .layers.quantized import QuantizedWeight as QuantizedWeight
@@ -42,7 +48,12 @@ from .layers.sparse.layout import PackedWeight as PackedWeight
 from .layers.sparse.layout import TorchLayout as TorchLayout
 from .layers.sparse.linear import SparseLinear as SparseLinear
 from .layers.sparse_inputs.rule import InputRule as InputRule
+from .model.compressed import CompressedLayer as CompressedLayer
 from .model.layer_types import register_layer_type as register_layer_type
+from .model.packed import StoredWeight as StoredWeight
+from .model.reports import Report as Report
+from .model.steps import Step as Step
+from .model.steps import StepContext as StepContext
 from .pipeline.runner import Pipeline as Pipeline
 from .pruning.activations.sparsifier import ActivationSparsifier as ActivationSparsifier
 from .pruning.activations.sparsify import SparsifyActivations as SparsifyActivations
@@ -62,15 +73,3 @@ from .recovery.recover import Recover as Recover
 from .recovery.recover import recover as recover
 
 __version__: str
-
-from .evaluation.metrics import Metric as Metric
-from .evaluation.metrics import Prediction as Prediction
-from .evaluation.tasks import Evaluator as Evaluator
-from .host.specs import LayerFormat as LayerFormat
-from .host.specs import StepKind as StepKind
-from .host.specs import Task as Task
-from .model.compressed import CompressedLayer as CompressedLayer
-from .model.packed import StoredWeight as StoredWeight
-from .model.reports import Report as Report
-from .model.steps import Step as Step
-from .model.steps import StepContext as StepContext

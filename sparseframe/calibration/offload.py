@@ -50,9 +50,9 @@ class OffloadStore:
     def blank(self, key: Hashable, zeros: dict[object, Tensor]) -> Any:
         """The same with zeros for every tensor, also after `empty`. `zeros` holds those that have been made."""
 
-        def made(place: _Handle) -> Tensor:
-            if (kind := (place.shape, place.dtype, place.device)) not in zeros:
-                zeros[kind] = torch.zeros(place.shape, dtype=place.dtype, device=place.device)
+        def made(handle: _Handle) -> Tensor:
+            if (kind := (handle.shape, handle.dtype, handle.device)) not in zeros:
+                zeros[kind] = torch.zeros(handle.shape, dtype=handle.dtype, device=handle.device)
             return zeros[kind]
 
         leaves, structure = self._trees[key]
@@ -86,13 +86,13 @@ class OffloadStore:
             ) from error
         return offset
 
-    def _read(self, place: _Handle) -> Tensor:
-        if isinstance(content := self._contents[place.number], Tensor):
+    def _read(self, handle: _Handle) -> Tensor:
+        if isinstance(content := self._contents[handle.number], Tensor):
             return content.clone()
         file: Any = self._file
         file.seek(content)
-        file.readinto(_bytes(tensor := torch.empty(place.shape, dtype=place.dtype, device="cpu")))
-        return tensor.to(place.device)
+        file.readinto(_bytes(tensor := torch.empty(handle.shape, dtype=handle.dtype, device="cpu")))
+        return tensor.to(handle.device)
 
 
 def _is_plain(leaf: object) -> bool:

@@ -13,7 +13,7 @@ class Statistics:
     own, as in a grouped convolution. Sentences that the pruner appends to `notes` go into the layer's report.
 
     `kurtosis` has the shape of `squares`, and is the mean of x⁴ over their square: 3 for a normal input, about 1 / p
-    for one that is active in a share p of the samples, and 0 for one that never is.
+    for one that is active in a fraction p of the samples, and 0 for one that never is.
     """
 
     samples: int

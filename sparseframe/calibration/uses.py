@@ -98,7 +98,7 @@ def _convolution(
         x = nn.functional.pad(x, [side for pair in reversed(sides) for side in pair])
         for axis in range(rank):
             x = x.unfold(2 + axis, spans[axis], steps[axis])[..., :: gaps[axis]]
-        # From (batch, groups, channels, places..., kernel...) to (batch, places..., groups, kernel..., channels).
+        # From (batch, groups, channels, positions..., kernel...) to (batch, positions..., groups, kernel..., channels).
         x = torch.unflatten(x, 1, (groups, -1)).movedim((1, 2), (1 + rank, -1))
         yield Input(x, 1 + rank, groups, sequence_first=False)
 

@@ -38,7 +38,7 @@ class NM:
 
 @attrs.frozen
 class Unstructured:
-    """Make the share `sparsity` of a weight zero, anywhere."""
+    """Make the fraction `sparsity` of a weight zero, anywhere."""
 
     kind: ClassVar[str] = "unstructured"
     sparsity: float
@@ -68,15 +68,15 @@ def _block_shape(shape: Any) -> tuple[int, int]:
     return height, width
 
 
-def _sparsity(share: Any) -> float:
-    if not isinstance(pattern := parse_pattern(share), Unstructured):
+def _sparsity(sparsity: Any) -> float:
+    if not isinstance(pattern := parse_pattern(sparsity), Unstructured):
         raise PatternError(f"blocks take a sparsity, such as 0.75, not {pattern}")
     return pattern.sparsity
 
 
 @attrs.frozen
 class Blocks:
-    """Make the share `sparsity` of a weight's blocks zero. `shape` is a block's (outputs, inputs)."""
+    """Make the fraction `sparsity` of a weight's blocks zero. `shape` is a block's (outputs, inputs)."""
 
     kind: ClassVar[str] = "block"
     sparsity: float = attrs.field(converter=_sparsity)
@@ -111,8 +111,8 @@ def parse_pattern(pattern: object) -> Pattern:
         if match := re.fullmatch(r"\s*(-?\d{1,9})\s*:\s*(-?\d{1,9})\s*", pattern):
             return NM(int(match[1]), int(match[2]))
         if match := re.fullmatch(f"{_SPARSITY}(?:{_BLOCK})?", " ".join(pattern.lower().split())):
-            share = float(f"{match[1]}e-2" if match[2] else match[1])
-            return Blocks(share, (int(match[3]), int(match[4]))) if match[3] else Unstructured(share)
+            sparsity = float(f"{match[1]}e-2" if match[2] else match[1])
+            return Blocks(sparsity, (int(match[3]), int(match[4]))) if match[3] else Unstructured(sparsity)
     raise PatternError(
         f'{pattern!r:.80} is not a pattern: write "N:M", such as "2:4", a sparsity, such as 0.9, '
         'or blocks, such as "75% in 4x4 blocks"'

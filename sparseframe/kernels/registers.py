@@ -57,8 +57,8 @@ def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
                 return emitted
 
             pairs = zip(constant, kinds, strict=True)
-            widened = [types.int64 if isinstance(k, types.Integer) and not c else k for c, k in pairs]
-            return result(*with_constants(kinds))(*widened), generate
+            promoted = [types.int64 if isinstance(k, types.Integer) and not c else k for c, k in pairs]
+            return result(*with_constants(kinds))(*promoted), generate
 
         resolve.__name__, resolve.__doc__ = emit.__name__, emit.__doc__
         resolve.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]

@@ -23,6 +23,7 @@ from numba import types
 from sparseframe.kernels.compiler import Offsets, compile_kernel
 from sparseframe.kernels.registers import operation
 from sparseframe.kernels.vectors import advance
+from sparseframe.model.torch_private import extension_file
 
 # The threads share an array of int64: these fields, then the kernel's own arguments.
 _NEXT_TASK, _NEXT_WORKER, _TASKS, _FUNCTION, _SCRATCH_BYTES, _SCRATCH, _ARGUMENTS = range(7)
@@ -45,11 +46,11 @@ class Kernel:
     ) -> Callable[..., None]:
         """A function of the remaining arguments that runs tasks 0 to `tasks - 1` on at most `threads` threads.
 
-        All that does not change between calls is settled here, since a small product takes only microseconds.
+        All that does not change between calls is settled here, since a small matmul takes only microseconds.
         """
-        share, threads = (scratch_floats * 4 + 127) & -128, max(1, min(threads, tasks))
-        varying, needed, worker = self._argument_count - len(last_arguments), share * threads, self._worker.address
-        blank = array("q", (0, 0, tasks, self._compiled.address, share, 0, *[0] * varying, *last_arguments))
+        stride, threads = (scratch_floats * 4 + 127) & -128, max(1, min(threads, tasks))
+        varying, needed, worker = self._argument_count - len(last_arguments), stride * threads, self._worker.address
+        blank = array("q", (0, 0, tasks, self._compiled.address, stride, 0, *[0] * varying, *last_arguments))
         fill, work = struct.Struct(f"{1 + varying}q").pack_into, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker)
 
         def run(*arguments: int) -> None:
@@ -121,7 +122,7 @@ def _compile_worker(argument_count: int) -> Any:
 
 def _find_gomp_parallel() -> Callable[[int, int, int, int], None] | None:
     """The entry to the OpenMP runtime that torch has loaded, if that one speaks GNU's interface."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(extension_file), "GOMP_parallel", None)
     if function is not None:
         function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
     return function

@@ -83,8 +83,8 @@ def store_fields(builder: Any, pointer: Any, offset: Any, words: Any, shift: Any
     kind = words[0].type
     shifts, bases = (registers.everywhere(builder, builder.trunc(number, I32), kind) for number in (shift, base))
     fields = [builder.and_(builder.lshr(part, shifts), kind([2**bits - 1] * kind.count)) for part in words]
-    narrow = ir.VectorType(ir.IntType(8), kind.count)
-    registers.store(builder, pointer, offset, [builder.trunc(builder.add(part, bases), narrow) for part in fields])
+    as_bytes = ir.VectorType(ir.IntType(8), kind.count)
+    registers.store(builder, pointer, offset, [builder.trunc(builder.add(part, bases), as_bytes) for part in fields])
 
 
 @operation(lambda *_: types.void)

@@ -25,7 +25,7 @@ def is_linear(module: object) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether calling the module computes the linear matmul and nothing else, so that another layer can stand in."""
+    """Whether calling the module computes the matmul and nothing else, so that another layer can stand in."""
     own_forward = "forward" not in vars(module) and any(type(module).forward is t.forward for t in linear_types())
     return is_linear(module) and own_forward
 

@@ -14,7 +14,7 @@ from sparseframe.model.selection import LEAST_SPARSITY
 _LARGEST_GROUP = 32
 _SAMPLE = 2**16  # values from which candidates are drawn; the whole weight then confirms one
 _BY_CHANCE = math.log(1e-6)
-_STRAYS = 0.01  # the share of a kept block's weights that may happen to be zero
+_STRAYS = 0.01  # the fraction of a kept block's weights that may happen to be zero
 
 
 def recognize(kept: Tensor, axes: Axes) -> str:

@@ -70,6 +70,9 @@ integer_matmul = _find("torch:_int_mm", None)
 onednn_linear: Any = _find("torch:ops.mkldnn._linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 onednn_prepack: Any = onednn_linear and _find("torch:ops.mkldnn._reorder_linear_weight", None)
 
+extension_file: str | None = _find("torch._C:__file__", None)
+"""The library in which to look for torch's OpenMP runtime. With None, ctypes looks among the global symbols."""
+
 _calls = itertools.count()
 write_count: Callable[[Tensor], int] = attrgetter("_version") if hasattr(Tensor, "_version") else lambda _: next(_calls)
 """Rises with each write. The fallback always rises, so nothing is ever taken to be unchanged."""

@@ -12,7 +12,7 @@ from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.sparse.checked import scatter
 from sparseframe.layers.sparse.linear import SparseLinear
-from sparseframe.layers.sparse.operators import places
+from sparseframe.layers.sparse.operators import flat_indices
 from sparseframe.model import layer_masks, layers
 
 _DENSEST_FOR_KERNELS = 0.25  # from here on, training a SparseLinear is faster than training the dense layer
@@ -85,7 +85,7 @@ class Student:
         """What the model's own parameter is to hold."""
         values = self.trained[key].detach()
         if (layer := self._sparse.get(key)) is not None:
-            values = scatter(values, places(values, *layer._structure()), layer.out_features, layer.in_features)
+            values = scatter(values, flat_indices(values, *layer._structure()), layer.out_features, layer.in_features)
             values = values.T if layer.transposed else values
         return values.to(self._originals[key].dtype)
 

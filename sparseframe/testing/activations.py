@@ -43,8 +43,11 @@ def _check_model(name: str, pattern: NM | Unstructured, channels: int, options: 
     rule, sparse = fitted.strategy.rule, fitted.apply(x := draw(256))
     if isinstance(pattern, NM):
         expect(check_sparsity(sparse, pattern), "each token must have the pattern")
-    share, wanted = (sparse == 0).float().mean(), getattr(pattern, "sparsity", 0.5)
-    expect(abs(share - wanted) < 0.1, f"it must make about {wanted:.0%} zeros in inputs like the data, not {share:.0%}")
+    sparsity, wanted = (sparse == 0).float().mean(), getattr(pattern, "sparsity", 0.5)
+    expect(
+        abs(sparsity - wanted) < 0.1,
+        f"it must make about {wanted:.0%} zeros in inputs like the data, not {sparsity:.0%}",
+    )
 
     for given in x, draw(), draw(2, 3), draw(0), draw(5).bfloat16(), 0 * draw(2):
         found, about = fitted.apply(given), f"{given.dtype} {list(given.shape)}"

@@ -53,7 +53,7 @@ def expect(holds: object, promise: str) -> None:
 
 
 def expect_close(found: Tensor, expected: Tensor, promise: str, tolerance: float = 1e-4) -> None:
-    """`tolerance` is a share of the expected tensor's norm."""
+    """`tolerance` is a fraction of the expected tensor's norm."""
     expect(found.shape == expected.shape, f"{promise}; its shape is {list(found.shape)}, not {list(expected.shape)}")
     error, norm = (float(t.detach().norm()) for t in (found.double() - expected.double(), expected.double()))
     expect(error <= tolerance * norm, f"{promise}; it is off by {error:.3g}, where the norm is {norm:.3g}")

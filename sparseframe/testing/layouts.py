@@ -72,11 +72,11 @@ def _check_layer(name: str, dense: nn.Linear) -> None:
     layer = SparseLinear(packed, dense.bias, name)
     for rows in _ROWS:
         x, grad = torch.randn(rows, dense.in_features, requires_grad=True), torch.randn(rows, dense.out_features)
-        expect_close(y := layer(x), dense(x), f"its product at {rows} rows must be the dense one")
+        expect_close(y := layer(x), dense(x), f"its output at {rows} rows must be the dense one")
         of_input, of_values = torch.autograd.grad(y, [x, layer.values], grad)
         expect_close(of_input, grad @ weight, f"its input's gradient at {rows} rows must be the dense one")
-        places = _flat_indices(layout, packed)
-        expected = nn.functional.pad(grad.T @ x, (0, 1, 0, 1))[places]
+        flat_indices = _flat_indices(layout, packed)
+        expected = nn.functional.pad(grad.T @ x, (0, 1, 0, 1))[flat_indices]
         expect_close(of_values, expected, f"its values' gradient at {rows} rows must be the dense one")
     expect_close(reloaded(layer, lambda: copy.deepcopy(dense))(x), y, "a saved layer must load as it was")
     for about, damaged in _damaged(packed):
@@ -105,7 +105,7 @@ def _check_low_precision(name: str, dense: nn.Linear, precision: Precision) -> N
     for option, rows in itertools.product(options(weight := layer.rounded()), _ROWS):
         x = torch.randn(rows, dense.in_features)
         y = low_precision_stand_in(dense, weight, option, torch.float32)(x)
-        expect_close(y, dense(x), f'the product of "{option.kernel.name}" at {rows} rows must be the dense one', 0.03)
+        expect_close(y, dense(x), f'the output of "{option.kernel.name}" at {rows} rows must be the dense one', 0.03)
 
 
 def _damaged(packed: PackedWeight) -> Iterator[tuple[str, PackedWeight]]:

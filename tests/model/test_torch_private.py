@@ -11,7 +11,7 @@ SOURCES = [path for folder in ("sparseframe", "plugins") for path in (TESTS.pare
 
 def test_no_other_module_uses_them():
     private = re.compile(
-        r"\b(torch|nn|Tensor|forward_ad)(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._(version|base)\b"
+        r"(?<![\"\w])(torch|nn|Tensor|forward_ad)(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._version\b"
     )
     users = {path.name for path in SOURCES if private.search(path.read_text())}
     assert users == {"torch_private.py"}

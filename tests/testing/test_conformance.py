@@ -129,7 +129,7 @@ class WithoutBias(Pairs):
 
 
 @pytest.mark.parametrize(
-    ("target", "message"), [(Rounding, "give back the weight"), (Trusting, "cut short"), (WithoutBias, "its product")]
+    ("target", "message"), [(Rounding, "give back the weight"), (Trusting, "cut short"), (WithoutBias, "its output")]
 )
 def test_broken_layouts(registry, target, message):
     fails(registry, sf.LayoutHandler, message, target=target)

@@ -17,16 +17,16 @@ from sparseframe.model.torch_private import integer_matmul, onednn_linear
 HAS_INTEGER_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni") and onednn_linear and integer_matmul)
 """Elsewhere torch's matmul of int8 matrices is a plain loop."""
 
-_FEW_ROWS, _FEW_INTEGER_ROWS = 48, 4  # up to which our own kernel beats widening the weight, and oneDNN's int8
+_FEW_ROWS, _FEW_INTEGER_ROWS = 48, 4  # up to which our own kernel beats dequantizing the weight, and oneDNN's int8
 _DEQUANTIZED_AT_ONCE = 2**21  # weights
-_WIDEST_SUM = 2**16  # inputs whose matmuls a 32-bit sum holds
+_WIDEST_SUM = 2**16  # inputs whose products a 32-bit sum holds
 _WEIGHTS_PER_TASK, _OUTPUTS_PER_ROUNDING = 2**16, 128
 _CALL_CYCLES, _CYCLES_PER_BYTE = 7_000, 0.25
 _ROUNDING, _SCALING = 1.5, 4  # cycles for each input and each output, around torch's integer matmul
 
 
 class DenseLayout(NarrowLayout):
-    """A few rows widen the weights in registers. More take torch's fastest matmul, on codes or widened bands."""
+    """A few rows upcast the weights in registers. More take torch's fastest matmul, on codes or dequantized bands."""
 
     name = "dense"
     rounds_inputs = True
@@ -36,8 +36,8 @@ class DenseLayout(NarrowLayout):
         return PackedWeight(shape=weight.shape, values=weight.to_dense().flatten(), indices={})
 
     def unpack(self, packed: PackedWeight) -> tuple[Tensor, Tensor]:
-        places = torch.arange(len(packed.values), device=packed.values.device)
-        return places // packed.shape[1], places % packed.shape[1]
+        flat_indices = torch.arange(len(packed.values), device=packed.values.device)
+        return flat_indices // packed.shape[1], flat_indices % packed.shape[1]
 
     def check(self, packed: PackedWeight) -> None:
         packed.vectors({})
@@ -54,7 +54,7 @@ class DenseLayout(NarrowLayout):
         return [_CALL_CYCLES + size * math.hypot(per_weight(count), reading) for count in rows]
 
     def dequantizes(self, rows: int, inputs: int) -> bool:
-        """Whether it takes torch's float matmul on widened bands for that many rows."""
+        """Whether it takes torch's float matmul on dequantized bands for that many rows."""
         return rows > _FEW_ROWS and not self._is_integer(rows, inputs)
 
     def prepare_narrow(self, packed: PackedWeight, scales: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:

@@ -49,7 +49,7 @@ def _rounded(x: Floats, count: int, codes: Any, result: Floats) -> float:
 
 @functools.cache
 def rounder(as_floats: bool) -> Kernel:
-    """Writes a task's `share` of the rows as codes and their steps, or `as_floats`, as the matmul of the two.
+    """Writes a task's `span` of the rows as codes and their steps, or `as_floats`, as their product.
 
     In that case `codes` is a flag, which a row that is not finite sets.
     """
@@ -61,10 +61,10 @@ def rounder(as_floats: bool) -> Kernel:
         result: Floats,
         codes: _Codes,  # type: ignore[valid-type]
         rows: int,
-        share: int,
+        span: int,
         inputs: int,
     ) -> None:
-        for r in range(task * share, min(rows, (task + 1) * share)):
+        for r in range(task * span, min(rows, (task + 1) * span)):
             if as_floats:
                 if np.isnan(
                     _rounded(advance(x, r * inputs), inputs, retyped(scratch, codes), advance(result, r * inputs))

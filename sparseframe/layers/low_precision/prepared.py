@@ -101,8 +101,8 @@ class Prepared:
             return values.view(outputs, inputs)
         rows, columns = self.layout.unpack(self.packed)
         real = (rows < outputs) & (columns < inputs) & (values != 0)
-        places = torch.stack([rows[real], columns[real]])
-        return torch.sparse_coo_tensor(places, values[real], self.form.shape, check_invariants=False).coalesce()
+        indices = torch.stack([rows[real], columns[real]])
+        return torch.sparse_coo_tensor(indices, values[real], self.form.shape, check_invariants=False).coalesce()
 
     def matrix(self) -> Tensor:
         """A new float32 matrix of (outputs, inputs)."""

@@ -35,5 +35,5 @@ def _thread_count() -> Callable[[], int]:
 def _job(size: int, inputs: int, as_floats: bool, threads: int) -> Callable[..., None]:
     from sparseframe.layers.low_precision.kernels import rounder
 
-    rows, share = size // inputs, max(1, _VALUES_PER_TASK // inputs)
-    return rounder(as_floats).job(-(-rows // share), threads, inputs // 4 + 1, (rows, share, inputs))
+    rows, span = size // inputs, max(1, _VALUES_PER_TASK // inputs)
+    return rounder(as_floats).job(-(-rows // span), threads, inputs // 4 + 1, (rows, span, inputs))

@@ -47,19 +47,19 @@ def _junction(tensor: Tensor, structure: Structure, values: Tensor) -> Any:
 
 
 def values_at(tensor: Tensor, structure: Structure) -> Tensor:
-    """The entries of a dense or sparse tensor at the structure's places, with autograd."""
+    """The entries of a dense or sparse tensor at the structure's flat indices, with autograd."""
     if tensor.layout == torch.strided:
         rank = len(structure.shape)
         if rank and structure.count and not any(tensor.stride()[:rank]) and not tensor.requires_grad:  # as from a sum
             return tensor[(0,) * rank].expand(structure.count, *tensor.shape[rank:])
-        return tensor.reshape(structure.shape.numel(), *tensor.shape[rank:]).index_select(0, structure.places)
+        return tensor.reshape(structure.shape.numel(), *tensor.shape[rank:]).index_select(0, structure.flat_indices)
     own, values = values_of(tensor)
     if own is structure:
         return values
-    places, order = own.places.sort()
-    found = torch.searchsorted(places, structure.places)
-    places, order = (torch.cat([each, each.new_full((1,), len(order))]) for each in (places, order))
-    is_stored = (found < own.count) & (places[found] == structure.places)
+    flat_indices, order = own.flat_indices.sort()
+    found = torch.searchsorted(flat_indices, structure.flat_indices)
+    flat_indices, order = (torch.cat([each, each.new_full((1,), len(order))]) for each in (flat_indices, order))
+    is_stored = (found < own.count) & (flat_indices[found] == structure.flat_indices)
     return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[order[found].where(is_stored, own.count)]
 
 
@@ -92,14 +92,14 @@ class _Use(torch.autograd.Function):
 
 
 class _Scatter(torch.autograd.Function):
-    """The values at their places among zeros, with the junction's gradient."""
+    """The values at their flat indices among zeros, with the junction's gradient."""
 
     @staticmethod
     def forward(ctx: Any, junction: Tensor | None, values: Tensor, structure: Structure) -> Tensor:
         ctx.junction, ctx.structure = junction, structure
         ctx.set_materialize_grads(False)
         dense = values.new_zeros((*structure.shape, *values.shape[1:]))
-        dense.view(structure.shape.numel(), *values.shape[1:]).index_copy_(0, structure.places, values)
+        dense.view(structure.shape.numel(), *values.shape[1:]).index_copy_(0, structure.flat_indices, values)
         return dense
 
     @staticmethod

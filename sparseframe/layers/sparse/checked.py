@@ -76,10 +76,10 @@ class Checked:
 
     def packed(self, values: Tensor) -> PackedWeight:
         if values.shape != self.values_shape:
-            raise TensorError(f"the indices place {self.values_shape[0]} values, not {list(values.shape)}")
+            raise TensorError(f"the indices are for {self.values_shape[0]} values, not {list(values.shape)}")
         return PackedWeight(shape=(self.outputs, self.inputs), values=values, indices=self.indices)
 
-    def places(self, values: Tensor) -> Tensor:
+    def flat_indices(self, values: Tensor) -> Tensor:
         """Each value's index in the flattened dense weight; for padding, one past its end."""
         rows, columns = self.layout.unpack(self.packed(values))
         padding = (rows >= self.outputs) | (columns >= self.inputs)
@@ -118,7 +118,7 @@ class Checked:
         return result
 
     def value_gradient(self, grad: Tensor, x: Tensor, values: Tensor) -> Tensor:
-        """The entries of `grad.T @ x` at the stored places. Of `values`, only the shape and kind are used."""
+        """The entries of `grad.T @ x` at the stored positions. Of `values`, only the shape and kind are used."""
         self._check_alike(values, gradient=grad, input=x)
         if grad.shape[:-1] != x.shape[:-1]:
             raise TensorError(f"a gradient of shape {list(grad.shape)} does not go with an input of {list(x.shape)}")
@@ -147,7 +147,7 @@ class Checked:
         self._check_alike(values, input=x, bias=bias)
         rows, shape = _rows(x, self.inputs), (self.outputs, self.inputs)
         if inference and len(rows) and may_apply(values, shape):
-            weight = self._semi_structured.weight(values, lambda: scatter(values, self.places(values), *shape))
+            weight = self._semi_structured.weight(values, lambda: scatter(values, self.flat_indices(values), *shape))
             if weight is not None:
                 return torch.nn.functional.linear(rows, weight, bias).contiguous()
         if x.dtype is torch.bfloat16 and self.on_cpu and len(rows) and (forward := self._bfloat16_forward) is not None:
@@ -203,9 +203,9 @@ class Checked:
         return self.packed(torch.zeros((), dtype=torch.float32, device=self.device).expand(self.values_shape))
 
 
-def scatter(values: Tensor, places: Tensor, outputs: int, inputs: int) -> Tensor:
+def scatter(values: Tensor, flat_indices: Tensor, outputs: int, inputs: int) -> Tensor:
     """The dense weight. Gradients flow back to the values."""
-    return values.new_zeros(outputs * inputs + 1).index_add(0, places, values)[:-1].view(outputs, inputs)
+    return values.new_zeros(outputs * inputs + 1).index_add(0, flat_indices, values)[:-1].view(outputs, inputs)
 
 
 # Keyed by the identity of a weight's first index tensor, and dropped with that tensor.

@@ -9,7 +9,7 @@ _GATHERED_AT_ONCE = 2**20  # values
 
 
 class PlainMatmuls:
-    """From each value's row and column. A place beyond `shape` is padding."""
+    """From each value's row and column. A position beyond `shape` is padding."""
 
     def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
         self._real = ((rows < shape[0]) & (columns < shape[1])).nonzero().flatten()
@@ -21,7 +21,7 @@ class PlainMatmuls:
         return torch.mm(weight.t() if transposed else weight, x.T.contiguous()).T.contiguous()
 
     def sample(self, grad: Tensor, x: Tensor) -> Tensor:
-        """The entries of `grad.T @ x` at the stored places, and zero for padding."""
+        """The entries of `grad.T @ x` at the stored positions, and zero for padding."""
         by_output, by_input, result = grad.T.contiguous(), x.T.contiguous(), x.new_zeros(self._count)
         step = max(1, _GATHERED_AT_ONCE // max(1, len(x)))
         for real, (rows, columns) in zip(self._real.split(step), self._flat_indices.split(step, 1), strict=True):

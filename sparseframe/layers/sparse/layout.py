@@ -22,7 +22,7 @@ def _two_sizes(shape: tuple[int, ...]) -> tuple[int, int]:
 
 @attrs.frozen(kw_only=True, eq=False)
 class PackedWeight:
-    """A weight of `shape` (outputs, inputs) in some layout: 1-D `values`, and named integer tensors that place them."""
+    """A weight of `shape` (outputs, inputs) in some layout: 1-D `values`, and named integer tensors that say where they lie."""
 
     shape: tuple[int, int] = attrs.field(converter=_two_sizes)
     values: Tensor
@@ -48,7 +48,7 @@ class Gradients(abc.ABC):
 
     @abc.abstractmethod
     def of_values(self, grad: Tensor, x: Tensor, result: Tensor) -> None:
-        """Write the entries of `grad.T @ x` at the stored places into `result`, and zero for padding."""
+        """Write the entries of `grad.T @ x` at the stored positions into `result`, and zero for padding."""
 
     def of_both(self, grad: Tensor, x: Tensor, values: Tensor, of_input: Tensor, of_values: Tensor) -> None:
         """Write both. A layout overrides this if it can share their work."""
@@ -70,7 +70,7 @@ class Layout(abc.ABC):
 
     @abc.abstractmethod
     def unpack(self, packed: PackedWeight) -> tuple[Tensor, Tensor]:
-        """The row and column of each value, as int64. A place beyond the shape is padding; repeated places add up."""
+        """The row and column of each value, as int64. A position beyond the shape is padding; repeated positions add up."""
 
     @abc.abstractmethod
     def check(self, packed: PackedWeight) -> None:
@@ -145,9 +145,9 @@ class TorchLayout(Layout):
         return None
 
     def unpack(self, packed: PackedWeight) -> tuple[Tensor, Tensor]:
-        places = self.places(packed.indices, packed.shape)
-        return places // packed.shape[1], places % packed.shape[1]
+        flat_indices = self.places(packed.indices, packed.shape)
+        return flat_indices // packed.shape[1], flat_indices % packed.shape[1]
 
     def check(self, packed: PackedWeight) -> None:
         if (count := len(self.places(packed.indices, packed.shape))) != len(packed.values):
-            raise TensorError(f"the indices place {count} values, not {len(packed.values)}")
+            raise TensorError(f"the indices are for {count} values, not {len(packed.values)}")

@@ -94,8 +94,8 @@ class SparseLinear(CompressedLinear):
             layout, indices = structure.name, {name: index.clone() for name, index in structure.indices.items()}
             packed = PackedWeight(shape=weight.shape, values=values.clone(), indices=indices)
         else:
-            places, order = structure.layout.places(structure.indices, weight.shape).sort()
-            packed = find_layout(layout).pack(_coo(places, values[order], weight.shape))
+            flat_indices, order = structure.layout.places(structure.indices, weight.shape).sort()
+            packed = find_layout(layout).pack(_coo(flat_indices, values[order], weight.shape))
         return cls(packed, None if bias is None else bias.detach().clone(), layout)
 
     def to_sparse(self, layout: torch.layout | None = None) -> Tensor:
@@ -172,7 +172,7 @@ class SparseLinear(CompressedLinear):
         return indices, self._names, self._layout, self.out_features, self.in_features
 
     def _flat_indices(self) -> Tensor:
-        return operators.places(self.values, *self._structure())
+        return operators.flat_indices(self.values, *self._structure())
 
     def _entries(self) -> tuple[Tensor, Tensor]:
         """The stored weights without their layout: ascending flat indices, and their values."""
@@ -188,8 +188,8 @@ class SparseLinear(CompressedLinear):
         return scatter(self.values, self._flat_indices(), self.out_features, self.in_features)
 
     def _values_of(self, matrix: Tensor) -> Tensor | None:
-        places = self._flat_indices()
-        values = nn.functional.pad(matrix.flatten(), (0, 1))[places]
+        flat_indices = self._flat_indices()
+        values = nn.functional.pad(matrix.flatten(), (0, 1))[flat_indices]
         return values if int(values.count_nonzero()) == int(matrix.count_nonzero()) else None
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -220,9 +220,9 @@ def stand_in(linear: Any, packed: PackedWeight, layout: str) -> SparseLinear:
     return filtered(layer.train(linear.training), filters(linear))
 
 
-def _coo(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The matrix with these values at rising places."""
-    indices = places.expand(2, -1).clone(memory_format=torch.contiguous_format)
+def _coo(flat_indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The matrix with these values at rising flat indices."""
+    indices = flat_indices.expand(2, -1).clone(memory_format=torch.contiguous_format)
     indices[0] //= shape[1]
     indices[1] %= shape[1]
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)

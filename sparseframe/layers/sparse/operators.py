@@ -31,7 +31,7 @@ def linear(x: Tensor, bias: Tensor | None, values: Tensor, *structure: Any) -> T
         return _ops.linear(*operands, *structure).to(torch.get_autocast_dtype(device))  # type: ignore[no-any-return]
 
 
-def places(values: Tensor, *structure: Any) -> Tensor:
+def flat_indices(values: Tensor, *structure: Any) -> Tensor:
     """Each value's index in the flattened dense weight; for padding, one past its end."""
     return _ops.places(values.detach(), *structure)  # type: ignore[no-any-return]
 
@@ -123,6 +123,6 @@ _register(
 )
 _register(
     "places",
-    lambda values, *structure: checked(values, *structure).places(values),
+    lambda values, *structure: checked(values, *structure).flat_indices(values),
     lambda values, *structure: values.new_empty(values.shape, dtype=torch.int64),
 )

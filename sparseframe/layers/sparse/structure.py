@@ -18,23 +18,23 @@ from sparseframe.layers.sparse.layout import TorchLayout
 
 
 class Structure:
-    """`indices` are our own copies, with each place once. `shape` leaves out the dense axes of a hybrid tensor."""
+    """`indices` are our own copies, with each position once. `shape` leaves out the dense axes of a hybrid tensor."""
 
     def __init__(self, layout: TorchLayout, name: str, given: dict[str, Tensor], shape: torch.Size, count: int) -> None:
         self.name, self.layout, self.shape, self._count = name, layout, shape, count
         self.indices = self._given = {
             key: index.clone(memory_format=torch.contiguous_format) for key, index in given.items()
         }
-        places = layout.places(self._given, shape)
-        if len(places) != count:
-            raise TensorError(f"its indices place {len(places)} values, and it has {count}")
+        flat_indices = layout.places(self._given, shape)
+        if len(flat_indices) != count:
+            raise TensorError(f"its indices are for {len(flat_indices)} values, and it has {count}")
         self.count, self._targets = count, None
-        if (merged := layout.merged(self._given, places)) is not None:
+        if (merged := layout.merged(self._given, flat_indices)) is not None:
             self.indices, self._targets = merged
             self.count = int(self._targets.max()) + 1
 
     @functools.cached_property
-    def places(self) -> Tensor:
+    def flat_indices(self) -> Tensor:
         """Each value's index in the flattened sparse axes."""
         with torch.inference_mode(False):
             return self.layout.places(self.indices, self.shape)
@@ -46,7 +46,7 @@ class Structure:
         )
 
     def merge(self, values: Tensor) -> Tensor:
-        """The tensor's values in the order of `indices`, with those at one place added up."""
+        """The tensor's values in the order of `indices`, with those at one position added up."""
         if self._targets is None:
             return values
         return values.new_zeros(self.count, *values.shape[1:]).index_add_(0, self._targets, values)
@@ -77,7 +77,7 @@ def read(tensor: Tensor) -> tuple[Structure, Tensor]:
             f"values with the dense axes {list(values.shape[1:])} do not fit the shape {list(tensor.shape)}"
         )
     if math.prod(shape) >= 2**63:
-        raise TensorError(f"the shape {list(shape)} has more places than a 64-bit index can count")
+        raise TensorError(f"the shape {list(shape)} has more entries than a 64-bit index can count")
     found, content = _owners.get(tensor), (name, given, shape, len(values))
     if found is None or not found.fits(*content):
         owners = tensor, next(iter(given.values())).untyped_storage()

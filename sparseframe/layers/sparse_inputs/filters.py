@@ -62,7 +62,7 @@ def _masked(x: Tensor, mask: Tensor) -> Tensor:
     mask = mask.to(x.device).reshape(mask.shape[max(0, mask.dim() - x.dim()) :])
     if mask.dtype == torch.bool:
         return x.where(mask, 0)
-    return x.where(mask != 0, 0) * mask.to(x.dtype)  # a matmul alone would turn infinity into NaN
+    return x.where(mask != 0, 0) * mask.to(x.dtype)  # multiplying alone would turn infinity into NaN
 
 
 @attrs.frozen(eq=False)

@@ -114,7 +114,7 @@ def aggregated(function: Aggregate, running: Tensor | None, x: Tensor) -> Tensor
 def _start(function: Aggregate, x: Tensor, first: object) -> float:
     """The value that the function ignores: zero, unless `first`, its result from zeros, shows that they got in the way.
 
-    They do for a minimum, a maximum and a matmul. Only then is the function tried on anything else.
+    They do for a minimum, a maximum and a product. Only then is the function tried on anything else.
     """
     if not isinstance(first, Tensor) or (first.shape, first.dtype) != (x.shape, x.dtype) or not x.is_floating_point():
         return 0

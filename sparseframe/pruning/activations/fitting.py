@@ -57,10 +57,10 @@ class Fitting:
         return found
 
     def _sparsities(self, trial: Trial, sums: Sums, target: Any, data: Data) -> _Patterns:
-        """The cheapest slices of all layers become zero. Between the shares that are tried, harm follows a cube."""
+        """The cheapest slices of all layers become zero. Between the sparsities that are tried, harm follows a cube."""
         most = min(1 - (1 - target.sparsity) * LEAST_KEPT, math.nextafter(1, 0))
         tried = [Unstructured(most * (k / _TRIED_SPARSITIES)) for k in range(1, _TRIED_SPARSITIES + 1)]
-        choices = {site: [self._filter(site, share, own) for share in tried] for site, own in sums.items()}
+        choices = {site: [self._filter(site, each, own) for each in tried] for site, own in sums.items()}
         found = trial.harms(choices, tracked(spread_sample(data, _DIFFERENTIATED_BATCHES), "measure", self.progress))
         harms = torch.stack([own["harms"] for own in found.values()] or [torch.zeros(1)])
         if not (harms.isfinite().all() and harms.any()):

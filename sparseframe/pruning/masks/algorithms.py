@@ -114,7 +114,7 @@ def _wide_magnitudes(integers: Tensor) -> Tensor:
     rounded = integers.double().abs_()
     if rounded.max() < 2**53:
         return rounded
-    distinct, places = np.unique(np.abs(integers.cpu().numpy()).view(np.uint64), return_inverse=True)
+    distinct, inverse = np.unique(np.abs(integers.cpu().numpy()).view(np.uint64), return_inverse=True)
     steps = np.arange(len(distinct))
     rising = np.maximum.accumulate(distinct.astype(np.float64).view(np.int64) - steps) + steps
-    return torch.from_numpy(rising.view(np.float64)[places]).view(integers.shape).to(integers.device)
+    return torch.from_numpy(rising.view(np.float64)[inverse]).view(integers.shape).to(integers.device)

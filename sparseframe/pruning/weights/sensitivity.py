@@ -35,7 +35,7 @@ _LEAST_TRIAL = 0.25  # of the weights that an earlier stage has left
 
 @attrs.frozen(eq=False)
 class _Layer:
-    """`units` is the count of weights or blocks, `saliency` their mean in each slice, and `trial` the share tried."""
+    """`units` is the count of weights or blocks, `saliency` their mean in each slice, and `trial` the sparsity tried."""
 
     units: int
     saliency: Tensor
@@ -64,7 +64,7 @@ def sensitive_sparsities(
     reached = [candidate for candidate in chosen if candidate in found]
     harms = dict(zip(reached, _harms(model, reached, changes, data, progress), strict=True))
 
-    shares: dict[Candidate, Pattern] = {}
+    sparsities: dict[Candidate, Pattern] = {}
     for rule in dict.fromkeys(chosen[candidate] for candidate in reached):
         members, target = [c for c in reached if chosen[c] == rule], _shareable(rule.pattern)
         sizes = [member.slot.weight.numel() for member in members]
@@ -72,8 +72,8 @@ def sensitive_sparsities(
             functools.partial(_allot, [found[m] for m in members], [harms[m] for m in members], sizes, target.sparsity)
         )
         for member, count in zip(members, counts, strict=True):
-            shares[member] = attrs.evolve(target, sparsity=count / found[member].units)
-    return {candidate: shares[candidate] for candidate in reached}
+            sparsities[member] = attrs.evolve(target, sparsity=count / found[member].units)
+    return {candidate: sparsities[candidate] for candidate in reached}
 
 
 def _shareable(pattern: Pattern) -> Unstructured | Blocks:

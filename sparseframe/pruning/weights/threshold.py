@@ -20,8 +20,8 @@ _PIECE = 2**20  # scores
 
 
 def global_sparsities(chosen: dict[Candidate, Rule], pruners: dict[Pattern, BoundPruner]) -> dict[Candidate, Pattern]:
-    """For each layer, the share of its weights that lie below the threshold of all layers with the same rule."""
-    shares: dict[Candidate, Pattern] = {}
+    """For each layer, the fraction of its weights that lie below the threshold of all layers with the same rule."""
+    sparsities: dict[Candidate, Pattern] = {}
     for rule in dict.fromkeys(chosen.values()):
         members = [candidate for candidate in chosen if chosen[candidate] == rule]
         scores, dtypes = zip(*(_scores(member, pruners[rule.pattern], rule.pattern) for member in members), strict=True)
@@ -29,8 +29,8 @@ def global_sparsities(chosen: dict[Candidate, Rule], pruners: dict[Pattern, Boun
         total = rule.pattern.zeros(sum(sizes)) if isinstance(rule.pattern, Unstructured) else 0
         counts = count_lowest(scores, total, torch.float64 if torch.float64 in dtypes else torch.float32)
         for member, count, size in zip(members, counts, sizes, strict=True):
-            shares[member] = Unstructured(min(count / size, math.nextafter(1, 0)))  # which still rounds to all
-    return shares
+            sparsities[member] = Unstructured(min(count / size, math.nextafter(1, 0)))  # which still rounds to all
+    return sparsities
 
 
 def _scores(candidate: Candidate, pruner: BoundPruner, pattern: Pattern) -> tuple[Callable[[], Tensor], torch.dtype]:
