@@ -52,43 +52,98 @@ class CheckMethod(enum.Enum):
 
     @staticmethod
     def get_checking_method(mask_algo: MaskAlgo | str) -> "CheckMethod":
-        """The checker that the algorithm's masks pass."""
+        """Find the checker that goes with a mask algorithm.
+
+        :param mask_algo: A member of `MaskAlgo`, or its name.
+        :returns: The checker that its masks pass.
+        :raises ConfigError: If there is no such algorithm.
+        """
         return CheckMethod.CHECK_1D if _member(MaskAlgo, mask_algo) is MaskAlgo.MASK_1D else CheckMethod.CHECK_2D
 
 
 def get_mask_1d(mat: ArrayLike, n: int, m: int) -> NDArray[Any]:
-    """Ones at the `n` largest magnitudes of every `m` in each row, in the matrix's dtype."""
+    """Keep the `n` largest magnitudes of every `m` in each row.
+
+    :param mat: A matrix.
+    :param n: How many values are kept of every `m`.
+    :param m: The size of a group.
+    :returns: Ones and zeros, in the matrix's shape and dtype.
+    :raises PatternError: If `n` is not from 0 to `m`.
+    :raises TensorError: If the array has the wrong rank or holds no numbers.
+    """
     return create_mask(_matrix(mat), MaskAlgo.MASK_1D, n, m)
 
 
 def get_mask_2d_greedy(mat: ArrayLike, n: int, m: int) -> NDArray[np.float64]:
-    """Ones at up to `n` places in each row and column of every `m` x `m` block, the largest magnitude first."""
+    """Keep up to `n` values in each row and column of every `m` x `m` block, the largest magnitude first.
+
+    :param mat: A matrix.
+    :param n: How many values are kept of every `m`.
+    :param m: The size of a group.
+    :returns: Ones and zeros, as float64 in the matrix's shape.
+    :raises PatternError: If `n` is not from 0 to `m`.
+    :raises TensorError: If the array has the wrong rank or holds no numbers.
+    """
     return _mask(_matrix(mat), "2d_greedy", n, m, None, None).astype(np.float64)
 
 
 def get_mask_2d_best(mat: ArrayLike, n: int, m: int, *, at_most: bool = False) -> NDArray[np.float64]:
-    """The largest sum of magnitudes with exactly `n`, or `at_most` `n`, in each row and column of every block."""
+    """Keep the largest sum of magnitudes that has `n` values in each row and column of every `m` x `m` block.
+
+    :param mat: A matrix.
+    :param n: How many values are kept of every `m`.
+    :param m: The size of a group.
+    :param at_most: Whether a row or column may keep fewer than `n`.
+    :returns: Ones and zeros, as float64 in the matrix's shape.
+    :raises PatternError: If `n` is not from 0 to `m`.
+    :raises TensorError: If the array has the wrong rank or holds no numbers.
+    """
     return _mask(_matrix(mat), "2d_best", n, m, None, {"at_most": at_most}).astype(np.float64)
 
 
 def check_mask_1d(mat: ArrayLike, n: int, m: int) -> bool:
-    """Whether every `m` in each row have at most `n` non-zeros."""
+    """Check the groups in each row.
+
+    :param mat: A matrix.
+    :param n: How many values are kept of every `m`.
+    :param m: The size of a group.
+    :returns: Whether every group has at most `n` non-zeros.
+    :raises PatternError: If `n` is not from 0 to `m`.
+    :raises TensorError: If the array has the wrong rank or holds no numbers.
+    """
     return check_sparsity(_matrix(mat), CheckMethod.CHECK_1D, n, m)
 
 
 def check_mask_2d(mat: ArrayLike, n: int, m: int) -> bool:
-    """Whether each row and each column of every `m` x `m` block has at most `n` non-zeros."""
+    """Check every `m` x `m` block.
+
+    :param mat: A matrix.
+    :param n: How many values are kept of every `m`.
+    :param m: The size of a group.
+    :returns: Whether each row and each column of every block has at most `n` non-zeros.
+    :raises PatternError: If `n` is not from 0 to `m`.
+    :raises TensorError: If the array has the wrong rank or holds no numbers.
+    """
     return check_sparsity(_matrix(mat), CheckMethod.CHECK_2D, n, m)
 
 
 def create_mask(
     tensor: ArrayLike, func_name: MaskAlgo | str = MaskAlgo.MASK_1D, n: int = 2, m: int = 4, *, axis: int | None = None
 ) -> NDArray[Any]:
-    """A mask of the tensor's shape and dtype. Groups run along the last axis, or axis 2 of four.
+    """Make an N:M mask for a tensor of 1 to 4 dimensions, or with `axis`, of any.
 
-    With `axis`, they run along that one, as in `sparseframe.create_mask`; for a torch weight, pass 1.
+    :param tensor: The weight.
+    :param func_name: A member of `MaskAlgo`, or its name.
+    :param n: How many values are kept of every `m`.
+    :param m: The size of a group.
+    :param axis: The axis that groups run along; for a torch weight, pass 1. Paddle's default is the last axis, or axis
+        2 of four.
+    :returns: Ones and zeros, in the tensor's shape and dtype.
+    :raises PatternError: If `n` is not from 0 to `m`.
+    :raises TensorError: If the array has the wrong rank or holds no numbers.
     """
-    array, algorithm = _array(tensor), _member(MaskAlgo, func_name).value.removeprefix("get_mask_")
+    array = _array(tensor)
+    algorithm = _member(MaskAlgo, func_name).value.removeprefix("get_mask_")
     return _mask(array, algorithm, n, m, axis, None).astype(array.dtype)
 
 
@@ -100,15 +155,31 @@ def check_sparsity(
     *,
     axis: int | None = None,
 ) -> bool:
-    """Whether the tensor's non-zeros fit the pattern, on the axes of `create_mask`."""
-    checker, pattern = _member(CheckMethod, func_name).value.removeprefix("check_mask_"), _pattern(n, m)
+    """Check a tensor for an N:M pattern.
+
+    :param tensor: A weight or a mask.
+    :param func_name: A member of `CheckMethod`, or its name.
+    :param n: How many values are kept of every `m`.
+    :param m: The size of a group.
+    :param axis: As in `create_mask`.
+    :returns: Whether its non-zeros fit the pattern.
+    :raises PatternError: If `n` is not from 0 to `m`.
+    :raises TensorError: If the array has the wrong rank or holds no numbers.
+    """
+    checker = _member(CheckMethod, func_name).value.removeprefix("check_mask_")
+    pattern = _pattern(n, m)
     kept = _array(tensor) != 0
     arranged = kept if axis is not None else _flat(_paddle_order(kept, m))
     return not kept.any() if n == 0 else bool(tensors.check_sparsity(_tensor(arranged), pattern, checker, axis=axis))
 
 
 def calculate_density(x: ArrayLike) -> float:
-    """The share of values that are not zero."""
+    """Measure how much of an array is not zero.
+
+    :param x: The array.
+    :returns: The fraction of non-zeros, from 0 to 1.
+    :raises TensorError: If it is empty, or holds no numbers.
+    """
     return tensors.calculate_density(_tensor(np.atleast_1d(_array(x) != 0)))
 
 
@@ -149,7 +220,8 @@ def _flat(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _matrix(mat: ArrayLike) -> NDArray[Any]:
-    if (array := _array(mat)).ndim not in (1, 2):
+    array = _array(mat)
+    if array.ndim not in (1, 2):
         raise TensorError(f"expected a matrix, not an array of shape {array.shape}; create_mask takes other ranks")
     return array
 

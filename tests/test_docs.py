@@ -83,15 +83,38 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", ["sparseframe", "sparseframe.asp", "sparseframe.kernels", "sparseframe.testing"])
-def test_every_public_name_has_a_docstring(name):
+def public_names(name):
     module = importlib.import_module(name)
     public = {name: getattr(module, name) for name in module.__all__}
     for owner, cls in [(owner, cls) for owner, cls in public.items() if inspect.isclass(cls)]:
-        methods = {key: getattr(cls, key) for key in vars(cls) if not key.startswith("_")}
+        methods = {key: getattr(cls, key) for key in vars(cls) if key == "__init__" or key[0] != "_"}
         public |= {f"{owner}.{key}": method for key, method in methods.items() if inspect.isroutine(method)}
-    described = {key: item for key, item in public.items() if inspect.isclass(item) or inspect.isroutine(item)}
-    assert [key for key, item in described.items() if not inspect.getdoc(item)] == []
+    return public
+
+
+def undocumented(item):
+    """What the docstring leaves out. An operation of the kernel toolkit names its arguments in its one sentence."""
+    text = inspect.getdoc(item) or ""
+    if inspect.isclass(item):
+        return [] if text else ["itself"]
+    signature = inspect.signature(getattr(item, "_defn", getattr(item, "py_func", item)))
+    names = [name for name in signature.parameters if name not in ("self", "cls", "builder")]
+    if "builder" in signature.parameters:
+        missing = [name for name in names if not re.search(rf"\b{name}\b", " ".join(re.findall("`(.*?)`", text)))]
+    else:
+        missing = [name for name in names if f":param {name}:" not in text]
+    is_result_told = ":returns:" in text or text.startswith(("Return", "Yield"))
+    return missing + ["the result"] * (signature.return_annotation is not None and not is_result_told)
+
+
+@pytest.mark.parametrize("name", ["sparseframe", "sparseframe.asp", "sparseframe.kernels", "sparseframe.testing"])
+def test_every_argument_and_result_is_documented(name):
+    def is_written_here(item):
+        function = inspect.unwrap(getattr(item, "_defn", getattr(item, "py_func", item)))
+        return inspect.isclass(item) or (inspect.isroutine(function) and Path(inspect.getfile(function)).is_file())
+
+    found = {key: undocumented(item) for key, item in public_names(name).items() if is_written_here(item)}
+    assert {key: missing for key, missing in found.items() if missing} == {}
 
 
 def test_the_pipeline_page(tmp_path):

@@ -17,7 +17,8 @@ from sparseframe.model.padding import Padding
 
 DIVERGENCE = "KL divergence"
 
-_LEAST_BATCHES, _MOST_BATCHES = 3, 24
+_LEAST_BATCHES = 3
+_MOST_BATCHES = 24
 _PREDICTIONS = 256  # a confident classifier's divergence comes from the few that flip, so three batches are too few
 _SHARE_OF_TIME = 0.03
 
@@ -29,7 +30,9 @@ class Comparison:
     """
 
     def __init__(self, teacher: nn.Module, data: Data, budget: float = math.inf) -> None:
-        self._group, self._batches, self._targets = data.group, list[Batch](), OffloadStore()
+        self._group = data.group
+        self._batches = list[Batch]()
+        self._targets = OffloadStore()
         shares = data.group.gather(lambda: self._teach(teacher, data.batches, budget))
         self.count = max(map(len, shares))
         self.forward_seconds = max(1e-6, statistics.median(seconds for share in shares for seconds in share))
@@ -41,13 +44,15 @@ class Comparison:
         return statistics.fmean(distances, counts), DIVERGENCE if are_logits[0] else "relative error"
 
     def _teach(self, teacher: nn.Module, batches: list[Batch], budget: float) -> list[float]:
-        seconds, predictions = list[float](), 0
+        seconds = list[float]()
+        predictions = 0
         for k in range(min(len(batches), _MOST_BATCHES)):
             is_enough = predictions * self._group.size >= _PREDICTIONS or sum(seconds) > _SHARE_OF_TIME * budget
             is_late = k > 0 and sum(seconds) > 2 * _SHARE_OF_TIME * budget
             if is_late or (k * self._group.size >= _LEAST_BATCHES and is_enough):
                 break
-            start, batch = time.monotonic(), batches[batch_at(k, len(batches), 0)]
+            start = time.monotonic()
+            batch = batches[batch_at(k, len(batches), 0)]
             with FastMatmuls(), explained(batch, "the teacher"):
                 scores = real_scores(teacher, batch, batch.run(teacher))[0]
             seconds.append(time.monotonic() - start)
@@ -57,7 +62,8 @@ class Comparison:
         return seconds
 
     def _distance(self, model: nn.Module, k: int) -> tuple[float, int, bool]:
-        batch, target = self._batches[k], self._targets.get(k)
+        batch = self._batches[k]
+        target = self._targets.get(k)
         with FastMatmuls(), explained(batch):
             scores, are_logits = real_scores(model, batch, batch.run(model))
         if scores.shape != target.shape:
@@ -78,7 +84,8 @@ def relative_error(found: Tensor, target: Tensor, padding: Padding | None = None
     if padding is not None:
         found, target = (padding.dropped_from(x, x.dim() - 1, name) for x in (found, target))
     if target.dim() > 3:
-        found, target = found.flatten(1), target.flatten(1)
+        found = found.flatten(1)
+        target = target.flatten(1)
     norms = torch.linalg.vector_norm(torch.atleast_1d(target), dim=-1).square()
     floor = float(norms.median()) or float(norms.mean()) or 1.0
     return torch.mean((found - target).square().sum(-1) / norms.clamp(min=floor))

@@ -64,7 +64,8 @@ def prepare(
         raise ConfigError("a sharded model cannot be run block by block; prune and recover before fully_shard")
     layers.require_values(model)
     tensors = (tensor for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta)
-    device, batches = next(tensors, torch.empty(0)).device, list[Batch]()
+    device = next(tensors, torch.empty(0)).device
+    batches = list[Batch]()
 
     def read() -> tuple[str, int, int]:
         with located(name):

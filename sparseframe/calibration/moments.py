@@ -35,15 +35,14 @@ class Moments:
     def watching(self, batch: Batch, *, stop: bool = False) -> Uses:
         """The context in which the weights' uses on this batch are added. With `stop`, it ends when each had one."""
         waiting = set(self._sums)
-        padding, latest = Padding(self._model, batch), list[tuple[Tensor, object, int, list[Tensor]]]()
+        padding = Padding(self._model, batch)
+        latest = list[tuple[Tensor, object, int, list[Tensor]]]()
 
         def see(weight: Tensor, inputs: Inputs) -> None:
             sums = self._sums[id(weight)]
             for found in inputs():
-                x, state = (
-                    found.values,
-                    (found.values.is_inference() or write_count(found.values), "decoder" in sums.slot.key),
-                )
+                x = found.values
+                state = (found.values.is_inference() or write_count(found.values), "decoder" in sums.slot.key)
                 if not latest or latest[0][0] is not x or latest[0][1] != state:
                     real = (
                         x
@@ -66,8 +65,11 @@ class Moments:
 
 class _Sums:
     def __init__(self, slot: Slot, axes: Axes, hessian: bool) -> None:
-        weight, groups = slot.weight, 3 if slot.name == "in_proj_weight" and _is_attention(slot) else axes.groups
-        self.slot, self._hessian, self._inputs = slot, hessian, weight.numel() // weight.shape[axes.outputs]
+        weight = slot.weight
+        groups = 3 if slot.name == "in_proj_weight" and _is_attention(slot) else axes.groups
+        self.slot = slot
+        self._hessian = hessian
+        self._inputs = weight.numel() // weight.shape[axes.outputs]
         if hessian and self._inputs > MAX_INPUTS:
             raise TensorError(
                 f"{slot.label}: its {self._inputs:,} inputs are above the limit of {MAX_INPUTS:,} for a Hessian; "
@@ -75,7 +77,8 @@ class _Sums:
             )
         shape = (groups, self._inputs, self._inputs) if hessian else (groups, self._inputs)
         dtype = torch.promote_types(weight.dtype, torch.float32)
-        what, size = "Hessian" if hessian else "statistics", format_bytes(math.prod(shape) * dtype.itemsize)
+        what = "Hessian" if hessian else "statistics"
+        size = format_bytes(math.prod(shape) * dtype.itemsize)
         self.no_memory = (
             f"{slot.label or 'the model'}: out of memory for its {what} of {size}, over {self._inputs:,} inputs; "
             'exclude it, use "wanda", or take smaller batches'
@@ -87,7 +90,8 @@ class _Sums:
 
     def terms(self, x: Tensor, found: Input) -> tuple[int, list[Tensor]]:
         """The count of samples in `x`, and their sums: of fourth powers, then of squares or of a Hessian's bands."""
-        groups, total = found.groups if found.part is None else 1, list[Tensor]()
+        groups = found.groups if found.part is None else 1
+        total = list[Tensor]()
         for piece in x.split(max(1, _VALUES_AT_ONCE // max(1, math.prod(x.shape[1:])))):
             rows = piece.reshape(-1, groups, self._inputs).to(self._total.dtype)
             with torch.autocast(x.device.type, enabled=False):
@@ -106,9 +110,11 @@ class _Sums:
             self._total[groups, *band] += term
 
     def means(self, group: ProcessGroup) -> Statistics | None:
-        counts, total = self._counts, self._total
+        counts = self._counts
+        total = self._total
         group.add_up(counts, total, self._fourths)
-        if (samples := int(counts.min())) == 0:
+        samples = int(counts.min())
+        if samples == 0:
             return None
         total /= counts.to(total).view(-1, *[1] * (total.dim() - 1))
         squares = total.diagonal(dim1=1, dim2=2).clone() if self._hessian else total

@@ -30,7 +30,8 @@ class OffloadStore:
 
     def __init__(self, memory_share: float = 1) -> None:
         """`memory_share` is the part of the usual memory that it may take."""
-        self.bytes, self._memory_share = 0, memory_share
+        self.bytes = 0
+        self._memory_share = memory_share
         self._trees: dict[Hashable, tuple[list[Any], Any]] = {}
         self._contents: list[Tensor | int] = []  # a tensor, or its offset in the file
         self._file: IO[bytes] | None = None
@@ -51,7 +52,8 @@ class OffloadStore:
         """The same with zeros for every tensor, also after `empty`. `zeros` holds those that have been made."""
 
         def made(handle: _Handle) -> Tensor:
-            if (kind := (handle.shape, handle.dtype, handle.device)) not in zeros:
+            kind = (handle.shape, handle.dtype, handle.device)
+            if kind not in zeros:
                 zeros[kind] = torch.zeros(handle.shape, dtype=handle.dtype, device=handle.device)
             return zeros[kind]
 
@@ -87,11 +89,13 @@ class OffloadStore:
         return offset
 
     def _read(self, handle: _Handle) -> Tensor:
-        if isinstance(content := self._contents[handle.number], Tensor):
+        content = self._contents[handle.number]
+        if isinstance(content, Tensor):
             return content.clone()
         file: Any = self._file
         file.seek(content)
-        file.readinto(_bytes(tensor := torch.empty(handle.shape, dtype=handle.dtype, device="cpu")))
+        tensor = torch.empty(handle.shape, dtype=handle.dtype, device="cpu")
+        file.readinto(_bytes(tensor))
         return tensor.to(handle.device)
 
 
@@ -107,7 +111,8 @@ class Undo:
     """A context for writes to weights, which are taken back if it ends in an error. The old values are offloaded."""
 
     def __init__(self) -> None:
-        self._store, self._written = OffloadStore(memory_share=1 / 16), list[Tensor]()
+        self._store = OffloadStore(memory_share=1 / 16)
+        self._written = list[Tensor]()
 
     def write(self, weight: Tensor, values: Tensor) -> None:
         """Each weight may be written once."""

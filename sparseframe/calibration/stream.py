@@ -43,7 +43,9 @@ class Stream:
     """
 
     def __init__(self, model: nn.Module, batches: Sequence[Batch], route: Route) -> None:
-        self.model, self.batches, self.route = model, batches, route
+        self.model = model
+        self.batches = batches
+        self.route = route
         self.stores: list[OffloadStore] = []
         self.off_route = set(range(len(batches)) if route.last_reader is None else ())
 
@@ -81,7 +83,9 @@ class Stream:
         return self.route.last_reader is not None and self.route.last_reader[position] >= start
 
     def _replay(self, index: int, action: Callable[[Call], object]) -> bool:
-        passed, arrived, zeros = 0, False, dict[object, Tensor]()
+        passed = 0
+        arrived = False
+        zeros = dict[object, Tensor]()
 
         def handle(block: nn.Module, call: Call) -> Any:
             nonlocal passed, arrived
@@ -93,7 +97,8 @@ class Stream:
                 arrived = True
                 action(call)
                 raise Stop
-            store, passed = self.stores[passed], passed + 1
+            store = self.stores[passed]
+            passed = passed + 1
             return store.get(index) if self._is_read(passed - 1, self.position) else store.blank(index, zeros)
 
         try:

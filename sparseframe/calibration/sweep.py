@@ -30,7 +30,10 @@ class Sweep:
         self, model: nn.Module, data: Data, weights: Mapping[Slot, Axes], *, hessian: bool, in_turn: bool
     ) -> None:
         self.notes: list[str] = []
-        self._model, self._data, self._hessian, self._in_turn = model, data, hessian, in_turn
+        self._model = model
+        self._data = data
+        self._hessian = hessian
+        self._in_turn = in_turn
         axes = {id(slot.weight): axes for slot, axes in weights.items()}
         self._route = trace(model, data, axes, lambda block: any(id(p) in axes for p in block.parameters()))
         self._on_route: list[dict[Slot, Axes]] = [{} for _ in self._route.blocks]
@@ -55,7 +58,8 @@ class Sweep:
             yield moments.statistics(group)
 
     def _along_route(self) -> Iterator[dict[Slot, Statistics | None]]:
-        batches, group = self._data.batches, self._data.group
+        batches = self._data.batches
+        group = self._data.group
         stream = Stream(self._model, batches, self._route)
         for position, weights in enumerate(self._on_route, 1):
             moments = Moments(self._model, weights, self._hessian)

@@ -27,14 +27,17 @@ _TO_PYTHON = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__
 
 def trace(model: nn.Module, data: Data, weights: Mapping[int, Axes], wanted: Callable[[nn.Module], bool]) -> Route:
     """The route up to the last `wanted` block, for the `weights` with these ids. Replaying it has been checked."""
-    blocks, tracer, batch = find_blocks(model), _Tracer(), data.probe
+    blocks = find_blocks(model)
+    tracer = _Tracer()
+    batch = data.probe
     uses = Uses(weights, lambda weight, inputs: tracer.users[id(weight)].append(tracer.running))
     with FastMatmuls(), tracer, uses, intercepted(blocks, tracer.handle), explained(batch):
         batch.run(model)
 
     once = [k for k, block in enumerate(tracer.calls) if tracer.counts[block] == 1]
     once = once[: max((position + 1 for position, k in enumerate(once) if wanted(tracer.calls[k])), default=0)]
-    positions, reads = {k: position for position, k in enumerate(once)}, list[set[int]]()
+    positions = {k: position for position, k in enumerate(once)}
+    reads = list[set[int]]()
     for sources in tracer.sources:  # a block that is called again and again runs anew each time, on what it reads
         reads.append({end for k in sources for end in ([k] if k in positions else reads[k])})
     last_reader = [max((p for p, later in enumerate(once) if k in reads[later]), default=0) for k in once]
@@ -118,7 +121,8 @@ def _replays(model: nn.Module, batches: Sequence[Batch], route: Route, samples: 
 
 
 def _sample(output: object) -> Tensor:
-    if (tensor := main_tensor(output)) is None:
+    tensor = main_tensor(output)
+    if tensor is None:
         return torch.empty(0)
     return tensor.flatten()[:: tensor.numel() // _COMPARED | 1].double().nan_to_num(0, 0, 0)
 

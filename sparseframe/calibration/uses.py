@@ -39,16 +39,19 @@ class Uses(TorchFunctionMode):
 
     def __init__(self, weights: Mapping[int, Axes], see: Callable[[Tensor, Inputs], object]) -> None:
         super().__init__()
-        self._weights, self._see = weights, see
+        self._weights = weights
+        self._see = see
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if (reader := _READERS.get(func)) is not None:
+        reader = _READERS.get(func)
+        if reader is not None:
             for weight, axis, inputs in reader(func, *args, **kwargs or {}):
                 if _is_transposed(weight):
                     weight, axis = base_of(weight), 1 - axis  # type: ignore[assignment]
-                if (axes := self._weights.get(id(weight))) is not None and axes.inputs == axis:
+                axes = self._weights.get(id(weight))
+                if axes is not None and axes.inputs == axis:
                     self._see(weight, inputs)
         return func(*args, **kwargs or {})
 
@@ -107,7 +110,8 @@ def _convolution(
 
 def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> _Found:
     given = inspect.signature(func).bind(*args, **kwargs).arguments
-    query, padded = given["query"], given.get("key_padding_mask")
+    query = given["query"]
+    padded = given.get("key_padding_mask")
 
     def rows(x: Tensor, like_keys: bool, **fields: Any) -> Inputs:
         if like_keys and padded is not None:
@@ -137,7 +141,8 @@ def _recurrent(func: Callable[..., Any], x: Tensor, *rest: Any) -> _Found:
     """The weights on the hidden state get the layer's outputs, which are that state one step later."""
     sizes = rest[:1] if isinstance(rest[0], Tensor) and not rest[0].is_floating_point() else ()  # of a packed sequence
     hx, weights, has_biases, layers, _, _, both_ways, *batch_first = rest[len(sizes) :]
-    ways, each = 1 + both_ways, len(weights) // layers
+    ways = 1 + both_ways
+    each = len(weights) // layers
 
     @functools.cache
     def before(layer: int) -> Tensor:

@@ -37,7 +37,8 @@ def of_model(model: Any, notes: list[str]) -> Mapping[str, bytes]:
         return {}
     if _REMEMBERED in vars(model):
         return vars(model)[_REMEMBERED]  # type: ignore[no-any-return]
-    name, has_head = model.name_or_path, "For" in type(model).__name__ or model.can_generate()
+    name = model.name_or_path
+    has_head = "For" in type(model).__name__ or model.can_generate()
     if not name or (has_head and type(model).__name__ not in (model.config.architectures or ())):
         return {}
     try:

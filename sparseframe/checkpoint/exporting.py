@@ -24,13 +24,20 @@ from sparseframe.model.layer_masks import filled_masks_warning
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> SaveReport:
-    """Write plain dense weights, zeros included, that load without sparseframe. The model is not changed.
+    """Write plain dense weights, zeros included, that load without sparseframe.
 
     A model of transformers or sentence-transformers becomes a folder that its library opens. Any other becomes
-    model.safetensors, for `fresh.load_state_dict(safetensors.torch.load_file(...))`. An earlier export is replaced as
-    `save` does it.
+    model.safetensors, for `fresh.load_state_dict(safetensors.torch.load_file(...))`.
+
+    :param model: The model, which is not changed.
+    :param folder: Where to write. An earlier export there is replaced whole or stays whole.
+    :param tokenizer: Anything with `save_pretrained`, to be saved beside the weights.
+    :returns: A report like that of `save`. Its `notes` say what plain weights cannot hold.
+    :raises CheckpointError: If the folder cannot be written, or the model holds something that cannot be saved.
+    :raises ConfigError: If an argument is of the wrong kind.
     """
-    size, path = dense_bytes(model, saveable_state(model)), folder_path(folder)
+    size = dense_bytes(model, saveable_state(model))
+    path = folder_path(folder)
     check_tokenizer(tokenizer)
     is_opened_by_library = huggingface.is_model(model) or embedders.is_model(model)
     if is_opened_by_library and any(map(huggingface.saves_only_adapters, model.modules())):
@@ -38,7 +45,8 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
     dense = densified(model)
     notes = [*filled_masks_warning(model), *_fold_filters(dense)]
-    state, more_files = _float_state(dense), companions.of_model(model, notes)
+    state = _float_state(dense)
+    more_files = companions.of_model(model, notes)
 
     if more_files and tokenizer is None:
         notes.append("SentenceTransformer also needs the tokenizer in the folder; pass it as tokenizer=.")
@@ -74,7 +82,8 @@ def _float_state(copied: nn.Module) -> dict[str, Tensor]:
 
 def _fold_filters(copied: nn.Module) -> tuple[str, ...]:
     """Fixed masks of a linear layer's channels become zeros in its weight. Returns a note about any other filters."""
-    sharers, lost = layer_masks.sharers(copied), []
+    sharers = layer_masks.sharers(copied)
+    lost = []
     for name, layer in copied.named_modules():
         is_own = layers.is_plain_linear(layer) and len(sharers.get(id(layer.weight), ())) == 1
         for each in input_filters.filters(layer):

@@ -14,7 +14,8 @@ from sparseframe.model.input_filters import InputFilter
 
 def encode(model: nn.Module) -> tuple[dict[str, tuple[Filter, ...]], dict[str, Tensor]]:
     """The records of each layer that has filters, and their tensors."""
-    records, tensors = {}, dict[str, Tensor]()
+    records = {}
+    tensors = dict[str, Tensor]()
     for name, module in model.named_modules():
         if found := [_encoded(each) for each in all_filters(module)]:
             records[name] = tuple(record for record, _ in found)

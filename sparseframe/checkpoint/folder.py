@@ -88,7 +88,8 @@ def annotate(folder: Path, record_name: str, texts: dict[str, str]) -> None:
     """Replace the files about the run, whose names start with `RUN_PREFIX`, and keep all else."""
 
     def write(staging: Path) -> dict[str, Any]:
-        if (record := _read(folder / record_name)) is None:
+        record = _read(folder / record_name)
+        if record is None:
             raise CheckpointError(f"{record_name} is gone")
         for name, text in texts.items():
             (staging / name).write_text(text.rstrip() + "\n", encoding="utf-8", errors="replace")
@@ -112,7 +113,8 @@ def opened(folder: Path, record_name: str) -> Iterator[Record]:
     if not folder.is_dir():
         raise CheckpointError("there is no such folder")
     with _locked(folder, shared=True):
-        if (record := _read(folder / record_name)) is None:
+        record = _read(folder / record_name)
+        if record is None:
             raise CheckpointError(f"it has no {record_name}, so sparseframe.save did not write it")
         _complete(folder, record)
         yield record
@@ -160,7 +162,8 @@ def _read(path: Path) -> Record | None:
         if not isinstance(content, dict):
             raise CheckpointError("it is not a JSON object")
         check_version(content)
-        files, staging = content.pop("files", None), content.pop("staging", None)
+        files = content.pop("files", None)
+        staging = content.pop("staging", None)
         if not isinstance(files, dict) or not all(stays_inside(path.parent, name) for name in files):
             raise CheckpointError("files must list names inside the folder")
         if not isinstance(staging, str) or not re.fullmatch(rf"{re.escape(_staging_prefix(path.name))}\w+", staging):

@@ -28,11 +28,15 @@ from sparseframe.model.retired import retire
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, progress: Progress | None = None) -> Any:
-    """Read a checkpoint that `save` wrote, and return the model. Compressed layers are never made dense on the way.
+    """Read a checkpoint that `save` wrote. Compressed layers are never made dense on the way.
 
-    A Hugging Face model is rebuilt from the folder, in eval mode. Any other needs a fresh instance as `model`, which
-    may be on the meta device. That gets new parameters, of the saved dtypes, so make optimizers afterwards.
-    A checkpoint that is damaged, newer or of another model raises `CheckpointError` and leaves `model` as it was.
+    :param folder: The checkpoint's folder.
+    :param model: A fresh instance to load into, which may be on the meta device. It gets new parameters, of the saved
+        dtypes, so make optimizers afterwards. Leave it out for a Hugging Face model, which is rebuilt in eval mode.
+    :param progress: A callback `progress(stage, done, total)`.
+    :returns: The loaded model.
+    :raises CheckpointError: If the checkpoint is damaged, newer, or of another model. `model` is then as it was.
+    :raises ConfigError: If an argument is of the wrong kind.
     """
     path = folder_path(folder)
     if model is not None and not isinstance(model, nn.Module):
@@ -104,7 +108,8 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
 
     tensors: Any = OrderedDict()
     tensors._metadata = getattr(model.state_dict(), "_metadata", None)
-    replacements, quantized = dict[nn.Module, nn.Module](), dict[str, QuantizedWeight]()
+    replacements = dict[nn.Module, nn.Module]()
+    quantized = dict[str, QuantizedWeight]()
     for key in state:
         source = reader.manifest.tied.get(key, key)
         item = loaded[source]
@@ -121,7 +126,8 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
             _set_mask(modules, key, masks.get(source))
     model = install(model, replacements)
     model.load_state_dict(tensors, strict=False, assign=True)  # the keys have been compared
-    given, model = model, _install(model, quantized, state)
+    given = model
+    model = _install(model, quantized, state)
     for key, (module, name) in unsaved_buffers(model).items():
         if dtype := reader.manifest.buffer_dtypes.get(key):
             module._buffers[name] = getattr(module, name).to(getattr(torch, dtype))
@@ -161,7 +167,8 @@ def _install(model: nn.Module, weights: dict[str, QuantizedWeight], state: State
     """Each rewrite puts its weights in. In a model that is quantized alike, they take the old ones' place."""
     new: dict[str, dict[str, QuantizedWeight]] = {}
     for key, weight in weights.items():
-        if not isinstance(earlier := state[key], QuantizedWeight):
+        earlier = state[key]
+        if not isinstance(earlier, QuantizedWeight):
             new.setdefault(repr(weight.origin), {})[key] = weight
         elif earlier.origin == weight.origin:
             model.set_submodule(module_name(key), weight)
@@ -178,7 +185,8 @@ def _set_filters(modules: dict[str, nn.Module], reader: Reader) -> None:
     for module in modules.values():
         input_filters.remove(module)
     for name, records in reader.manifest.filters.items():
-        if (layer := modules.get(name)) is None:
+        layer = modules.get(name)
+        if layer is None:
             raise CheckpointError(f"the checkpoint sparsifies the input of {name}, which the model lacks")
         channels = layer.in_channels if isinstance(layer, layer_types.CONVOLUTIONS) else None
         channels = layers.matrix(layer).shape[1] if layers.is_linear(layer) else channels

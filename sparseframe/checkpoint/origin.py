@@ -35,7 +35,8 @@ def recorded_origin(model: nn.Module, state: State, staging: Path, notes: list[s
 
 def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str]) -> str | None:
     """Why the configuration in `staging` builds another model, if it surely does. Doubts go into `notes`."""
-    if (architecture := pretrained.architecture(model)) is None:
+    architecture = pretrained.architecture(model)
+    if architecture is None:
         return "its class is not one of transformers' own"
     try:
         check_settings(staging / "config.json")
@@ -60,7 +61,8 @@ def _differences(model: nn.Module, rebuilt: nn.Module, doubts: list[str]) -> Ite
         yield f'it runs "{function}", a function of your own'
     theirs = dict(rebuilt.named_modules(remove_duplicate=False))
     for name, module in model.named_modules(remove_duplicate=False):
-        other, label = theirs.get(name), name or "the model"
+        other = theirs.get(name)
+        label = name or "the model"
         if isinstance(module, PackedModule) or _computes_nothing(module, other):
             continue
         if other is None or not _is_same_kind(module, other):

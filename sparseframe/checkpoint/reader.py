@@ -25,7 +25,8 @@ from sparseframe.model.packed import StoredWeight
 # Embedding tables are not, since a copy of one would be the peak of the whole load.
 _LARGEST_COPY = 32 * 2**20
 # A few bytes can claim any shape. These bound the dense values where no model of the caller's vouches for them.
-_FREE_VALUES, _VALUES_PER_BYTE = 2**26, 128
+_FREE_VALUES = 2**26
+_VALUES_PER_BYTE = 128
 
 
 class Reader:

@@ -26,7 +26,8 @@ _COUNTS = re.compile(r"(^|_)(layers?|labels|blocks|experts|depths?|repeats?)$")
 
 def rebuilt(path: Path, reader: Reader, files: Collection[str]) -> nn.Module:
     """The model, with parameters on the meta device."""
-    if (origin := reader.manifest.transformers) is None:
+    origin = reader.manifest.transformers
+    if origin is None:
         raise CheckpointError(f"transformers cannot rebuild its model, {_ADVICE}")
     for name in "config.json", "generation_config.json":
         if regular(path / name).exists():
@@ -64,7 +65,8 @@ def check_settings(path: Path) -> None:
 
 @contextmanager
 def _at_most(modules: int) -> Iterator[None]:
-    thread, made = threading.get_ident(), itertools.count(1)
+    thread = threading.get_ident()
+    made = itertools.count(1)
 
     def count(*_: object) -> None:
         if threading.get_ident() == thread and next(made) > modules:

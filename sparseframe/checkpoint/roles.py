@@ -30,9 +30,12 @@ _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 
 def recorded(model: nn.Module) -> dict[str, Role]:
     """The role of each layer's matrix, by its key in the dense model's `state_dict`."""
-    special, sharers, roles = skipped_by_default(model), layer_masks.sharers(model), {}
+    special = skipped_by_default(model)
+    sharers = layer_masks.sharers(model)
+    roles = {}
     for candidate in select(model, None, None):
-        module, slot = candidate.module, candidate.slot
+        module = candidate.module
+        slot = candidate.slot
         weight = module._parameters.get(slot.name)
         if isinstance(module, CompressedLayer):
             orientation = layer_types.weights_of(as_dense_layer(module)).get("weight", layer_types.Orientation())

@@ -55,12 +55,20 @@ class SaveReport(Report):
 def save(
     model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None, progress: Progress | None = None
 ) -> SaveReport:
-    """Write a checkpoint that `load` reads back exactly, masks, compressed layers and sparse activations included.
+    """Write a checkpoint that `load` reads back exactly, with its masks, compressed layers and sparse activations.
 
-    Pruned weights are stored as their entries, whether compressed or not. `tokenizer` is anything that has
-    `save_pretrained`. An earlier checkpoint in `folder` is replaced whole or stays whole, and no other file is touched.
+    Pruned weights are stored as their non-zeros, whether they are compressed or not.
+
+    :param model: The model, which is not changed.
+    :param folder: Where to write. An earlier checkpoint there is replaced whole or stays whole, and other files stay.
+    :param tokenizer: Anything with `save_pretrained`, to be saved beside the weights.
+    :param progress: A callback `progress(stage, done, total)`.
+    :returns: A report with the `path`, the `files`, and their `weight_bytes` beside the `dense_bytes`.
+    :raises CheckpointError: If the folder cannot be written, or the model holds something that cannot be saved.
+    :raises ConfigError: If an argument is of the wrong kind.
     """
-    state, path = saveable_state(model), folder_path(folder)
+    state = saveable_state(model)
+    path = folder_path(folder)
     check_tokenizer(tokenizer)
     check_writable(path, MANIFEST, [WEIGHTS])
     manifest, tensors = _encode(model, state, progress)
@@ -90,7 +98,8 @@ def save(
 
 def stored_bytes(model: nn.Module) -> Counter[str]:
     """What `save` would write for each key of the dense model, and for each layer's filters."""
-    state, sizes = saveable_state(model), Counter[str]()
+    state = saveable_state(model)
+    sizes = Counter[str]()
     for name, tensor in _encode(model, state, None)[1].items():
         sizes[name if name in state else name.rpartition(":")[0]] += tensor.nbytes
     return sizes
@@ -122,7 +131,8 @@ def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[
     )
     slots: dict[str, Slot] = {}  # by the key that holds their weight, which may be a tied embedding's
     for slot in [*layer_masks.masks(model), *(c.slot for c in select(model, None, None) if c.orientation)]:
-        if isinstance(weight := state.get(slot.key), Tensor) and weight.dim() >= 2 and weight.is_floating_point():
+        weight = state.get(slot.key)
+        if isinstance(weight, Tensor) and weight.dim() >= 2 and weight.is_floating_point():
             slots.setdefault(manifest.tied.get(slot.key, slot.key), slot)
 
     records, tensors = filters.encode(model)

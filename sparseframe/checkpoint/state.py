@@ -103,7 +103,8 @@ def dense_bytes(model: nn.Module, state: State) -> int:
 
 def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Contiguous CPU tensors that share no memory, as safetensors wants them. Only those that need it are copied."""
-    seen, result = set(), {}
+    seen = set()
+    result = {}
     for key, tensor in tensors.items():
         plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         address = plain.untyped_storage().data_ptr()

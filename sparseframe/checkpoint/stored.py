@@ -71,7 +71,8 @@ def _checkpoint(folder: Path) -> Iterator[Stored]:
 
 @contextmanager
 def _plain(path: Path) -> Iterator[Stored]:
-    folder, known = path if path.is_dir() else path.parent, {}
+    folder = path if path.is_dir() else path.parent
+    known = {}
     with ExitStack() as stack:
         if (folder / EXPORT_RECORD).exists():
             record = stack.enter_context(opened(folder, EXPORT_RECORD))
@@ -106,7 +107,8 @@ def _files(path: Path) -> tuple[list[str], set[str]]:
             raise CheckpointError(f"it has several indexes ({some(indexes)}); name one")
         if indexes:
             return _files(path / indexes[0])
-        if not (names := [name for name in visible if name.lower().endswith(".safetensors")]):
+        names = [name for name in visible if name.lower().endswith(".safetensors")]
+        if not names:
             raise CheckpointError(
                 "it has no .safetensors file; other formats, such as pickled .bin files, are not read"
             )
@@ -130,7 +132,8 @@ def _roles(shapes: dict[str, tuple[int, ...]], known: dict[str, Role]) -> dict[s
     if known:
         found = {key: known.get(key, Role(input_axis=1, output_axis=0, skipped=roles.UNKNOWN)) for key in found}
     for key, role in found.items():
-        axes, shape = {role.input_axis, role.output_axis}, shapes[key]
+        axes = {role.input_axis, role.output_axis}
+        shape = shapes[key]
         if len(axes & set(range(len(shape)))) != 2 or role.groups < 1 or shape[role.output_axis] % role.groups:
             raise CheckpointError(f"the recorded axes of {key} do not fit its shape {list(shape)}")
     return found

@@ -68,11 +68,13 @@ def run(config: str, changes: tuple[str, ...], dry_run: bool, html: Path | None,
 
         overrides = dict(map(read_assignment, changes))
         overrides |= {"output.html": str(html.expanduser().absolute())} if html else {}
-        pipeline, status = Pipeline.from_toml(config, overrides), 0
+        pipeline = Pipeline.from_toml(config, overrides)
+        status = 0
         try:
             report = (pipeline.dry_run if dry_run else pipeline.run)(progress=bars if speaks else None)
         except QualityError as error:
-            report, status = error.report, 3
+            report = error.report
+            status = 3
             click.echo(f"Error: {error}" if speaks else None, err=True, nl=speaks)
     if speaks:
         show(report, json)

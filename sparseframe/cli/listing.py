@@ -32,7 +32,8 @@ def collect(registry: Registry) -> dict[str, Any]:
 
 def render(found: dict[str, Any]) -> str:
     """A table of what `collect` found."""
-    offers, absent = [], []
+    offers = []
+    absent = []
     for plugin in found["plugins"]:
         provider = f"{plugin['name']} ({plugin['source']})"
         offers += [(offer["kind"], offer["name"], provider, offer["summary"]) for offer in plugin["offers"]]
@@ -92,7 +93,8 @@ def _plain(plugin: str, spec: Spec) -> dict[str, Any]:
 
 
 def _option(field: Any) -> dict[str, Any]:
-    default, kind = field.default, field.type or "Any"
+    default = field.default
+    kind = field.type or "Any"
     if hasattr(default, "factory"):
         default = "computed from the others" if default.takes_self else default.factory()
     return {

@@ -22,7 +22,8 @@ class ProgressBars:
         self._stage = stage
         if self._bar is None:
             layout = "{desc:<9}{percentage:4.0f}% |{bar:30}| {n}/{total} [{elapsed}<{remaining}]"
-            self._bar, self._started = tqdm(desc=stage, total=total, bar_format=layout, disable=None), time.monotonic()
+            self._bar = tqdm(desc=stage, total=total, bar_format=layout, disable=None)
+            self._started = time.monotonic()
         self._bar.update(done - self._bar.n)
         if done == total:
             if self._bar.disable and self._log:

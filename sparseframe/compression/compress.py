@@ -73,17 +73,11 @@ def compress(
     exclude: Globs = None,
     progress: Progress | None = None,
 ) -> CompressReport:
-    """Replace pruned layers by `SparseLinear`, in place, and drop their dense weights and masks.
+    """Replace layers by smaller and faster ones, in place. On any error the model is as it was.
 
-    A layer stays dense, with the reason in the report, if sparse would be slower at any row count (the matmul of the
-    input's leading sizes), or at any of `rows` if they are given. Speeds are estimated, or with `tune`, timed on this
-    machine. Naming a `layout` compresses whatever the speed. The zeros may come from anywhere, not only from `prune`.
-    A layer with sparse inputs that would stay dense becomes one that skips their weights.
-
-    With `weights`, every linear layer, dense ones and heads too, gets frozen weights of that dtype on the kernel that
-    is fastest over `rows`. int8 has a scale for each output, or for each `group_size` of its inputs. `activations`
-    rounds each row of the inputs as well, except where that errs by more than `max_input_error` on `data`.
-    On any error the model is as it was.
+    By default, pruned linear layers become `SparseLinear`, and lose their dense weights and masks. The zeros may come
+    from anywhere, not only from `prune`. A layer stays dense, with the reason in the report, if it would get slower.
+    One with sparse inputs then becomes a layer that skips the weights of those zeros.
 
     >>> import sparseframe as sf
     >>> model = nn.Sequential(nn.Linear(768, 768))
@@ -92,6 +86,25 @@ def compress(
     'nm'
     >>> compress(model, weights="int8").layers[0].precision
     'int8 weights'
+
+    :param model: The model to change.
+    :param weights: The precision for the frozen weights of every linear layer, dense ones and heads too.
+    :param group_size: How many inputs share an int8 scale. By default each output has one scale.
+    :param activations: With "int8", each row of a layer's input is rounded too, and the matmul runs on integers.
+    :param data: Batches of inputs, on which to check what rounding them does to each layer.
+    :param max_input_error: The relative error in a layer's output on `data` above which it keeps float inputs.
+    :param layout: A layout's name, such as "csr". Layers are then compressed whatever their speed.
+    :param rows: The row counts to choose kernels for. A call's row count is the product of its input's leading sizes.
+    :param tune: Whether to time the kernels on this machine. By default their speed is estimated.
+    :param format: A layer format's name. That format then builds the layers, so leave out the arguments above.
+    :param options: The layer format's options.
+    :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
+    :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
+    :param progress: A callback `progress(stage, done, total)`.
+    :returns: A report with `bytes_before`, `bytes_after`, and what happened to each of the `layers`.
+    :raises ConfigError: If the arguments or the data are wrong, or the selection holds no suitable layer.
+    :raises TensorError: If a weight holds NaN, or cannot be rounded.
+    :raises PluginError: If a name is unknown, or a plugin fails.
     """
     given = {"weights": weights, "group_size": group_size, "activations": activations, "tune": tune}
     precision = read_precision(given | {"max_input_error": max_input_error}, layout)

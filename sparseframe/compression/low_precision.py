@@ -31,7 +31,8 @@ class Rounding:
 
     def layer(self, linear: Any) -> tuple[LowPrecisionLinear, list[str]] | str:
         """The new layer and notes on it, or else why there is none. A rounded one only gets a new kernel."""
-        notes, like = list[str](), linear.weight
+        notes = list[str]()
+        like = linear.weight
         if isinstance(linear, LowPrecisionLinear):
             weight = linear.rounded()
             if _weights_of(self.precision or weight.precision) != _weights_of(weight.precision):
@@ -39,7 +40,8 @@ class Rounding:
             precision = self._precision(linear, notes) if self.precision else weight.precision
             notes += [f"it had {weight.precision}"] * (precision != weight.precision)
         else:
-            precision, matrix = self._precision(linear, notes), any_matrix(linear).detach()
+            precision = self._precision(linear, notes)
+            matrix = any_matrix(linear).detach()
             if like.dtype == precision.dtype and not is_pruned(matrix):
                 return f"not pruned, and {precision.weights} already"
             weight = choice.RoundedWeight.of(matrix, precision)
@@ -70,10 +72,8 @@ class Rounding:
             f"{o.name} {weight.precision}": functools.partial(low_precision_stand_in, linear, weight, o, dtype)
             for o in options
         }
-        like, rows = (
-            weight.scales.new_empty((), dtype=dtype).expand(weight.codes.shape),
-            weight.row_counts(),
-        )
+        like = weight.scales.new_empty((), dtype=dtype).expand(weight.codes.shape)
+        rows = weight.row_counts()
         seconds = self.tuner.seconds(like, weight.count() / like.numel(), makers, rows)
         means = [statistics.geometric_mean(seconds[name].values()) for name in makers]
         return options[means.index(min(means))]

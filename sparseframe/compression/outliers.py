@@ -18,7 +18,8 @@ from sparseframe.model.padding import Padding
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress, tracked
 
-_BATCHES, _ROWS_OF_A_BATCH = 8, 64
+_BATCHES = 8
+_ROWS_OF_A_BATCH = 64
 _OUTLIER = 8  # times the typical channel's size
 
 

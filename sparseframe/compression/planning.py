@@ -52,7 +52,8 @@ def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) ->
 
 def find_ties(model: nn.Module, is_low_precision: bool) -> tuple[dict[nn.Module, str], dict[nn.Module, str]]:
     """The layers whose place in the model rules out a swap, and the heads that may part from their embedding."""
-    obstacles, tables = dict[nn.Module, str](), dict[nn.Module, str]()
+    obstacles = dict[nn.Module, str]()
+    tables = dict[nn.Module, str]()
     for slots in layer_masks.sharers(model).values():
         for slot in slots:
             if slot.name == "weight" and (others := [other for other in slots if other != slot]):

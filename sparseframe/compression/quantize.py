@@ -61,20 +61,30 @@ def quantize(
     options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> QuantizeReport:
-    """Store weights in fewer `bits`, for inference. Use `report.model`, since a rewritten graph is a new object.
-
-    "embedding_bag" takes the tables of embeddings and embedding bags to 8, 4 or 2 bits. `model` is a module, whose
-    layers are swapped in place, a `torch.fx` graph or a `torch.export` program. Its `options` are `search`, for ranges
-    with less error; `prune_rows`, a share of rows to drop; and `rank_rows_by`, "norm" or their "use" in `data`.
-    `include` and `exclude` are glob patterns on the tables' names. On any error the model is as it was.
+    """Store weights, such as embedding tables, in fewer bits for inference. On any error the model is as it was.
 
     >>> model = nn.Sequential(nn.EmbeddingBag(1000, 64, sparse=True))
     >>> report = quantize(model, "embedding_bag", bits=4)
     >>> report.bytes_after, report.model[0].sparse
     (36000, False)
+
+    :param model: A module, whose layers are swapped in place, a `torch.fx` graph or a `torch.export` program.
+    :param rewrite: The quantization rewrite's name. "embedding_bag" takes the tables of embeddings and embedding bags.
+    :param bits: The bits for each value. "embedding_bag" takes 8, 4 or 2.
+    :param data: Batches of inputs, for a rewrite that needs them.
+    :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
+    :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
+    :param options: The rewrite's options. "embedding_bag" has `search`, for ranges with less error; `prune_rows`, the
+        fraction of rows to drop; and `rank_rows_by`, which is "norm" or their "use" in `data`.
+    :param progress: A callback `progress(stage, done, total)`.
+    :returns: A report whose `model` is the result. Use that, since a rewritten graph is a new object.
+    :raises ConfigError: If an argument is wrong, or the model has no weight of the rewrite's kind.
+    :raises TensorError: If a weight is not finite.
+    :raises PluginError: If the name is unknown, or the plugin fails.
     """
     origin = Origin.of(rewrite, bits, options)
-    made, module = origin.make(), _module(model)
+    made = origin.make()
+    module = _module(model)
     if data is None:
         require_data(made, "pass data, an iterable of batches")
 
@@ -85,14 +95,18 @@ def quantize(
                     batch.run(module)
 
     with origin.blamed(), torch.inference_mode(False), torch.no_grad():
-        plan, before = plan_weights(model, made, include, exclude), memory_bytes(module)
-        chosen, weights = [keys for keys, reason in plan.items() if reason is None], dict[_Keys, QuantizedWeight]()
+        plan = plan_weights(model, made, include, exclude)
+        before = memory_bytes(module)
+        chosen = [keys for keys, reason in plan.items() if reason is None]
+        weights = dict[_Keys, QuantizedWeight]()
         coming = iter(made.quantize(model, chosen, run))
         for keys in tracked(chosen, "quantize", progress):
             with located(_name(keys[0]) or "the model"):
-                if not isinstance(weight := next(coming, None), QuantizedWeight):
+                weight = next(coming, None)
+                if not isinstance(weight, QuantizedWeight):
                     raise PluginError(f'the rewrite "{rewrite}" must yield a QuantizedWeight for each weight')
-            weights[keys], weight.origin = weight, origin
+            weights[keys] = weight
+            weight.origin = origin
             weight._set_seal()
         if weights:
             parameters = list(module.named_parameters())
@@ -118,7 +132,8 @@ def require_data(rewrite: Rewrite, advice: str) -> None:
 
 def plan_weights(model: Any, rewrite: Rewrite, include: Globs, exclude: Globs) -> dict[_Keys, str | None]:
     """For each weight that the rewrite finds, why it is skipped, if it is."""
-    if not (found := rewrite.find(model)):
+    found = rewrite.find(model)
+    if not found:
         raise ConfigError("the model has no weight of the kind that this rewrite quantizes")
     verdicts = apply_globs([[*map(_name, keys), *keys] for keys in found], include, exclude)
     return {keys: left_out or reason for (keys, reason), (left_out, _) in zip(found.items(), verdicts, strict=True)}

@@ -22,7 +22,8 @@ _TIMED_ROWS = (1, 16, 512)
 def sparse_layer(
     layer: Any, layout: str | None, rows: tuple[int, ...] | None, tuner: Tuner | None
 ) -> tuple[CompressedLinear, list[str]] | str:
-    weight, filters = layers.matrix(layer).detach(), input_filters.filters(layer)
+    weight = layers.matrix(layer).detach()
+    filters = input_filters.filters(layer)
     is_fast = weight.dtype in (torch.float32, torch.bfloat16) and weight.is_cpu
     reason = f"it is {weight.dtype} on {weight.device}, and the fast kernels take float32 or bfloat16 on the CPU"
     if count := int(weight.isnan().count_nonzero()):
@@ -33,7 +34,8 @@ def sparse_layer(
         packings = choice.packings(read.to_sparse(), layout, rows or choice.ANY_ROWS)
         if tuner is not None and layout is None:
             packings = _timed(layer, packings, rows or _TIMED_ROWS, tuner)
-        packing, kept = choice.best(packings), 1 if channels is None else float(channels.float().mean())
+        packing = choice.best(packings)
+        kept = 1 if channels is None else float(channels.float().mean())
         beats_columns = channels is None or kept * statistics.geometric_mean(packing.speedups.values()) > 1
         if layout is not None or (beats_columns and not packing.loses):
             return stand_in(layer, packing.packed, packing.layout), []
@@ -53,7 +55,8 @@ def _timed(layer: Any, packings: list[choice.Packing], rows: tuple[int, ...], tu
 
 
 def _slower(ratios: dict[int, float]) -> str:
-    worst, best = min(ratios, key=ratios.__getitem__), max(ratios, key=ratios.__getitem__)
+    worst = min(ratios, key=ratios.__getitem__)
+    best = max(ratios, key=ratios.__getitem__)
     reason = f"sparse would be slower, about {ratios[worst]:.1f} times dense speed at rows={worst}"
     return reason + (
         f" (and {ratios[best]:.1f} at rows={best}: set rows to choose for that)" if ratios[best] > 1.1 else ""

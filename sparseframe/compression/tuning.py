@@ -13,9 +13,11 @@ from sparseframe.evaluation.timing import median_seconds
 from sparseframe.model import input_filters, layers
 
 _SECONDS = 0.1  # for each row count
-_MOST_ROWS, _MOST_VALUES = 2048, 2**25  # more rows take proportionally longer
+_MOST_ROWS = 2048  # more take proportionally longer
+_MOST_VALUES = 2**25
 _FEW_ROWS = 16
-_MOST_CYCLED, _MOST_COPIES = 2**26, 128  # weights, and layers
+_MOST_CYCLED = 2**26  # weights
+_MOST_COPIES = 128  # layers
 
 Seconds = dict[str, dict[int, float]]
 
@@ -24,7 +26,8 @@ class Tuner:
     """Like layers are timed once. `weights` is the count in the whole model."""
 
     def __init__(self, weights: int) -> None:
-        self._weights, self._known = weights, dict[Hashable, Seconds]()
+        self._weights = weights
+        self._known = dict[Hashable, Seconds]()
 
     def seconds(
         self, like: Tensor, density: float, makers: Mapping[str, Callable[[], nn.Module]], rows: Sequence[int]
@@ -54,7 +57,8 @@ class Tuner:
 
 
 def _bare(layer: nn.Module) -> nn.Module:
-    input_filters.remove(bare := layers.detached_copy(layer)[0])
+    bare = layers.detached_copy(layer)[0]
+    input_filters.remove(bare)
     return bare
 
 

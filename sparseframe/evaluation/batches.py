@@ -69,7 +69,8 @@ def tensor_batches(data: Tensors, table: DataTable, limit: int | None) -> Iterat
 def window_batches(found: list[Tensor], length: int, table: DataTable) -> list[Batch]:
     if not found:
         raise ConfigError("the text has fewer than two tokens")
-    whole, size = [window for window in found if len(window) == length], table.batch_size or 1
+    whole = [window for window in found if len(window) == length]
+    size = table.batch_size or 1
     groups = *(whole[k : k + size] for k in range(0, len(whole), size)), found[len(whole) :]
     return [Batch((), {"input_ids": torch.stack(group)}, torch.stack(group)) for group in groups if group]
 

@@ -61,7 +61,8 @@ def read_data(
     path: Path, text_column: str | Sequence[str], label_column: str | None, *, labelled: bool
 ) -> Texts | Tensors:
     """`labelled` asks for the labels: those of `label_column`, or else of a column named label, if there is one."""
-    suffix, texts = path.suffix.lower(), [text_column] if isinstance(text_column, str) else list(text_column)
+    suffix = path.suffix.lower()
+    texts = [text_column] if isinstance(text_column, str) else list(text_column)
     if suffix == ".safetensors":
         return _tensors(path, label_column, labelled)
     if suffix not in (".txt", ".csv", ".tsv", ".jsonl"):
@@ -94,7 +95,8 @@ def _starts_with_records(content: str, text_column: str) -> bool:
 def _rows(
     records: Iterable[Record], texts: list[str], label_column: str | None, labelled: bool, notes: list[str]
 ) -> list[Row]:
-    rows, unread = [], dict[str, None]()
+    rows = []
+    unread = dict[str, None]()
     for line, record in records:
         has_pair = str(record.get(_PAIR_NAME) or "").strip() and plain(texts[0]) != _PAIR_NAME
         pair = texts[1] if texts[1:] else _PAIR_NAME if has_pair else None
@@ -112,7 +114,8 @@ def _rows(
         unread |= dict.fromkeys(name for name in record if name not in read)
     if not rows:
         raise ConfigError("the file holds no examples")
-    if len(lines := {row.label is None: row.line for row in reversed(rows)}) > 1:
+    lines = {row.label is None: row.line for row in reversed(rows)}
+    if len(lines) > 1:
         raise ConfigError(f"line {lines[True]} has no label, and line {lines[False]} has one")
     if not texts[1:] and (pairs := sum(row.pair is not None for row in rows)):
         notes.append(f'"{_PAIR_NAME}" is read as the second text, in {pairs:,} of the {len(rows):,} examples.')
@@ -141,7 +144,8 @@ def _cell(line: int, record: dict[str, object], column: str) -> object:
 
 
 def _text(line: int, record: dict[str, object], column: str) -> str:
-    if not isinstance(text := _cell(line, record, column), str):
+    text = _cell(line, record, column)
+    if not isinstance(text, str):
         raise ConfigError(f'line {line}: its "{column}" is not text')
     return text.strip()
 

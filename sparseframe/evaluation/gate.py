@@ -48,7 +48,8 @@ class Gate:
             if not loss - self.limits[_MAIN] <= _ROUNDING:
                 found.append(f"max_loss is {self.max_loss:g}, and the result has lost {loss:.4g} in {main.metric}")
         for quality in measures:
-            if (limit := self.limits.get(quality.metric)) is None:
+            limit = self.limits.get(quality.metric)
+            if limit is None:
                 continue
             value = {
                 "accuracy": 100 * (quality.before - quality.after),

@@ -66,7 +66,9 @@ class Measurement:
     ) -> None:
         """`copied` is a copy of the model in eval mode, if the run has made one anyway."""
         self.notes: list[str] = []
-        self.model, self._table, self.before = model, table, None
+        self.model = model
+        self._table = table
+        self.before = None
         self._task = task
         self._metrics = task.metrics(model)
         self._mask_token: int | None = None
@@ -131,7 +133,8 @@ class Measurement:
     def quality(self, progress: Progress) -> tuple[Quality, ...]:
         if self.before is None or not self._table.quality:
             return ()
-        before, after = on_every_token(self.before), on_every_token(self.model)
+        before = on_every_token(self.before)
+        after = on_every_token(self.model)
         if after is not self.model:
             self.notes.append("Quality was measured with every token sparsified, whatever max_tokens, as in decoding.")
         with evaluating(after), located(self._inputs.name):
@@ -176,7 +179,8 @@ class Measurement:
         if not any(tensor.dtype == torch.int8 for tensor in _compressed_tensors(self.model)):
             return None
         try:
-            if (baseline := with_dynamic_int8(layers.detached_copy(dense)[0].float())) is not None:
+            baseline = with_dynamic_int8(layers.detached_copy(dense)[0].float())
+            if baseline is not None:
                 self._timed.run(baseline)
                 return baseline
             reason = "this torch has no dynamic int8 layers"

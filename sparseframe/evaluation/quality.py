@@ -40,7 +40,8 @@ def measure_quality(
         prediction = predict(after, batch, mask_token)
         for metric, (old, new) in zip(metrics, observed, strict=True):
             with blamed(f'the metric "{metric.name}"'):
-                if (observation := metric.observe(prediction, dense)) is not None:
+                observation = metric.observe(prediction, dense)
+                if observation is not None:
                     new.append(observation)
                     old.append(metric.observe(dense, dense) if metric.of_dense is None else None)
     found = []

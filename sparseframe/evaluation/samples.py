@@ -41,7 +41,8 @@ def sample_texts() -> Texts:
 
 def random_batches(model: Any) -> tuple[list[Batch], str]:
     """A guess at what the model takes, and what to call it. The guess may be empty, or wrong."""
-    generator, takes = torch.Generator().manual_seed(0), model.main_input_name if huggingface.is_model(model) else None
+    generator = torch.Generator().manual_seed(0)
+    takes = model.main_input_name if huggingface.is_model(model) else None
     if takes == "input_ids":
         shape = (4, min(128, context_length(model, None)))
         tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)

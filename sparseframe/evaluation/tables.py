@@ -56,7 +56,9 @@ def table_records(content: str, delimiters: str, text_column: str, notes: list[s
     if header.filled == 1:  # more cells under it mean that it is a title, or that a text has been split
         names = names[: names.index(plain(text_column)) + 1]
 
-    joined, headers, unnamed = list[str](), list[str](), set[int]()
+    joined = list[str]()
+    headers = list[str]()
+    unnamed = set[int]()
     for line, cells in _cells("\n" * len(titles) + table, delimiter):
         if line <= header.line or not any(cell.strip() for cell in cells):
             continue
@@ -79,7 +81,8 @@ def delimiter_in_txt(content: str, text_column: str, notes: list[str]) -> str | 
     for delimiter in "\t,;|":
         rows = [cells for _, cells in islice(_cells(content, delimiter, strict=False), 2 * _HEADER_WITHIN) if cells]
         for position, cells in enumerate(rows[:_HEADER_WITHIN]):
-            names, below = {plain(cell) for cell in cells} - {""}, rows[position + 1 :]
+            names = {plain(cell) for cell in cells} - {""}
+            below = rows[position + 1 :]
             is_lone = position == 0 and names == {plain(text_column)} and delimiter == "\t"
             is_named = len(names) > 1 and names & {plain(text_column), *LABEL_NAMES}
             is_short = all(len(name.split(maxsplit=3)) <= 3 for name in names)
@@ -156,15 +159,13 @@ def _cells(content: str, delimiter: str, *, strict: bool = True) -> Iterable[tup
         yield from ((number, [_unquoted(cell) for cell in line.split("\t")]) for number, line in filled_lines(content))
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
-    reader, line = (
-        csv.reader(
-            (match[0] for match in re.finditer(r".*\n|.+", content)),
-            delimiter=delimiter,
-            skipinitialspace=True,
-            strict=strict,
-        ),
-        1,
+    reader = csv.reader(
+        (match[0] for match in re.finditer(r".*\n|.+", content)),
+        delimiter=delimiter,
+        skipinitialspace=True,
+        strict=strict,
     )
+    line = 1
     try:
         for cells in reader:
             yield line, cells

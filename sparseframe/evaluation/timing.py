@@ -78,7 +78,8 @@ def median_seconds(calls: Mapping[str, Callable[[], object]], budget: float, lea
         call()
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)  # a call pays for what the one before it did to the cache and the heap
-    deadline, rounds = time.perf_counter() + budget, 0
+    deadline = time.perf_counter() + budget
+    rounds = 0
     while rounds < least_rounds or time.perf_counter() < deadline:
         for name in order.sample(list(calls), len(calls)):
             start = time.perf_counter()

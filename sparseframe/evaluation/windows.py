@@ -31,7 +31,8 @@ def spread_windows(text: str, tokenizer: Any, length: int, count: int) -> list[T
 
 def _tokens(text: str, tokenizer: Any, start: int, count: int | None) -> Tensor:
     """`count` tokens from the character `start` on, or all that there are."""
-    pieces, found = [torch.empty(0, dtype=torch.int64)], 0
+    pieces = [torch.empty(0, dtype=torch.int64)]
+    found = 0
     while start < len(text) and (count is None or found < count):
         size = _PIECE if count is None else min(_PIECE, (count - found) * _CHARACTERS_PER_TOKEN)
         end = _cut(text, start + size)

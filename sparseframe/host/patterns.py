@@ -51,7 +51,11 @@ class Unstructured:
             )
 
     def zeros(self, size: int) -> int:
-        """How many of `size` values are zero: the nearest whole number."""
+        """Count the zeros of a weight.
+
+        :param size: Its count of values.
+        :returns: The nearest whole number.
+        """
         return round(self.sparsity * size)
 
     def __str__(self) -> str:
@@ -69,7 +73,8 @@ def _block_shape(shape: Any) -> tuple[int, int]:
 
 
 def _sparsity(sparsity: Any) -> float:
-    if not isinstance(pattern := parse_pattern(sparsity), Unstructured):
+    pattern = parse_pattern(sparsity)
+    if not isinstance(pattern, Unstructured):
         raise PatternError(f"blocks take a sparsity, such as 0.75, not {pattern}")
     return pattern.sparsity
 
@@ -83,7 +88,11 @@ class Blocks:
     shape: tuple[int, int] = attrs.field(converter=_block_shape)
 
     def zeros(self, count: int) -> int:
-        """How many of `count` blocks are zero: the nearest whole number."""
+        """Count the blocks of a weight that are zero.
+
+        :param count: Its count of blocks.
+        :returns: The nearest whole number.
+        """
         return round(self.sparsity * count)
 
     def __str__(self) -> str:

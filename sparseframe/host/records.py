@@ -52,7 +52,8 @@ def read_switch(value: object, name: str) -> bool:
 
 
 def _convert(kind: Any, value: object, path: str) -> Any:
-    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
+    origin = typing.get_origin(kind) or kind
+    parts = typing.get_args(kind)
     if kind is Any or kind is None:
         return value
     if origin in (typing.Union, types.UnionType):

@@ -37,9 +37,12 @@ class Registry:
 
     @classmethod
     def from_entry_points(cls, *, disable: Collection[str] = (), strict: bool = False) -> "Registry":
-        """Load every installed plugin but those named in `disable`.
+        """Load the installed plugins. A broken one gives a `PluginWarning`, and is left out whole.
 
-        A broken plugin gives one `PluginWarning` and is left out whole; with `strict` it raises `PluginError`.
+        :param disable: The names of plugins to leave out.
+        :param strict: Whether a broken plugin is an error.
+        :returns: A new registry.
+        :raises PluginError: If a plugin is broken, with `strict`.
         """
         registry = cls()
         for point in sorted(entry_points(group=hookspecs.PROJECT), key=_precedence):
@@ -59,7 +62,12 @@ class Registry:
         return registry
 
     def register(self, plugin: object, name: str) -> None:
-        """Add a module or object that has hooks, without installing it. Raises `PluginError` if it is broken."""
+        """Add a plugin without installing it.
+
+        :param plugin: A module or object that has hooks.
+        :param name: The name to list it under.
+        :raises PluginError: If it is broken, or the name is taken.
+        """
         if name in self.plugins:
             raise PluginError(f'a plugin named "{name}" is already registered')
         try:
@@ -68,11 +76,21 @@ class Registry:
             raise PluginError(f'the plugin "{name}" is broken: {describe(error)}') from error
 
     def offers(self, kind: type[_Spec]) -> dict[str, _Spec]:
-        """Every spec of one kind, by its full name, "plugin:name"."""
+        """List the specs of one kind.
+
+        :param kind: A class of spec, such as `Pruner`.
+        :returns: Each spec by its full name, "plugin:name".
+        """
         return {f"{p.name}:{s.name}": s for p in self.plugins.values() for s in p.specs if isinstance(s, kind)}
 
     def full_name(self, kind: type[Spec], name: str) -> str:
-        """The "plugin:name" that `name` stands for. Raises `PluginError` if it is unknown or offered twice."""
+        """Find out which plugin a name belongs to.
+
+        :param kind: A class of spec.
+        :param name: A spec's name, with or without "plugin:" in front.
+        :returns: The full name, "plugin:name".
+        :raises PluginError: If the name is unknown, or two plugins offer it.
+        """
         offers = self.offers(kind)
         found = [full for full, spec in offers.items() if name in (full, spec.name)]
         if len(found) == 1:
@@ -86,11 +104,17 @@ class Registry:
         raise PluginError(f'no {kind.kind} "{name}". {advice(kind, str(name), self)}')
 
     def get(self, kind: type[_Spec], name: str) -> _Spec:
-        """The spec called `name` or "plugin:name"."""
+        """Look a spec up.
+
+        :param kind: A class of spec.
+        :param name: A spec's name, with or without "plugin:" in front.
+        :returns: The spec.
+        :raises PluginError: If the name is unknown, or two plugins offer it.
+        """
         return self.offers(kind)[self.full_name(kind, name)]
 
     def clashes(self) -> Iterator[tuple[type[Spec], str, list[str]]]:
-        """Each name that several plugins offer: its kind, the name and the full names."""
+        """Yield the kind, the name and the full names for each name that several plugins offer."""
         for kind in hookspecs.YIELDS.values():
             by_name: dict[str, list[str]] = {}
             for full, spec in self.offers(kind).items():
@@ -100,10 +124,11 @@ class Registry:
 
 @functools.cache
 def default_registry() -> Registry:
-    """The registry that the functions use, loaded on first use.
+    """Load the installed plugins, once.
 
-    SPARSEFRAME_DISABLE_PLUGINS lists plugins to leave out, separated by commas. SPARSEFRAME_STRICT_PLUGINS=1 makes
-    a broken plugin an error.
+    :returns: The registry that all functions use, without the plugins that `SPARSEFRAME_DISABLE_PLUGINS` lists,
+        separated by commas.
+    :raises PluginError: If a plugin is broken and `SPARSEFRAME_STRICT_PLUGINS` is 1.
     """
     return Registry.from_entry_points(
         disable=os.environ.get("SPARSEFRAME_DISABLE_PLUGINS", "").replace(",", " ").split(),
@@ -147,7 +172,8 @@ def _load(plugin: Plugin, point: EntryPoint) -> Plugin:
 
 def _collect(plugin: object) -> tuple[Spec, ...]:
     """All of a plugin's specs. A manager of its own means that nothing of a broken plugin stays behind."""
-    needed, ours = getattr(plugin, "SPARSEFRAME_PLUGIN_API", 1), hookspecs.PLUGIN_API_VERSION
+    needed = getattr(plugin, "SPARSEFRAME_PLUGIN_API", 1)
+    ours = hookspecs.PLUGIN_API_VERSION
     if type(needed) is not int or needed < 1:
         raise PluginError(f"SPARSEFRAME_PLUGIN_API must be a whole number from 1, not {needed!r:.40}")
     if needed > ours:
@@ -176,7 +202,8 @@ def _call(hook: pluggy.HookCaller) -> list[Spec]:
         # Whether a parameter with a default is passed depends on pluggy's version, so none is allowed.
         if parameters := inspect.signature(implementation.function).parameters:
             raise PluginError(f"{hook.name} takes no arguments, but declares {', '.join(parameters)}")
-    kind, specs = hookspecs.YIELDS[hook.name], [spec for result in hook() for spec in result]
+    kind = hookspecs.YIELDS[hook.name]
+    specs = [spec for result in hook() for spec in result]
     for spec in specs:
         if not isinstance(spec, kind):
             raise PluginError(f"{hook.name} must yield {kind.__name__}, not {type(spec).__name__}")

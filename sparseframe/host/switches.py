@@ -6,9 +6,10 @@ from sparseframe.errors import ConfigError
 
 
 def uses_kernels() -> bool:
-    """Whether compiled kernels may run. If not, take the plain torch path, and do not import `sparseframe.kernels`.
+    """Say whether compiled kernels may run. If not, take the plain torch path, and do not import the toolkit.
 
-    `SPARSEFRAME_KERNELS=torch` turns them off, and so does Numba's own switch, `NUMBA_DISABLE_JIT=1`.
+    :returns: False under `SPARSEFRAME_KERNELS=torch`, or under Numba's own switch, `NUMBA_DISABLE_JIT=1`.
+    :raises ConfigError: If `SPARSEFRAME_KERNELS` is neither "numba" nor "torch".
     """
     choice = os.environ.get("SPARSEFRAME_KERNELS") or "numba"
     if choice not in ("numba", "torch"):

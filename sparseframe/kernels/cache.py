@@ -33,7 +33,8 @@ class KernelCache:
         """The kernel from the first sound file, or None. An earlier folder that can be written to gets a copy."""
         context.refresh()
         for position, path in enumerate(self._paths):
-            if (content := self._read(path)) is not None:
+            content = self._read(path)
+            if content is not None:
                 self._write(content, self._paths[:position])
                 _log("loaded from", path)
                 return CompileResult._rebuild(context, *pickle.loads(content))

@@ -40,7 +40,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def subroutine(function: _Function) -> _Function:
-    """Mark a function that kernels call. It is compiled into each of them."""
+    """Mark a function that kernels call. It is compiled into each of them.
+
+    :param function: A function that Numba can compile.
+    :returns: Its compiled form.
+    """
     return njit(function, forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[no-any-return]
 
 

@@ -22,7 +22,9 @@ _SATURATES = X86_LANES >= 8 and not HAS_VNNI
 CODE_BIAS = 0 if _SATURATES else 128
 """What `dot_codes` wants added to each input code. Its sums are too large by this times the sum of the weights."""
 
-_I8, _I16, _FLOAT = ir.IntType(8), ir.IntType(16), ir.FloatType()
+_I8 = ir.IntType(8)
+_I16 = ir.IntType(16)
+_FLOAT = ir.FloatType()
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
 _LEAST_PEAK = 2.0**-119  # 127 over less would overflow
 _STRIDE = 4 * LANES
@@ -30,9 +32,11 @@ _STRIDE = 4 * LANES
 
 @operation(lambda vector: Vector(types.float32, vector.width))
 def widen(builder: Any, vector: Any) -> Any:
-    """Floats, for signed integers, for the 16 bits of bfloat16 values, or for floats."""
-    element, count = vector[0].type.element, vector[0].type.count
-    floats, words = ir.VectorType(_FLOAT, count), ir.VectorType(I32, count)
+    """Return `vector` as floats. It holds signed integers, the 16 bits of bfloat16 values, or floats."""
+    element = vector[0].type.element
+    count = vector[0].type.count
+    floats = ir.VectorType(_FLOAT, count)
+    words = ir.VectorType(I32, count)
     if element == _I16:
         return [builder.bitcast(builder.shl(builder.zext(part, words), words([16] * count)), floats) for part in vector]
     return vector if element == _FLOAT else [builder.sitofp(part, floats) for part in vector]
@@ -40,16 +44,17 @@ def widen(builder: Any, vector: Any) -> Any:
 
 @operation(lambda width: Vector(types.int32, width))
 def integer_zeros(builder: Any, width: int) -> Any:
-    """The start of 32-bit sums. Each holds the products of up to 65,536 codes."""
+    """Return `width` 32-bit sums at zero. Each can take the products of up to 65,536 codes."""
     return [ir.VectorType(I32, min(width, LANES))(None) for _ in range(0, width, LANES)]
 
 
 @operation(lambda sums, inputs, weights: sums)
 def dot_codes(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
-    """`sums` plus, in each lane, the dot product of four input codes with four weights. See `CODE_BIAS`."""
+    """Return `sums` plus, in each lane, the dot product of four codes of `inputs` and `weights`. See `CODE_BIAS`."""
     results = []
     for total, codes, factors in zip(*(_native(builder, each) for each in (sums, inputs, weights)), strict=True):
-        codes, factors = _as(builder, codes, _I8), _as(builder, factors, _I8)
+        codes = _as(builder, codes, _I8)
+        factors = _as(builder, factors, _I8)
         pair = (_signed_like(builder, factors, factors), _signed_like(builder, codes, factors))
         results.append(_dot(builder, total, *(pair if _SATURATES else (codes, factors))))
     return results
@@ -57,21 +62,23 @@ def dot_codes(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
 
 @operation(lambda codes: Vector(codes.dtype, 4))
 def with_negatives(builder: Any, codes: Any) -> Any:
-    """Two words of codes, and then the same with the other sign: a row of the table for `dot_picked`."""
+    """Return the two words of `codes`, and then the same with the other sign: a row of the table for `dot_picked`."""
     eight = _as(builder, codes[0], _I8)
     return [_as(builder, shuffle(builder, eight, builder.neg(eight), range(16)), I32)]
 
 
 @operation(lambda sums, *_: sums)
 def dot_picked(builder: Any, sums: Any, table: Any, positions: Any, weights: Any) -> Any:
-    """Each register of `sums`, plus the dot products of one register of weights with codes of its row of the table.
+    """Return each register of `sums` plus the dot products of a register of `weights` with its row of `table`.
 
     The lowest three bits of each byte of `positions` say which of the row's eight codes that weight goes with.
     """
     decoded = []
     for where, factors in zip(_native(builder, positions), _native(builder, weights), strict=True):
-        where, factors = _as(builder, where, _I8), _as(builder, factors, _I8)
-        count, is_negative = where.type.count, builder.icmp_signed("<", factors, factors.type(None))
+        where = _as(builder, where, _I8)
+        factors = _as(builder, factors, _I8)
+        count = where.type.count
+        is_negative = builder.icmp_signed("<", factors, factors.type(None))
         where = builder.and_(where, where.type([7] * count))
         where = builder.select(is_negative, builder.add(where, where.type([8] * count)), where)
         decoded.append((where, _signed_like(builder, factors, factors)))
@@ -88,7 +95,8 @@ def _larger_sizes(builder: Any, peaks: Any, values: Any) -> Any:
     """As integers, the bits of infinity are above those of all numbers, and those of NaN above that."""
     results = []
     for peak, value in zip(peaks, values, strict=True):
-        peak, value = _as(builder, peak, I32), _as(builder, value, I32)
+        peak = _as(builder, peak, I32)
+        value = _as(builder, value, I32)
         size = builder.and_(value, value.type([2**31 - 1] * value.type.count))
         results.append(_as(builder, builder.select(builder.icmp_signed(">", size, peak), size, peak), _FLOAT))
     return results
@@ -104,7 +112,8 @@ def _largest_size(builder: Any, peaks: Any, other: Any) -> Any:
 
 @operation(lambda *_: types.void)
 def _store_codes(builder: Any, pointer: Any, offset: Any, values: Any, factor: Any, bias: Any) -> None:
-    kind, rounder = values[0].type, builder.fadd(builder.sitofp(bias, _FLOAT), _FLOAT(_ROUNDER))
+    kind = values[0].type
+    rounder = builder.fadd(builder.sitofp(bias, _FLOAT), _FLOAT(_ROUNDER))
     factors, rounders = (registers.everywhere(builder, number, kind) for number in (factor, rounder))
     words = [_as(builder, builder.fadd(builder.fmul(part, factors), rounders), I32) for part in values]
     codes = [builder.trunc(part, ir.VectorType(_I8, kind.count)) for part in words]
@@ -113,11 +122,17 @@ def _store_codes(builder: Any, pointer: Any, offset: Any, values: Any, factor: A
 
 @subroutine
 def round_row(x: Floats, count: int, codes: Any, bias: int) -> float:
-    """Write `count` floats as codes plus an even `bias`, a byte each, and return the value of a step.
+    """Round floats to int8 codes, so that the largest magnitude becomes 127.
 
-    The largest size becomes 127. The step is NaN if the row holds NaN or infinity.
+    :param x: A pointer to the floats.
+    :param count: How many there are.
+    :param codes: Where to write a byte for each.
+    :param bias: An even number to add to each code.
+    :returns: The value of a step. It is NaN if the row holds NaN or infinity.
     """
-    whole, peaks, rest = count & -_STRIDE, zeros(_STRIDE), zeros(1)
+    whole = count & -_STRIDE
+    peaks = zeros(_STRIDE)
+    rest = zeros(1)
     for k in range(0, whole, _STRIDE):
         peaks = _larger_sizes(peaks, load(x, k, _STRIDE))
     for k in range(whole, count):
@@ -149,7 +164,8 @@ def _signed_like(builder: Any, codes: Any, signs: Any) -> Any:
 
 
 def _dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
-    kind, lanes = sums.type, sums.type.count
+    kind = sums.type
+    lanes = sums.type.count
     if _SATURATES:
         halves = ir.VectorType(_I16, 2 * lanes)
         names = (
@@ -157,11 +173,13 @@ def _dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
         )
         pairs = registers.call(builder, f"llvm.x86.{names[0]}", halves, unsigned, signed)
         return builder.add(sums, registers.call(builder, f"llvm.x86.{names[1]}", kind, pairs, halves([1] * 2 * lanes)))
-    unsigned, signed = _as(builder, unsigned, I32), _as(builder, signed, I32)
+    unsigned = _as(builder, unsigned, I32)
+    signed = _as(builder, signed, I32)
     if HAS_VNNI:
         return registers.call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, sums, unsigned, signed)
     for shift in (kind([bits] * lanes) for bits in range(0, 32, 8)):
-        first, second = builder.shl(unsigned, shift), builder.shl(signed, shift)
+        first = builder.shl(unsigned, shift)
+        second = builder.shl(signed, shift)
         top = kind([24] * lanes)
         sums = builder.add(sums, builder.mul(builder.lshr(first, top), builder.ashr(second, top)))
     return sums

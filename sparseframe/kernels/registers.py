@@ -23,7 +23,8 @@ class Vector(types.Type):  # type: ignore[misc]
     """The Numba type of `width` values that are worked on together."""
 
     def __init__(self, dtype: Any, width: int) -> None:
-        self.dtype, self.width = dtype, width
+        self.dtype = dtype
+        self.width = width
         super().__init__(f"vector({dtype}, {width})")
 
 
@@ -52,7 +53,8 @@ def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
             def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
                 values = (cgutils.unpack_tuple(builder, v) if isinstance(v.type, ir.ArrayType) else v for v in values)
                 emitted = emit(builder, *with_constants(values))
-                if isinstance(kind := signature.return_type, Vector):
+                kind = signature.return_type
+                if isinstance(kind, Vector):
                     return cgutils.pack_array(builder, regroup(builder, emitted, min(kind.width, LANES)))
                 return emitted
 
@@ -60,7 +62,8 @@ def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
             promoted = [types.int64 if isinstance(k, types.Integer) and not c else k for c, k in pairs]
             return result(*with_constants(kinds))(*promoted), generate
 
-        resolve.__name__, resolve.__doc__ = emit.__name__, emit.__doc__
+        resolve.__name__ = emit.__name__
+        resolve.__doc__ = emit.__doc__
         resolve.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
         return intrinsic(prefer_literal=True)(resolve)
 
@@ -103,7 +106,8 @@ def regroup(builder: Any, parts: list[Any], width: int) -> list[Any]:
 
 def permute(builder: Any, row: list[Any], positions: Any) -> Any:
     """`row[positions % len(row)]`, for one register of positions."""
-    width, count = len(row) * row[0].type.count, positions.type.count
+    width = len(row) * row[0].type.count
+    count = positions.type.count
     if width == 32 and count == 16 <= X86_LANES:
         return call(builder, "llvm.x86.avx512.vpermi2var.ps.512", row[0].type, row[0], positions, row[1])
     if len(row) > 1:

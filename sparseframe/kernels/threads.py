@@ -38,20 +38,33 @@ class Kernel:
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
+        """Compile a kernel, or take it from the cache on disk.
+
+        :param body: The function for one task.
+        """
         self._argument_count = len(inspect.signature(body).parameters) - 2
-        self._compiled, self._worker = compile_kernel(body), _compile_worker(self._argument_count)
+        self._compiled = compile_kernel(body)
+        self._worker = _compile_worker(self._argument_count)
 
     def job(
         self, tasks: int, threads: int, scratch_floats: int, last_arguments: Sequence[int] = ()
     ) -> Callable[..., None]:
-        """A function of the remaining arguments that runs tasks 0 to `tasks - 1` on at most `threads` threads.
+        """Settle all that does not change between calls, since a small matmul takes only microseconds.
 
-        All that does not change between calls is settled here, since a small matmul takes only microseconds.
+        :param tasks: The count of tasks, which are numbered from 0.
+        :param threads: The most threads to run them on.
+        :param scratch_floats: The size of each thread's scratch memory.
+        :param last_arguments: The last arguments of the body, if they are the same at every call.
+        :returns: A function of the remaining arguments that runs all tasks.
         """
-        stride, threads = (scratch_floats * 4 + 127) & -128, max(1, min(threads, tasks))
-        varying, needed, worker = self._argument_count - len(last_arguments), stride * threads, self._worker.address
+        stride = (scratch_floats * 4 + 127) & -128
+        threads = max(1, min(threads, tasks))
+        varying = self._argument_count - len(last_arguments)
+        needed = stride * threads
+        worker = self._worker.address
         blank = array("q", (0, 0, tasks, self._compiled.address, stride, 0, *[0] * varying, *last_arguments))
-        fill, work = struct.Struct(f"{1 + varying}q").pack_into, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker)
+        fill = struct.Struct(f"{1 + varying}q").pack_into
+        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker)
 
         def run(*arguments: int) -> None:
             if _local.capacity < needed:
@@ -81,7 +94,7 @@ def _run_in_pool(work: Callable[[], None], threads: int) -> None:
 
 
 def thread_count() -> int:
-    """The threads that a kernel may use: torch's count, or one in a forked child, where OpenMP would hang."""
+    """Return the threads that a kernel may use: torch's count, or one in a forked child, where OpenMP would hang."""
     return 1 if _forked else torch.get_num_threads()
 
 
@@ -91,7 +104,8 @@ class _Scratch(threading.local):
 
     def grow(self, capacity: int) -> None:
         self.memory = torch.empty(capacity, dtype=torch.uint8, device="cpu")
-        self.address, self.capacity = self.memory.data_ptr(), capacity
+        self.address = self.memory.data_ptr()
+        self.capacity = capacity
 
 
 @operation(lambda counter: types.int64)
@@ -124,7 +138,8 @@ def _find_gomp_parallel() -> Callable[[int, int, int, int], None] | None:
     """The entry to the OpenMP runtime that torch has loaded, if that one speaks GNU's interface."""
     function = getattr(ctypes.CDLL(extension_file), "GOMP_parallel", None)
     if function is not None:
-        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+        function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        function.restype = None
     return function
 
 

@@ -18,41 +18,44 @@ from sparseframe.kernels.registers import I32, I64, Vector, operation, regroup, 
 
 @operation(lambda pointer, offset: pointer)
 def advance(builder: Any, pointer: Any, offset: Any) -> Any:
-    """The pointer `offset` elements further on."""
+    """Return the pointer that lies `offset` elements after `pointer`."""
     return builder.gep(pointer, [offset])
 
 
 @operation(lambda pointer, like: like)
 def retyped(builder: Any, pointer: Any, like: Any) -> Any:
-    """The same address, as a pointer of the type that `like` has."""
+    """Return the address in `pointer`, as a pointer of the type that `like` has."""
     return builder.bitcast(pointer, like.type)
 
 
 @operation(lambda width: Vector(types.float32, width))
 def zeros(builder: Any, width: int) -> Any:
-    """A vector of float zeros."""
+    """Return a vector of `width` float zeros."""
     return [ir.VectorType(ir.FloatType(), min(width, LANES))(None) for _ in range(0, width, LANES)]
 
 
 @operation(lambda pointer, offset, width: Vector(pointer.dtype, width))
 def load(builder: Any, pointer: Any, offset: Any, width: int) -> Any:
-    """`pointer[offset : offset + width]`."""
+    """Return `pointer[offset : offset + width]`."""
     return registers.load(builder, pointer, offset, width)
 
 
 @operation(lambda pointer, stride, count, width: Vector(pointer.dtype, count * width))
 def load_rows(builder: Any, pointer: Any, stride: Any, count: int, width: int) -> Any:
-    """The first `width` values of `count` rows that start `stride` apart, one after the other."""
+    """Return the first `width` values of `count` rows, which start at `pointer` and lie `stride` apart."""
     return [part for k in range(count) for part in registers.load(builder, pointer, builder.mul(stride, I64(k)), width)]
 
 
 @operation(lambda pointer, offset, count, bits: Vector(types.float32, 8 // bits * -(-count // LANES) * LANES))
 def load_codes(builder: Any, pointer: Any, offset: Any, count: int, bits: int) -> Any:
-    """The unsigned codes of `bits` bits in `count` bytes, as floats: the lowest of every byte, then the next ones.
+    """Return the unsigned codes of `bits` bits in the `count` bytes from `pointer[offset]`, as floats.
 
-    Each of those runs is filled up to whole registers. No other byte is read.
+    The lowest code of every byte comes first, then the next one of every byte, and so on. Each of those runs is filled
+    up to whole registers. No other byte is read.
     """
-    words, floats, parts = ir.VectorType(I32, LANES), ir.VectorType(ir.FloatType(), LANES), []
+    words = ir.VectorType(I32, LANES)
+    floats = ir.VectorType(ir.FloatType(), LANES)
+    parts = []
     for first in range(0, count, LANES):
         (part,) = registers.load(builder, pointer, builder.add(offset, I64(first)), size := min(LANES, count - first))
         parts.append(builder.zext(shuffle(builder, part, part.type(None), (min(k, size) for k in range(LANES))), words))
@@ -65,7 +68,7 @@ def load_codes(builder: Any, pointer: Any, offset: Any, count: int, bits: int) -
 
 @operation(lambda pointer, offset: Vector(types.float32, 1))
 def load_half(builder: Any, pointer: Any, offset: Any) -> Any:
-    """The float16 at a byte offset, as a vector of one float."""
+    """Return the float16 at the byte `pointer[offset]`, as a vector of one float."""
     address = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(16).as_pointer())
     value = registers.upcast_half(builder, builder.load(address, align=1))
     return [builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))]
@@ -73,13 +76,13 @@ def load_half(builder: Any, pointer: Any, offset: Any) -> Any:
 
 @operation(lambda *_: types.void)
 def store(builder: Any, pointer: Any, offset: Any, vector: Any) -> None:
-    """Write a vector at `pointer[offset]`."""
+    """Write `vector` at `pointer[offset]`."""
     registers.store(builder, pointer, offset, vector)
 
 
 @operation(lambda *_: types.void)
 def store_fields(builder: Any, pointer: Any, offset: Any, words: Any, shift: Any, bits: int, base: Any) -> None:
-    """Write `base` plus the `bits` bits above bit `shift` of each word, as bytes."""
+    """Write `base` plus the `bits` bits above bit `shift` of each of the `words`, as bytes at `pointer[offset]`."""
     kind = words[0].type
     shifts, bases = (registers.everywhere(builder, builder.trunc(number, I32), kind) for number in (shift, base))
     fields = [builder.and_(builder.lshr(part, shifts), kind([2**bits - 1] * kind.count)) for part in words]
@@ -96,40 +99,43 @@ def prefetch(builder: Any, pointer: Any, offset: Any) -> None:
 
 @operation(lambda a, b: a)
 def add(builder: Any, a: Any, b: Any) -> Any:
-    """`a + b`, for floats."""
+    """Return `a + b`, for floats."""
     return [builder.fadd(*pair) for pair in zip(a, b, strict=True)]
 
 
 @operation(lambda a, b: a)
 def times(builder: Any, a: Any, b: Any) -> Any:
-    """`a * b`, for floats."""
+    """Return `a * b`, for floats."""
     return [builder.fmul(*pair) for pair in zip(a, b, strict=True)]
 
 
 @operation(lambda a, b: a)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
-    """The larger of each pair of floats."""
+    """Return the larger of `a` and `b` in each lane, for floats."""
     return [builder.select(builder.fcmp_ordered(">", *pair), *pair) for pair in zip(a, b, strict=True)]
 
 
 @operation(lambda a, b, c: a)
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, fused where the processor can."""
+    """Return `a * b + c`, fused where the processor can."""
     name = f"llvm.fmuladd.v{a[0].type.count}f32"
     return [registers.call(builder, name, a[0].type, *triple) for triple in zip(a, b, c, strict=True)]
 
 
 @operation(lambda a, b, sums: sums)
 def outer(builder: Any, a: Any, b: Any, sums: Any) -> Any:
-    """`sums` plus the products of the first register of `a` with each of `b`, then those of the second, and so on."""
-    name, pairs = f"llvm.fmuladd.v{LANES}f32", [(first, second) for first in a for second in b]
+    """Return `sums` plus the products of the first register of `a` with each of `b`, then of the second, and so on."""
+    name = f"llvm.fmuladd.v{LANES}f32"
+    pairs = [(first, second) for first in a for second in b]
     return [registers.call(builder, name, total.type, *pair, total) for pair, total in zip(pairs, sums, strict=True)]
 
 
 @operation(lambda a, b, count: Vector(a.dtype, count * LANES))
 def dots(builder: Any, a: Any, b: Any, count: int) -> Any:
-    """The dot products of `count` equal runs of whole registers. Each is left as one register, for `totals`."""
-    per_run, name, sums = len(a) // count, f"llvm.fmuladd.v{LANES}f32", []
+    """Return the dot products of `a` and `b` over `count` equal runs of registers: a register each, for `totals`."""
+    per_run = len(a) // count
+    name = f"llvm.fmuladd.v{LANES}f32"
+    sums = []
     for first in range(0, len(a), per_run):
         total = builder.fmul(a[first], b[first])
         for k in range(first + 1, first + per_run):
@@ -140,11 +146,12 @@ def dots(builder: Any, a: Any, b: Any, count: int) -> Any:
 
 @operation(lambda vector: Vector(vector.dtype, LANES))
 def totals(builder: Any, vector: Any) -> Any:
-    """The sum of each of `LANES` registers, as one register."""
+    """Return the sum of each of the `LANES` registers of `vector`, as one register."""
     # Each level adds the two halves of what is left of each register, and two registers share the result.
     for half in (LANES >> level for level in range(1, LANES.bit_length())):
         low = [k + (LANES - half) * (k // half % 2) for k in range(LANES)]
-        high, middle = [k + half for k in low], len(vector) // 2
+        high = [k + half for k in low]
+        middle = len(vector) // 2
         pairs = zip(vector[:middle], vector[middle:], strict=True)
         vector = [builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
     return vector
@@ -152,13 +159,13 @@ def totals(builder: Any, vector: Any) -> Any:
 
 @operation(lambda vector, bits: vector)
 def shift_right(builder: Any, vector: Any, bits: int) -> Any:
-    """`vector >> bits`, for unsigned integers."""
+    """Return `vector >> bits`, for unsigned integers."""
     return [builder.lshr(part, part.type([bits] * part.type.count)) for part in vector]
 
 
 @operation(lambda vector, times: Vector(vector.dtype, vector.width * times))
 def spread(builder: Any, vector: Any, times: int) -> Any:
-    """Each lane `times` over: a b -> a a b b."""
+    """Return each lane of `vector` `times` over: a b -> a a b b."""
     return [
         shuffle(builder, part, part, (k // times for k in range(start, min(start + LANES, part.type.count * times))))
         for part in vector
@@ -168,27 +175,28 @@ def spread(builder: Any, vector: Any, times: int) -> Any:
 
 @operation(lambda vector, times: Vector(vector.dtype, vector.width * times))
 def repeat(builder: Any, vector: Any, times: int) -> Any:
-    """The whole vector `times` over: a b -> a b a b."""
+    """Return the whole `vector` `times` over: a b -> a b a b."""
     return vector * times
 
 
 @operation(lambda table, indices, count, width: Vector(table.dtype, count * width))
 def gather(builder: Any, table: Any, indices: Any, count: int, width: int) -> Any:
-    """The rows `indices[:count]` of a table that is `width` wide, one after the other. The indices are unsigned."""
+    """Return the rows `indices[:count]` of a `table` that is `width` wide. The indices are unsigned."""
     return _rows(builder, table, _numbers(builder, indices, count), width)
 
 
 @operation(lambda table, words, shift, bits, count, width: Vector(table.dtype, count * width))
 def gather_fields(builder: Any, table: Any, words: Any, shift: Any, bits: int, count: int, width: int) -> Any:
-    """Like `gather`, with each row's number in the `bits` bits above bit `shift` of one of `words[:count]`."""
+    """Return rows of a `table` that is `width` wide, numbered by the `bits` bits above `shift` in `words[:count]`."""
     whole = [builder.zext(builder.load(builder.gep(words, [I64(k)])), I64) for k in range(count)]
     return _rows(builder, table, [builder.and_(builder.lshr(word, shift), I64(2**bits - 1)) for word in whole], width)
 
 
 @operation(lambda *_: types.void)
 def scatter_add(builder: Any, table: Any, indices: Any, vector: Any, width: int) -> None:
-    """The reverse of `gather`: add each run of `width` lanes to its row of the table. Rows may repeat."""
-    parts, per_row = regroup(builder, vector, min(width, LANES)), max(1, width // LANES)
+    """Add each run of `width` lanes of `vector` to the row of `table` that `indices` names. Rows may repeat."""
+    parts = regroup(builder, vector, min(width, LANES))
+    per_row = max(1, width // LANES)
     for k, number in enumerate(_numbers(builder, indices, len(parts) // per_row)):
         pairs = zip(_rows(builder, table, [number], width), parts[k * per_row :], strict=False)
         registers.store(builder, table, builder.mul(number, I64(width)), [builder.fadd(*pair) for pair in pairs])
@@ -196,21 +204,24 @@ def scatter_add(builder: Any, table: Any, indices: Any, vector: Any, width: int)
 
 @operation(lambda table, positions, count, width: Vector(table.dtype, count * positions.width))
 def pick(builder: Any, table: Any, positions: Any, count: int, width: int) -> Any:
-    """`row[positions % width]` for the first `count` rows of a table that is `width` wide, one after the other."""
+    """Return `row[positions % width]` for each of the first `count` rows of a `table` that is `width` wide."""
     rows = [registers.load(builder, table, I64(k * width), width) for k in range(count)]
     return [registers.permute(builder, row, part) for row in rows for part in positions]
 
 
 @operation(lambda rows, positions, width: Vector(rows.dtype, rows.width // width * positions.width))
 def pick_loaded(builder: Any, rows: Any, positions: Any, width: int) -> Any:
-    """Like `pick`, for rows of whole registers that are loaded already."""
+    """Return `row[positions % width]` for each of the `rows`, which are whole registers that are loaded already."""
     tables = [rows[k : k + width // LANES] for k in range(0, len(rows), width // LANES)]
     return [registers.permute(builder, table, part) for table in tables for part in positions]
 
 
 @operation(lambda *_: types.void)
 def transpose_strip(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any, rows: int) -> None:
-    """Turn 4 to `LANES` rows of four values into four rows. A stride is the distance from one row to the next."""
+    """Turn 4 to `LANES` `rows` of four values at `source` into four rows at `target`.
+
+    `source_stride` and `target_stride` are the distances from one row to the next.
+    """
     # Shuffles within four lanes are the cheap ones everywhere, so the loads do the moves that cross further.
     halves = [[q + k for q in range(0, rows, 4) for k in (h, rows + h, h + 1, rows + h + 1)] for h in (0, 2)]
     quads = [registers.load(builder, source, builder.mul(source_stride, I64(r)), 4)[0] for r in range(rows)]
@@ -233,8 +244,10 @@ def _rows(builder: Any, table: Any, numbers: list[Any], width: int) -> list[Any]
 
 def _numbers(builder: Any, indices: Any, count: int) -> list[Any]:
     # Loads are what limits a gather, so up to four indices are read as one little-endian word and taken apart.
-    index, together = indices.type.pointee, min(count, 4)
-    whole, numbers = ir.IntType(index.width * together), []
+    index = indices.type.pointee
+    together = min(count, 4)
+    whole = ir.IntType(index.width * together)
+    numbers = []
     for first in range(0, count, together):
         word = builder.load(builder.bitcast(builder.gep(indices, [I64(first)]), whole.as_pointer()), align=1)
         numbers += [builder.trunc(builder.lshr(word, whole(k * index.width)), index) for k in range(together)]

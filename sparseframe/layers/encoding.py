@@ -40,7 +40,8 @@ class Settings:
 def smallest(count: int, shape: tuple[int, int]) -> tuple[Encoding, int]:
     """The encoding that takes the fewest bytes for `count` entries, and those bytes."""
     outputs, inputs = shape
-    bitmask, indices = -(-outputs * inputs // 8), 4 * outputs + count * _column_dtype(inputs).itemsize
+    bitmask = -(-outputs * inputs // 8)
+    indices = 4 * outputs + count * _column_dtype(inputs).itemsize
     return ("bitmask", bitmask) if bitmask <= indices else ("indices", indices)
 
 
@@ -122,7 +123,8 @@ def _from_indices(counts: Tensor, columns: Tensor, shape: tuple[int, int]) -> Te
     if (counts < 0).any():
         raise CheckpointError("a row has a negative count")
     _expect("columns", columns, _column_dtype(inputs), int(counts.sum()))
-    rows, columns = torch.repeat_interleave(counts.long()), columns.long()
+    rows = torch.repeat_interleave(counts.long())
+    columns = columns.long()
     if ((columns < 0) | (columns >= inputs)).any() or ((rows * inputs + columns).diff() <= 0).any():
         raise CheckpointError(f"the columns of each row must rise, and stay below {inputs}")
     return torch.stack([rows, columns])

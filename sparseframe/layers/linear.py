@@ -81,7 +81,8 @@ class CompressedLinear(CompressedLayer):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         """It also takes a dense weight that fits, as `save_pretrained` writes and a Trainer resumes from."""
-        if (weight := state_dict.get(f"{prefix}weight")) is not None:
+        weight = state_dict.get(f"{prefix}weight")
+        if weight is not None:
             fits = weight.shape == self.weight.shape
             weight = weight.detach().to(self._like().device, self._like().dtype)
             values = self._values_of(weight.T if self.transposed else weight) if fits else None

@@ -38,7 +38,11 @@ class Precision:
         return torch.int8 if self.weights == "int8" else torch.bfloat16
 
     def scales_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
-        """Outputs by groups. bfloat16 has no groups."""
+        """Give the shape of a weight's scales.
+
+        :param shape: The weight's (outputs, inputs).
+        :returns: (outputs, groups). bfloat16 has no groups.
+        """
         return shape[0], -(-shape[1] // (self.group_size or shape[1])) if self.weights == "int8" else 0
 
     def __str__(self) -> str:
@@ -73,10 +77,12 @@ def dequantized(values: Tensor, scales: Tensor, precision: Precision) -> Tensor:
 def round_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
     """For float32 rows: their codes, as floats, and the value of a step, which is NaN for a row that is not finite."""
     peaks = x.abs().amax(-1, keepdim=True)
-    bounded, largest = peaks.clamp(min=_LEAST_PEAK), torch.full_like(peaks, 127)
+    bounded = peaks.clamp(min=_LEAST_PEAK)
+    largest = torch.full_like(peaks, 127)
     return (x * (largest / bounded)).round_(), (bounded / largest).where(peaks > 0, peaks) + (peaks - peaks)
 
 
 def _grouped(matrix: Tensor, precision: Precision) -> Tensor:
     size = min(precision.group_size or matrix.shape[1], matrix.shape[1])
-    return (pad(matrix, (0, short)) if (short := -matrix.shape[1] % size) else matrix).unflatten(1, (-1, size))  # type: ignore[no-any-return]
+    short = -matrix.shape[1] % size
+    return (pad(matrix, (0, short)) if short else matrix).unflatten(1, (-1, size))  # type: ignore[no-any-return]

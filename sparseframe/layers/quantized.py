@@ -38,7 +38,8 @@ class Origin:
     def make(self) -> "Rewrite":
         target = default_registry().get(QuantizationRewrite, self.rewrite).bind(self.options)
         with self.blamed():
-            if not isinstance(made := target(self.bits), Rewrite):
+            made = target(self.bits)
+            if not isinstance(made, Rewrite):
                 raise PluginError(f'the target of the rewrite "{self.rewrite}" must return a sparseframe.Rewrite')
         return made
 
@@ -57,8 +58,15 @@ class QuantizedWeight(PackedModule):
     origin: Origin | None = None
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        """Describe the float weight. A subclass then registers its buffers.
+
+        :param shape: The float weight's shape.
+        :param dtype: Its dtype.
+        :param device: Its device.
+        """
         super().__init__()
-        self.shape, self.notes = torch.Size(shape), list[str]()
+        self.shape = torch.Size(shape)
+        self.notes = list[str]()
         self.error: float | None = None
         self.register_buffer("_float", torch.empty(0, dtype=dtype, device=device), persistent=False)
 
@@ -68,17 +76,20 @@ class QuantizedWeight(PackedModule):
         return self._float.dtype
 
     def dequantize(self) -> Tensor:
-        """The float weight."""
+        """Return the float weight."""
         raise NotImplementedError
 
     def view(self) -> Tensor:
-        """The float weight for code that expects one: read-only, and built only when its values are used."""
+        """Return the float weight for code that expects one. It is read-only, and is built only when it is used."""
         if torch.compiler.is_compiling():
             return self.dequantize()
         return WeightView(tuple(self.shape), self._float, self.dequantize)
 
     def check_codes(self) -> None:
-        """Raise `TensorError` if its integer buffers were averaged since `quantize` or `load`. Call it before use."""
+        """Check the integer buffers. Call it before they are used.
+
+        :raises TensorError: If they were averaged since `quantize` or `load`.
+        """
         self._check_seal()
 
     def _stored(self) -> tuple[str, StoredWeight]:
@@ -137,21 +148,43 @@ class Rewrite(abc.ABC):
 
     @abc.abstractmethod
     def find(self, model: Any) -> Mapping[tuple[str, ...], str | None]:
-        """The keys of each weight of the kind that it rewrites, with the reason if it cannot be."""
+        """Find the weights of the kind that this rewrite takes.
+
+        :param model: The model or program.
+        :returns: For the keys of each weight, None, or the reason why it cannot be quantized.
+        """
 
     @abc.abstractmethod
     def quantize(
         self, model: Any, chosen: Sequence[tuple[str, ...]], run: Callable[[], None]
     ) -> Iterator[QuantizedWeight]:
-        """Yield the chosen weights in turn, and change nothing. With `needs_data`, `run` runs the model on the data."""
+        """Quantize weights, and leave the model as it is.
+
+        :param model: The model or program.
+        :param chosen: The keys of the weights to quantize.
+        :param run: With `needs_data`, a function that runs the model on the data.
+        :returns: An iterator over the new weights, in the order of `chosen`.
+        """
 
     @abc.abstractmethod
     def install(self, model: Any, weights: Mapping[str, QuantizedWeight]) -> Any:
-        """Put the weights in, all or none, and return the model or a new one. `load` calls it on a fresh model."""
+        """Put quantized weights into a model, all or none. `load` calls it on a fresh model.
+
+        :param model: The model or program.
+        :param weights: The new weights, by each of their keys.
+        :returns: The model, or a new one.
+        """
 
     @abc.abstractmethod
     def restore(self, shape: Sequence[int], dtype: torch.dtype, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
-        """A weight from its saved buffers. Raises `TensorError` unless they are sound."""
+        """Make a weight from its saved buffers.
+
+        :param shape: The float weight's shape.
+        :param dtype: Its dtype.
+        :param tensors: The buffers by name, as a file holds them.
+        :returns: The weight.
+        :raises TensorError: If they are not sound.
+        """
 
 
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:

@@ -21,7 +21,8 @@ class _Values(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.masks = model, _masks(model)
+        self.model = model
+        self.masks = _masks(model)
         self.packed = [module for module in model.modules() if hasattr(type(module), "_check_seal")]
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
@@ -32,7 +33,8 @@ class _Values(nn.Module):
 def _update(method: Callable[..., None], average: Any, model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         return method(average, model)
-    own, source = _Values(average.module), _Values(model)
+    own = _Values(average.module)
+    source = _Values(model)
     if not (own.masks or own.packed or source.masks or source.packed):
         return method(average, model)
     if list(map(type, own.packed)) != list(map(type, source.packed)):
@@ -61,5 +63,6 @@ def _masks(model: nn.Module) -> list[Tensor]:
 
 
 def _have_same_buffers(layer: nn.Module, other: nn.Module) -> bool:
-    ours, theirs = list(layer.buffers()), list(other.buffers())
+    ours = list(layer.buffers())
+    theirs = list(other.buffers())
     return len(ours) == len(theirs) and all(torch.equal(a, b.to(a)) for a, b in zip(ours, theirs, strict=True))

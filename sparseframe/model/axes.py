@@ -37,7 +37,8 @@ class Axes:
 
     def stack(self, tensor: Tensor) -> Tensor:
         """(groups x positions, outputs of a group, inputs). No block reaches from one matrix into another."""
-        outputs, inputs = tensor.shape[self.outputs] // self.groups, tensor.shape[self.inputs]
+        outputs = tensor.shape[self.outputs] // self.groups
+        inputs = tensor.shape[self.inputs]
         return torch.unflatten(self.ordered(tensor), 0, (self.groups, -1)).movedim(1, -2).reshape(-1, outputs, inputs)
 
     def from_stack(self, stack: Tensor, shape: Sequence[int]) -> Tensor:
@@ -50,7 +51,8 @@ class Axes:
 
     def index(self, matrix: int, shape: Sequence[int]) -> str:
         """The index of the weight that gives one matrix of the stack, such as "[:, :, 0, 2]"."""
-        sizes, outputs = (self.groups, *self._positions(shape)), shape[self.outputs] // self.groups
+        sizes = (self.groups, *self._positions(shape))
+        outputs = shape[self.outputs] // self.groups
         group, *position = map(int, torch.unravel_index(torch.tensor(matrix, device="cpu"), sizes))
         whole = {
             self.inputs: ":",

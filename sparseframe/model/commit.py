@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 def commit(changes: Sequence[Callable[[], object]]) -> None:
     """Apply changes that are fully prepared and can be repeated. Ctrl-C takes effect once all are made."""
-    done, interrupt = 0, None
+    done = 0
+    interrupt = None
     while done < len(changes):
         try:
             while done < len(changes):

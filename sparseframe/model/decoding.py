@@ -25,7 +25,8 @@ def with_decoder_inputs(
     model: nn.Module, batches: Sequence[Batch], *, seconds: float = math.inf, seed: int = 0
 ) -> list[Batch]:
     """The batches, in order. Those that are not reached in `seconds` are left out; `seed` says which come first."""
-    deadline, ready = time.monotonic() + seconds, dict[int, Batch]()
+    deadline = time.monotonic() + seconds
+    ready = dict[int, Batch]()
     order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(seed), device="cpu").tolist()
     for index in order:
         if not lacks_decoder_input(model, batches[index]):
@@ -42,7 +43,8 @@ def lacks_decoder_input(model: nn.Module, batch: Batch) -> bool:
     named = batch.by_name(model)
     if any(named.get(key) is not None for key in ("labels", "decoder_inputs_embeds")):
         return False
-    if isinstance(given := named.get("decoder_input_ids"), Tensor):
+    given = named.get("decoder_input_ids")
+    if isinstance(given, Tensor):
         return _generates(model) and given.shape[-1] == 1 and bool((given == _start_token(model)).all())
     takes_tokens = "decoder_input_ids" in inspect.signature(model.forward).parameters  # a detector's does not
     return takes_tokens and (_generates(model) or "input_ids" in named)

@@ -84,7 +84,8 @@ def settle(model: nn.Module, *, for_inference: bool) -> None:
     """
     rwkv: Any = getattr(sys.modules.get("transformers.models.rwkv.modeling_rwkv"), "RwkvModel", ())
     for module in [module for module in model.modules() if isinstance(module, rwkv)]:
-        training, module.training = module.training, not for_inference
+        training = module.training
+        module.training = not for_inference
         module._rescale_layers()
         module.training = training
 

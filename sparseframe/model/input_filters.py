@@ -29,7 +29,8 @@ class InputHook(abc.ABC):
 
     def attach(self, layer: nn.Module) -> RemovableHandle:
         handle = layer.register_forward_pre_hook(self, with_kwargs=True)
-        self.keyword, self.number = next(iter(inspect.signature(layer.forward).parameters), None), handle.id
+        self.keyword = next(iter(inspect.signature(layer.forward).parameters), None)
+        self.number = handle.id
         mark(layer)
         return handle
 

@@ -33,13 +33,15 @@ class Slot:
 
     @property
     def weight(self) -> Tensor:
-        if (weight := self.module._parameters.get(self.name)) is None:
+        weight = self.module._parameters.get(self.name)
+        if weight is None:
             raise TensorError(f"{self.key} has a mask, but is no longer a parameter: a hook or a wrapper computes it")
         return weight
 
     @property
     def mask(self) -> Tensor | None:
-        module, buffer = self.module, f"{self.name}_mask"
+        module = self.module
+        buffer = f"{self.name}_mask"
         is_ours = self.name in _names(module) and buffer in module._non_persistent_buffers_set
         mask = module._buffers.get(buffer) if is_ours else None
         if mask is not None and mask.is_floating_point():  # Module.type casts it too

@@ -35,10 +35,7 @@ def register_layer_type(
     input_axis: int = 1,
     output_axis: int | None = None,
 ) -> None:
-    """Let `prune` and `adopt_masks` work on the parameters named `weights` of a module class and its subclasses.
-
-    Groups run along `input_axis`. Blocks span that and `output_axis`, by default the first other axis. Call it again
-    for weights with other axes. It holds for the whole process.
+    """Let `prune` and `adopt_masks` work on a module class of your own. It holds for the whole process.
 
     >>> import torch, sparseframe as sf
     >>> class Projection(nn.Module):
@@ -48,6 +45,12 @@ def register_layer_type(
     >>> register_layer_type(Projection, "kernel", input_axis=0)
     >>> sf.prune(Projection(), "2:4").sparsity
     0.5
+
+    :param layer_type: The class. Its subclasses are covered too.
+    :param weights: The names of its parameters to prune. Call this again for weights with other axes.
+    :param input_axis: The axis that groups run along.
+    :param output_axis: The second axis of blocks. The default is the first axis that is not `input_axis`.
+    :raises ConfigError: If the class is no module, a name has a dot in it, or the two axes are the same.
     """
     if not isinstance(layer_type, type) or not issubclass(layer_type, nn.Module) or layer_type is nn.Module:
         raise ConfigError(f"expected a subclass of torch.nn.Module, not {layer_type!r:.80}")

@@ -125,7 +125,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """The model within torch.compile, DistributedDataParallel and DataParallel."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+    inner = model._modules.get("_orig_mod")
+    return unwrapped(inner) if inner is not None else model
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -67,8 +67,13 @@ class PackedModule(nn.Module):
         _guard()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._sealed_state, self._watched, self._as_sealed = None, (), ()  # the memory may move
+        self._forget_state()  # the memory may move
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _forget_state(self) -> None:
+        self._sealed_state = None
+        self._watched = ()
+        self._as_sealed = ()
 
     def _stored(self) -> tuple[str, StoredWeight]:
         """The name of its layer format, and what a checkpoint keeps of it."""
@@ -98,7 +103,8 @@ class PackedModule(nn.Module):
 
     def _set_seal(self) -> None:
         """Call it when the buffers have been packed or loaded."""
-        self._seal, self._sealed_state = self._checksum(), None
+        self._seal = self._checksum()
+        self._sealed_state = None
         _seals.update([] if self._seal is None else [self._seal])
 
     def _check_seal(self) -> None:
@@ -107,7 +113,7 @@ class PackedModule(nn.Module):
             return
         buffers = self._integers()
         if not buffers:
-            self._sealed_state, self._watched, self._as_sealed = None, (), ()
+            self._forget_state()
             return
         if fingerprint(buffers) == self._sealed_state:
             if not self._is_written_unseen():
@@ -117,7 +123,8 @@ class PackedModule(nn.Module):
         is_broadcast = self.training and distributed.is_available() and distributed.is_initialized()  # as by DDP
         if seal != self._seal and seal not in _seals and not is_broadcast:
             raise self._overwritten()
-        self._seal, self._sealed_state = seal, fingerprint(buffers)
+        self._seal = seal
+        self._sealed_state = fingerprint(buffers)
         with without_modes():
             self._watched = tuple(buffer.flatten()[:_WATCHED].numpy().data for buffer in buffers if buffer.is_cpu)
         self._as_sealed = tuple(map(memoryview.tobytes, self._watched))
@@ -156,7 +163,8 @@ class PackedModule(nn.Module):
         return buffers if are_real and not is_traced else None
 
     def _checksum(self) -> int | None:
-        if (buffers := self._integers()) is None:
+        buffers = self._integers()
+        if buffers is None:
             return None
         checksum = 0
         with without_modes():
@@ -166,13 +174,15 @@ class PackedModule(nn.Module):
         return checksum
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if (made := savers.dense_weights.get()) is None:
+        made = savers.dense_weights.get()
+        if made is None:
             return super()._save_to_state_dict(destination, prefix, keep_vars)
         if self not in made:
             self._check_seal()
             made[self] = self._own_dense_weight()
         destination[self._dense_key(prefix)] = made[self]
-        if (bias := self._parameters.get("bias")) is not None:
+        bias = self._parameters.get("bias")
+        if bias is not None:
             destination[f"{prefix}bias"] = bias.detach()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:

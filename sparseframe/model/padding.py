@@ -54,13 +54,15 @@ class Padding:
 
 def regrouped(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
     """Batches of texts are cut up and joined anew, at one length and about `TOKENS` tokens each. Others stay."""
-    has_transformer, waiting = any(map(huggingface.is_model, model.modules())), dict[str, list[dict[str, Any]]]()
+    has_transformer = any(map(huggingface.is_model, model.modules()))
+    waiting = dict[str, list[dict[str, Any]]]()
     for batch in batches:
         if not has_transformer or (rows := _texts(model, batch)) is None:
             yield batch
             continue
         for row in rows:
-            group = waiting.setdefault(kind := _kind(row), [])
+            kind = _kind(row)
+            group = waiting.setdefault(kind, [])
             group.append(row)
             if (len(group) + 1) * max(
                 len(v) for each in group for v in each.values() if isinstance(v, Tensor)

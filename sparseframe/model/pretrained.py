@@ -104,7 +104,8 @@ def find_preprocessor(name: str, model: Any) -> Any:
 def write_config(model: Any, folder: Path) -> None:
     """Write config.json and, for a model that generates, generation_config.json."""
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
     config.save_pretrained(folder)
     if model.can_generate():
         # save_pretrained refuses settings that generate() only warns about.
@@ -123,7 +124,8 @@ def config_digest(folder: Path) -> str:
 
 def same_vocabulary(model: Any, folder: Path) -> bool:
     """Whether the folder's config.json is of this model's family and vocabulary size, or neither has any."""
-    ours, theirs = model.config.to_dict() if is_model(model) else {}, _settings(folder)
+    ours = model.config.to_dict() if is_model(model) else {}
+    theirs = _settings(folder)
     return all(ours.get(key) == theirs.get(key) for key in ("model_type", "vocab_size"))
 
 

@@ -72,7 +72,8 @@ class ProcessGroup:
 
     def share(self, costs: Sequence[float]) -> list[int]:
         """The numbers of this rank's jobs, when each job in turn from the largest goes to the least busy rank."""
-        loads, mine = [0.0] * self.size, []
+        loads = [0.0] * self.size
+        mine = []
         for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
             rank = loads.index(min(loads))
             loads[rank] += costs[job]
@@ -89,7 +90,8 @@ class ProcessGroup:
         own = error and ((type(error), str(error)) if is_ours else (SparseframeError, describe(error)))
         rank, (kind, message) = next((rank, each) for rank, each in enumerate(self._all_gather(own)) if each)
         if error is None:
-            setattr(shared := kind(f"rank {rank}: {message}"), _KNOWN_TO_ALL, True)
+            shared = kind(f"rank {rank}: {message}")
+            setattr(shared, _KNOWN_TO_ALL, True)
             raise shared
 
     def _all_gather(self, own: Any) -> list[Any]:
@@ -100,7 +102,8 @@ class ProcessGroup:
 
 def _all_reduce(tensor: Tensor) -> Tensor:
     on_gpu = distributed.get_backend() == "nccl"
-    distributed.all_reduce(moved := tensor.to(torch.cuda.current_device()) if on_gpu else tensor)
+    moved = tensor.to(torch.cuda.current_device()) if on_gpu else tensor
+    distributed.all_reduce(moved)
     return tensor.copy_(moved)
 
 

@@ -24,7 +24,8 @@ def recognize(kept: Tensor, axes: Axes) -> str:
         return "all zero"
     stack = axes.stack(kept)
     if density < 1:
-        height, width = _block_side(stack.mT), _block_side(stack)
+        height = _block_side(stack.mT)
+        width = _block_side(stack)
         if height * width > 1 and density <= 1 - LEAST_SPARSITY:
             return f"{height}x{width} blocks"
         for pattern in _candidates(stack):
@@ -38,10 +39,12 @@ def _candidates(stack: Tensor) -> list[NM]:
     """The N:M that a sample fills exactly, or that scattered zeros would hardly fit; the least likely first."""
     rows = stack.flatten(0, 1)
     sample = rows[:: max(1, rows.numel() // _SAMPLE)]
-    density, chances = float(sample.float().mean()), {}
+    density = float(sample.float().mean())
+    chances = {}
     for m in range(2, min(_LARGEST_GROUP, sample.shape[1] + 1) + 1):
         counts = _group_counts(sample, m)
-        whole, n = counts[:, : sample.shape[1] // m], int(counts.max())
+        whole = counts[:, : sample.shape[1] // m]
+        n = int(counts.max())
         if 0 < n < m and whole.numel():
             fits = sum(math.comb(m, k) * density**k * (1 - density) ** (m - k) for k in range(n + 1))
             chance = whole.numel() * math.log(fits)
@@ -54,7 +57,8 @@ def _block_side(stack: Tensor) -> int:
     """The largest power of two of neighbours along the last axis that are all kept or all zero."""
     side = 1
     while (pairs := stack.shape[2] // 2) > 0:
-        even, odd = stack[..., : 2 * pairs : 2], stack[..., 1 : 2 * pairs : 2]
+        even = stack[..., : 2 * pairs : 2]
+        odd = stack[..., 1 : 2 * pairs : 2]
         stack = torch.logical_or(even, odd)
         if int((even != odd).count_nonzero()) >= _STRAYS * int(stack.count_nonzero()):
             break

@@ -56,7 +56,7 @@ class Report(abc.ABC):
         return str(template.render(text=str(self), count=counted(len(rows), "layer"), keys=keys, rows=rows))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain dicts, lists, strings and numbers."""
+        """Return the whole report as plain dicts, lists, strings and numbers."""
         return attrs.asdict(self, filter=lambda field, _: field.metadata.get("data", True), value_serializer=_plain)  # type: ignore[arg-type]
 
 

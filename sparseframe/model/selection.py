@@ -101,7 +101,8 @@ def _without_adapters(model: nn.Module, candidates: list[Candidate], include: Se
 
 def apply_globs(names: Sequence[Sequence[str]], include: Globs, exclude: Globs) -> list[tuple[str | None, bool]]:
     """For each layer, given by all of its names: why it is left out, if it is, and whether `include` matches it."""
-    include, exclude = read_globs(include), read_globs(exclude)
+    include = read_globs(include)
+    exclude = read_globs(exclude)
     if include == ():
         raise ConfigError("include is an empty list, which selects nothing; leave it out to select every layer")
     included = {k for glob in include or () for k in matches("include", glob, names)}

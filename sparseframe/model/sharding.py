@@ -18,7 +18,8 @@ def is_sharded(tensor: object) -> bool:
 
 def settle(model: nn.Module) -> None:
     """Make the model show its shards. After a forward pass it may show gathered copies, where a write is lost."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
         return
     for module in model.modules():
         if isinstance(module, fsdp.FullyShardedDataParallel):
@@ -52,7 +53,8 @@ def agreed(mask: Tensor, weight: Any) -> Tensor:
         return mask
     from torch.distributed.tensor import DTensor
 
-    part, layout = local_part(mask.to(torch.uint8), weight), {"shape": weight.shape, "stride": weight.stride()}
+    part = local_part(mask.to(torch.uint8), weight)
+    layout = {"shape": weight.shape, "stride": weight.stride()}
     return (
         DTensor.from_local(part, weight.device_mesh, weight.placements, run_check=True, **layout).full_tensor().bool()
     )

@@ -105,7 +105,12 @@ class Step(abc.ABC):
         return self.apply(model, attrs.evolve(context, data=context.data and context.data[:1], evaluation=None))
 
     def rehearse(self, model: nn.Module, context: StepContext) -> Report | None:
-        """Another name for `dry_run`, with its arguments and result."""
+        """Call `dry_run`, of which this is the older name.
+
+        :param model: A copy of the model, which is changed.
+        :param context: As for `apply`.
+        :returns: What `dry_run` does.
+        """
         return self.dry_run(model, context)
 
     def table(self) -> dict[str, Any]:
@@ -142,7 +147,8 @@ def globs_field() -> Any:
 
 def read_step(table: Mapping[str, Any], path: str) -> Step:
     """The step that a `[[steps]]` table describes, checked."""
-    if not isinstance(kind := table.get("kind"), str):
+    kind = table.get("kind")
+    if not isinstance(kind, str):
         problem = "this key is required" if kind is None else f'there is no step "{kind}"'
         raise ConfigError(f"{path}.kind: {problem}. {advice(StepKind, '', default_registry())}")
     with located(f"{path}.kind"):

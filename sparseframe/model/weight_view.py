@@ -59,7 +59,9 @@ class WeightView(Tensor):
         view: WeightView = tensor_without_memory(
             cls, shape, dtype=values.dtype, device=values.device, requires_grad=values.requires_grad
         )
-        view.stored, view.build, view.rescale = values, build, rescale
+        view.stored = values
+        view.build = build
+        view.rescale = rescale
         return view
 
     @classmethod
@@ -105,7 +107,8 @@ class WeightPart(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := _name(func)) in _DESCRIPTIONS or name in _AUTOGRAD:
+        name = _name(func)
+        if name in _DESCRIPTIONS or name in _AUTOGRAD:
             return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         return _read(func, name, args, kwargs or {})
 

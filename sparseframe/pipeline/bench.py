@@ -93,19 +93,23 @@ def bench(model: nn.Module, batch: Batch, seconds: float, progress: Progress = n
     dense = _cast(densified(model), torch.float32)
     for module in dense.modules():
         input_filters.remove(module)
-    wide, half = _cast_batch(batch, torch.float32), _cast_batch(batch, torch.bfloat16)
+    wide = _cast_batch(batch, torch.float32)
+    half = _cast_batch(batch, torch.bfloat16)
     baselines: dict[str, tuple[Callable[[], nn.Module | None], Batch]] = {
         "dense float32": (lambda: dense, wide),
         "dense float32, oneDNN": (lambda: with_onednn(dense, wide.run), wide),
         "dense bfloat16": (lambda: _cast(dense, torch.bfloat16), half),
         "dense int8, dynamic": (lambda: with_dynamic_int8(dense), wide),
     }
-    calls, ours = {SAVED: functools.partial(batch.run, model)}, outputs_of(batch.run(model), model, batch).scores
-    differences, notes = {SAVED: 0.0}, []
+    calls = {SAVED: functools.partial(batch.run, model)}
+    ours = outputs_of(batch.run(model), model, batch).scores
+    differences = {SAVED: 0.0}
+    notes = []
     for done, (name, (make, own)) in enumerate(baselines.items()):
         progress("time", done, len(baselines) + 1)
         try:
-            if (baseline := make()) is None:
+            baseline = make()
+            if baseline is None:
                 notes.append(f"Not run: {name}, which this torch does not offer for the model.")
                 continue
             theirs = outputs_of(own.run(baseline), model, own).scores

@@ -48,7 +48,8 @@ class Destinations:
                 pretrained.write_config(source.model, Path(scratch))
             write_pretrained(source.tokenizer, Path(scratch))
             for folder, name in self.folders.items():
-                same = filecmp.cmpfiles(scratch, folder, names := [path.name for path in Path(scratch).iterdir()])[0]
+                names = [path.name for path in Path(scratch).iterdir()]
+                same = filecmp.cmpfiles(scratch, folder, names)[0]
                 check_writable(folder, name, [each for each in names if each not in same])
 
 

@@ -66,7 +66,9 @@ class DryRunReport(Report):
 
 def dry_run_steps(steps: Sequence[Step], prepared: Prepared) -> DryRunReport:
     """It changes the prepared model."""
-    model, planned, notes = prepared.source.model, [], list(prepared.notes)
+    model = prepared.source.model
+    planned = []
+    notes = list(prepared.notes)
     before = memory_bytes(model)
     on_disk = prepared.source.file_bytes or dense_bytes(model, saveable_state(model))
     for index, (step, context) in enumerate(zip(steps, prepared.contexts, strict=True)):

@@ -21,7 +21,8 @@ from sparseframe.pipeline.sources import Source
 
 _COMPARED_BATCHES = 8  # of calibration data, when there is no evaluation data
 _COMPARED_EXAMPLES = 32
-_CALIBRATION_WINDOWS, _CALIBRATION_ROWS = 128, 1024
+_CALIBRATION_WINDOWS = 128
+_CALIBRATION_ROWS = 1024
 _RECOVERY_WINDOWS, _RECOVERY_ROWS = 2**13, 2**17  # more than hours of recovery get through
 
 Files = dict[str, Any]
@@ -30,7 +31,8 @@ Files = dict[str, Any]
 def read_files(table: DataTable, base: Path, task: Evaluator) -> Files:
     files = {}
     for key in "calibration", "evaluation":
-        if (name := getattr(table, key)) is not None:
+        name = getattr(table, key)
+        if name is not None:
             with located(f"data.{key}: {name}"):
                 files[key] = task.read(resolve(base, name), table, key == "evaluation" or task.loss is not None)
     return files
@@ -69,7 +71,8 @@ class Supply:
     def for_evaluation(self) -> list[Batch] | None:
         if self.evaluation is not None:
             return [self._labelled(batch) for batch in _first(self.evaluation, "evaluation", None)]
-        if (file := self.files.get("evaluation")) is None:
+        file = self.files.get("evaluation")
+        if file is None:
             return None
         model = self.source.model
         batches = self._from_file("evaluation", self.table.evaluation_limit)
@@ -82,7 +85,8 @@ class Supply:
 
     def for_measuring(self, is_read_by_steps: bool) -> Inputs | None:
         """Evaluation data if there is any, else the start of the calibration data."""
-        if (batches := self.for_evaluation) is not None:
+        batches = self.for_evaluation
+        if batches is not None:
             return (
                 self._named("evaluation", batches)
                 if self.evaluation is None
@@ -103,7 +107,8 @@ class Supply:
         return None if batches is None else _first(batches, "data", None)
 
     def _spread(self, windows: int, rows: int, reader: str, limit_key: str) -> list[Batch]:
-        file, model = self.files["calibration"], self.source.model
+        file = self.files["calibration"]
+        model = self.source.model
         unit, count = ("windows", windows) if self.task._in_windows(file) else ("examples", rows)
         with located(f"data.calibration: {self.table.calibration}"):
             batches, total = self.task._spread(file, model, self.source.tokenizer, self.table, count)
@@ -143,6 +148,7 @@ class Supply:
 
 def _first(batches: object, name: str, limit: int | None) -> list[Batch]:
     with located(name):
-        if not (found := list(islice(each_batch(batches), limit))):
+        found = list(islice(each_batch(batches), limit))
+        if not found:
             raise ConfigError("there is no batch in it")
     return found

@@ -18,9 +18,11 @@ def read_assignment(text: str) -> tuple[str, Any]:
     >>> [read_assignment(text) for text in ("seed=1", "steps[0].pattern = 16:32", 'steps.1.rows=[1, 8]')]
     [('seed', 1), ('steps[0].pattern', '16:32'), ('steps.1.rows', [1, 8])]
     """
-    if not (match := re.fullmatch(rf"\s*({_KEY})\s*=(.*)", text, re.DOTALL)):
+    match = re.fullmatch(rf"\s*({_KEY})\s*=(.*)", text, re.DOTALL)
+    if not match:
         raise ConfigError(f"--set takes key=value, such as steps[0].pattern=2:4, not {text!r:.80}")
-    key, written = match[1], match[2].strip()
+    key = match[1]
+    written = match[2].strip()
     try:
         (value,) = tomli.loads(f"value = [{written}]")["value"]
     except (ValueError, RecursionError):

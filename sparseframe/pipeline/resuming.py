@@ -31,7 +31,8 @@ from sparseframe.model.steps import Step, StepContext
 from sparseframe.pipeline.report.record import versions
 from sparseframe.recovery import journal
 
-_FINISHED, _STEPS = "finished", f"{RUN_PREFIX}steps.json"
+_FINISHED = "finished"
+_STEPS = f"{RUN_PREFIX}steps.json"
 
 
 class FinishedSteps:
@@ -41,7 +42,9 @@ class FinishedSteps:
         self, folder: Path | None, model: nn.Module, steps: Sequence[Step], contexts: list[StepContext]
     ) -> None:
         worth_it = [k for k, context in enumerate(contexts[:-1]) if context.data is not None and folder is not None]
-        self._folder, self._keys, self.notes = Path(folder or "", _FINISHED), dict[int, str](), list[str]()
+        self._folder = Path(folder or "", _FINISHED)
+        self._keys = dict[int, str]()
+        self.notes = list[str]()
         if worth_it:
             first = (contexts[worth_it[0]].data or [])[0]
             key = digest([VERSION, versions(), contexts[0].seed, *_traits(model, first)])

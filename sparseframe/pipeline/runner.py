@@ -51,9 +51,17 @@ class Pipeline:
         seed: int | None = None,
         task: str | None = None,
     ) -> None:
-        """`gate` and `seed` are those of a pipeline file."""
+        """Make a pipeline without a file.
+
+        :param steps: The steps, such as `Prune` and `Compress`.
+        :param gate: The keys of a file's `[gate]` table.
+        :param seed: The seed for all that is random in a run.
+        :param task: The task's name. By default it is found from the model.
+        :raises ConfigError: If an argument is wrong.
+        """
         self.steps = list(steps) if isinstance(steps, Iterable) else [steps]
-        self._config, self._base = build(Config, {"gate": gate or {}, "seed": seed, "data": {"task": task}}), Path()
+        self._config = build(Config, {"gate": gate or {}, "seed": seed, "data": {"task": task}})
+        self._base = Path()
         self._file: str | os.PathLike[str] | None = None
         for index, step in enumerate(self.steps):
             if not isinstance(step, Step):
@@ -61,13 +69,21 @@ class Pipeline:
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> "Pipeline":
-        """Read and check a pipeline file, without loading a model. `overrides` look like {"steps[0].pattern": 0.9}."""
+        """Read and check a pipeline file, without loading a model.
+
+        :param path: The TOML file.
+        :param overrides: Values that replace the file's, such as `{"steps[0].pattern": 0.9}`.
+        :returns: The pipeline.
+        :raises ConfigError: If the file cannot be read, or a key is wrong.
+        """
         with located(path):
             config = read_config(Path(path), overrides or {})
             if not config.steps:
                 raise ConfigError("there is no [[steps]] table")
             pipeline = cls(read_step(table, f"steps[{index}]") for index, table in enumerate(config.steps))
-        pipeline._config, pipeline._file, pipeline._base = config, path, Path(path).parent.absolute()
+        pipeline._config = config
+        pipeline._file = path
+        pipeline._base = Path(path).parent.absolute()
         return pipeline
 
     def run(
@@ -82,15 +98,24 @@ class Pipeline:
         measure: bool = True,
         progress: Progress | None = None,
     ) -> PipelineReport:
-        """Change `model` in place and return the report, which holds it. Arguments override the file's tables.
+        """Apply the steps, then save and measure the result. The arguments override the file's tables.
 
-        A batch is a tensor, a tuple of positional arguments or a mapping of keyword arguments. "labels" in the
-        `evaluation` batches give accuracy or perplexity; otherwise outputs are compared with the model's earlier ones.
-        `output` is the checkpoint's folder, and `html` a file for a report with each layer's error and mask.
-        `measure=False` leaves out quality and latency, for which a second copy of the model is kept. If a step fails,
-        the steps before it stay applied. A result past the gate is saved, and then raises `QualityError`. Under
-        torchrun, the ranks share the work and rank 0 writes.
-        Going on from an earlier run's progress gives the model new parameters, so make optimizers afterwards.
+        If a step fails, the steps before it stay applied. Going on from an earlier run's progress gives the model new
+        parameters, so make optimizers afterwards. Under torchrun, the ranks share the work and rank 0 writes.
+
+        :param model: The model, which is changed in place.
+        :param data: The calibration batches, each a tensor, a tuple of arguments or a mapping of keyword arguments.
+        :param evaluation: The batches to measure on. With "labels" they give the task's metrics. Without, the outputs
+            are compared with the model's earlier ones.
+        :param tokenizer: The tokenizer that reads text files, and is saved with the model.
+        :param output: The checkpoint's folder.
+        :param html: A file for a report with each layer's error and mask.
+        :param measure: Whether to measure quality and latency, for which a second copy of the model is kept.
+        :param progress: A callback `progress(stage, done, total)`.
+        :returns: A report with the resulting `model`, the reports of the `steps`, the `quality` and the `latency`.
+        :raises ConfigError: If an argument, a step or the data does not suit the model.
+        :raises QualityError: If the result is past the gate. It is saved all the same.
+        :raises CheckpointError: If the output cannot be written.
         """
         inputs: dict[str, Any] = {"model": model, "data": data, "evaluation": evaluation, "tokenizer": tokenizer}
         given = Given(**inputs, output=output, html=html, measure=read_switch(measure, "measure"))
@@ -110,9 +135,15 @@ class Pipeline:
     def dry_run(
         self, model: nn.Module | None = None, data: Iterable[Any] | None = None, *, progress: Progress | None = None
     ) -> DryRunReport:
-        """Make the checks of `run`, and report each weight's expected pattern and bytes. Nothing is changed or written.
+        """Make the checks of `run`, and foretell its result. Nothing is changed or written.
 
         A copy of the model is pruned by magnitude in place of any slow method, so this takes seconds.
+
+        :param model: As for `run`.
+        :param data: As for `run`.
+        :param progress: A callback `progress(stage, done, total)`.
+        :returns: A report with each weight's expected pattern and bytes.
+        :raises ConfigError: If `run` would raise it before any work.
         """
         given = Given(model=copy.deepcopy(model), data=data)
         with self._in_file(), seeded(self._config.seed):
@@ -122,8 +153,11 @@ class Pipeline:
             )
 
     def _run(self, prepared: Prepared, given: Given, progress: Progress, group: ProcessGroup) -> PipelineReport:
-        model, destinations, measurement = prepared.source.model, prepared.destinations, prepared.measurement
-        sparsity, size = model_sparsity(model), memory_bytes(model)
+        model = prepared.source.model
+        destinations = prepared.destinations
+        measurement = prepared.measurement
+        sparsity = model_sparsity(model)
+        size = memory_bytes(model)
         dense_size = (
             dense_bytes(model, dense_state(model)) if destinations.folders else 0
         )  # compress may part tied weights
@@ -192,7 +226,8 @@ class Pipeline:
     def _save(
         self, model: nn.Module, prepared: Prepared, given: Given, progress: Progress
     ) -> tuple[SaveReport | None, SaveReport | None]:
-        destinations, tokenizer = prepared.destinations, prepared.source.tokenizer
+        destinations = prepared.destinations
+        tokenizer = prepared.source.tokenizer
         saved = (
             save(model, destinations.checkpoint, tokenizer=tokenizer, progress=progress)
             if destinations.checkpoint
@@ -205,7 +240,8 @@ class Pipeline:
         return saved, exported
 
     def _publish(self, report: PipelineReport, prepared: Prepared, given: Given) -> None:
-        destinations, table = prepared.destinations, self._config.model if given.model is None else None
+        destinations = prepared.destinations
+        table = self._config.model if given.model is None else None
         self._record(destinations, given, {record.REPORT: as_json(report.portable())})
         if destinations.html:
             name = (table and (table.name or table.factory)) or type(report.model).__name__

@@ -57,7 +57,8 @@ def _load(path: Path, fresh: Any, advice: str, progress: Progress | None) -> Any
 
 
 def _from_name(table: ModelTable, base: Path) -> Source:
-    name, notes = str(table.name), []
+    name = str(table.name)
+    notes = []
     folder = resolve(base, name)
     if folder.is_dir():
         name = str(folder)

@@ -72,11 +72,13 @@ def write_starter(
     """Paths are from the working folder. The model is loaded, and the pipeline checked against it and the data."""
     if file.exists():
         raise ConfigError(f"{file} exists; choose another name with --output")
-    here, folder = Path.cwd(), file.absolute().parent
+    here = Path.cwd()
+    folder = file.absolute().parent
 
     def written(given: str) -> str:
         """A path stays absolute if it was typed so, or if the file is somewhere else altogether."""
-        path, typed = resolve(here, given), given.replace("\\", "/")
+        path = resolve(here, given)
+        typed = given.replace("\\", "/")
         if typed.startswith("~/") or Path(typed).is_absolute():
             return typed
         is_elsewhere = file.is_absolute() and not (folder.is_relative_to(here) or path.is_relative_to(folder))

@@ -62,7 +62,8 @@ class Clock:
     """Seconds since the start, with those of earlier attempts. `limit` may be infinite."""
 
     def __init__(self, limit: float) -> None:
-        self.limit, self._start = limit, time.monotonic()
+        self.limit = limit
+        self._start = time.monotonic()
 
     def now(self) -> float:
         return time.monotonic() - self._start
@@ -85,7 +86,8 @@ def schedule(
             by_time, too_late = group.add_up(votes).tolist()
             if too_late:
                 return
-            over, latest = max(over, by_time / group.size), now
+            over = max(over, by_time / group.size)
+            latest = now
         yield number, over
 
 

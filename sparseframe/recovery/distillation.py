@@ -33,13 +33,20 @@ Targets = tuple[Tensor, dict[str, list[Tensor]]]
 
 def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     """Returns the count of steps. The journal gets the state now and then, and the result."""
-    student, group, clock = run.student, run.data.group, run.clock
-    optimizer, steps, fraction = Optimizer(student.trained, student, _RATE * run.pace), 0, 0.0
+    student = run.student
+    group = run.data.group
+    clock = run.clock
+    optimizer = Optimizer(student.trained, student, _RATE * run.pace)
+    steps = 0
+    fraction = 0.0
     if saved is not None:
         for key, tensor in optimizer.state.items():
             tensor.copy_(saved[0].pop(key))
-        steps, fraction = saved[1]["steps"], saved[1]["fraction"]
-    batches, kept, last_saved = run.data.batches or [run.data.probe], OffloadStore(), clock.now()
+        steps = saved[1]["steps"]
+        fraction = saved[1]["fraction"]
+    batches = run.data.batches or [run.data.probe]
+    kept = OffloadStore()
+    last_saved = clock.now()
     total = run.plan.steps if deadline == math.inf else 100
 
     def targets(index: int) -> Targets:
@@ -84,7 +91,9 @@ def teach(teacher: nn.Module, batch: Batch) -> Targets:
 
 def _loss(model: nn.Module, batch: Batch, targets: Targets) -> Tensor:
     target, hidden = targets
-    padding, errors, tokens = Padding(model, batch), [], []
+    padding = Padding(model, batch)
+    errors = []
+    tokens = []
 
     def compare(name: str, output: Tensor) -> None:
         if hidden.get(name) and (expected := hidden[name].pop(0)).shape == output.shape and output.numel():
@@ -118,7 +127,8 @@ def _block_outputs(model: nn.Module, see: Callable[[str, Tensor], object]) -> It
     names = {block: name for block, name in find_blocks(model).items() if not is_layer(block)}
 
     def hook(block: nn.Module, inputs: object, output: object) -> None:
-        if (tensor := main_tensor(output)) is not None:
+        tensor = main_tensor(output)
+        if tensor is not None:
             see(names[block], tensor)
 
     handles = [block.register_forward_hook(hook) for block in names]

@@ -24,7 +24,9 @@ class Journal:
     """
 
     def __init__(self, folder: Path | None, key: str, group: ProcessGroup) -> None:
-        self._folder, self._stem, self._group = folder, f"{_PREFIX}{key[:16]}-", group
+        self._folder = folder
+        self._stem = f"{_PREFIX}{key[:16]}-"
+        self._group = group
         self.has_others = folder is not None and group.first(lambda: self._open(folder))
 
     @property
@@ -44,7 +46,8 @@ class Journal:
     def _open(self, folder: Path) -> bool:
         with located(folder), file_errors("cannot keep progress"):
             folder.mkdir(parents=True, exist_ok=True)
-            (trial := self._path("trial")).touch()
+            trial = self._path("trial")
+            trial.touch()
             trial.unlink()
             return any(not path.name.startswith(self._stem) for path in _entries(folder))
 

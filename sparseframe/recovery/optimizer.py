@@ -26,7 +26,9 @@ class Optimizer:
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], student: Student, rate: float) -> None:
-        self._parameters, self._masks, self.state = parameters, student.masks, dict[str, Tensor]()
+        self._parameters = parameters
+        self._masks = student.masks
+        self.state = dict[str, Tensor]()
         self._channels = {key: student.channels(key) for key in parameters}
         for key, parameter in parameters.items():
             size = parameter.detach().norm() / max(1, int(parameter.count_nonzero())) ** 0.5
@@ -57,7 +59,8 @@ class Optimizer:
         """The rate rises over the first steps, and falls along a cosine as `fraction` goes to one."""
         pace = min(1, (number + 1) / _WARM_UP) * (1 + math.cos(math.pi * fraction)) / 2
         for key, parameter in self._parameters.items():
-            if (gradient := parameter.grad) is None:
+            gradient = parameter.grad
+            if gradient is None:
                 continue
             if key in self._masks:
                 zero_outside(gradient, self._masks[key])

@@ -24,8 +24,10 @@ class Reconstruction:
     """`keys` has the parameters to train in each block along the route. It is empty if there are none."""
 
     def __init__(self, student: Student, teacher: nn.Module, data: Data) -> None:
-        self._student, self._teacher = student, teacher
-        names, teachers = find_blocks(student.model), find_blocks(teacher)
+        self._student = student
+        self._teacher = teacher
+        names = find_blocks(student.model)
+        teachers = find_blocks(teacher)
         within = {block: student.within(block) for block in names}
         homes = Counter(key for keys in within.values() for key in keys)  # a shared weight is left to distillation
         own = {names[block]: [key for key in keys if homes[key] == 1] for block, keys in within.items()}
@@ -39,11 +41,14 @@ class Reconstruction:
 
     def run(self, run: Run) -> list[int]:
         """Train the blocks, or take those that the journal has. Returns the steps that each block with weights got."""
-        group, clock, counts = run.data.group, run.clock, []
+        group = run.data.group
+        clock = run.clock
+        counts = []
         batches = spread_sample(run.data, run.plan.block_batches * group.size)
         students, teachers = map(Stream, (self._student.model, self._teacher), (batches, batches), self._routes)
         sizes = [sum(self._student.trained[key].numel() for key in keys) for keys in self.keys]
-        end, done = clock.limit * run.plan.block_share, 0
+        end = clock.limit * run.plan.block_share
+        done = 0
         for position, keys in enumerate(self.keys):
             run.progress("rebuild", done, len(self.keys))
             start = clock.now()
@@ -71,17 +76,22 @@ class Reconstruction:
         return counts
 
     def _train(self, run: Run, students: Stream, teachers: Stream, deadline: float) -> int:
-        position, group, steps = students.position, run.data.group, 0
+        position = students.position
+        group = run.data.group
+        steps = 0
         parameters = {key: self._student.trained[key] for key in self.keys[position]}
-        optimizer, targets = Optimizer(parameters, self._student, _RATE * run.pace), teachers.stores[-1]
+        optimizer = Optimizer(parameters, self._student, _RATE * run.pace)
+        targets = teachers.stores[-1]
 
         def learn(index: int, call: Call) -> None:
             with torch.enable_grad():
-                found, target = main_tensor(call()), main_tensor(targets.get(index))
+                found = main_tensor(call())
+                target = main_tensor(targets.get(index))
                 if found is None or target is None or found.shape != target.shape or not found.numel():
                     return  # an expert that the two models sent different tokens
                 padding = Padding(students.model, students.batches[index])
-                if (loss := relative_error(found, target, padding, self._names[position])).requires_grad:
+                loss = relative_error(found, target, padding, self._names[position])
+                if loss.requires_grad:
                     loss.backward(inputs=[*parameters.values()])
 
         with optimizer.training():

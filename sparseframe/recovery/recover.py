@@ -35,10 +35,12 @@ from sparseframe.recovery.student import Student, trainable_masks, upcast, upcas
 
 _ROUNDING = 1e-6
 _LEAST_DENSITY = 0.05
-_LARGE_DIVERGENCE, _SMALL_DIVERGENCE = 0.5, 0.03
+_LARGE_DIVERGENCE = 0.5
+_SMALL_DIVERGENCE = 0.03
 _JOURNAL_VERSION = 1
 _GENERATING = 0.25  # of the time, at most, for the teacher to generate what a decoder reads
-_FORWARDS_TO_TRACE, _FORWARDS_PER_STEP = 12, 4
+_FORWARDS_TO_TRACE = 12
+_FORWARDS_PER_STEP = 4
 _OVERRUN = 1.1
 
 
@@ -95,13 +97,9 @@ def recover(
     distributed: bool = True,
     progress: Progress | None = None,
 ) -> RecoverReport:
-    """Train the kept weights of a pruned model, in place, to do what the dense `teacher` does on `data`.
+    """Train the kept weights of a pruned model, in place, to do what the dense model does. The masks hold.
 
-    No labels are read, and the masks hold. Each block is rebuilt in turn, and then the whole model is distilled.
-    The budget is `steps`, each one batch through every block, or `minutes`, or whichever ends first; `reconstruction`
-    is the blocks' share of it. `pace` multiplies the learning rates. With a `folder`, progress is saved there, and the
-    same call goes on from it. In a process group, all ranks share the work, unless `distributed` is False. On any error
-    the model is as it was.
+    Each block is reconstructed in turn, and then the whole model is distilled. On any error the model is as it was.
 
     >>> import copy, torch, sparseframe as sf
     >>> dense = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
@@ -109,10 +107,29 @@ def recover(
     >>> report = recover(model, dense, torch.randn(512, 16).split(64), steps=100)
     >>> report.after < report.before, sf.calculate_density(model[0].weight)
     (True, 0.5)
+
+    :param model: A pruned model, which may be compressed.
+    :param teacher: The dense model. It is not changed.
+    :param data: Batches of inputs, each a tensor, a tuple of arguments or a mapping of keyword arguments. Only a `loss`
+        of your own reads their labels.
+    :param steps: The budget in steps, each of which takes one batch through every block.
+    :param minutes: The budget in time. With both, the one that ends first counts.
+    :param reconstruction: The fraction of the budget that goes to the blocks, from 0 to 1.
+    :param pace: A factor on the learning rates.
+    :param seed: The seed for the order of the batches.
+    :param loss: `loss(output, teacher_output, batch)` returns the scalar that the second phase minimises. The batch has
+        `args`, `kwargs` and `labels`. The default is the distance from the teacher's output.
+    :param folder: Where to save progress. The same call goes on from there.
+    :param distributed: Whether all ranks of a process group share the work. Each must then make this call.
+    :param progress: A callback `progress(stage, done, total)`.
+    :returns: A report with the distance from the teacher `before` and `after`, and the `steps` taken.
+    :raises ConfigError: If an argument or the data is wrong, the model is not pruned, or the teacher does not match it.
+    :raises TensorError: If a weight or an output is not finite.
     """
     given = {"steps": steps, "minutes": minutes, "reconstruction": reconstruction, "pace": pace, "seed": seed}
     settings = build(Settings, given)
-    clock, group = Clock(math.inf if minutes is None else 60 * minutes), ProcessGroup.current(distributed)
+    clock = Clock(math.inf if minutes is None else 60 * minutes)
+    group = ProcessGroup.current(distributed)
     with group.together():
         path = None if folder is None else folder_path(folder)
         _check_models(model, teacher)
@@ -122,13 +139,15 @@ def recover(
             raise ConfigError(f"loss: expected a function of (output, teacher_output, batch), not {loss!r:.80}")
         if loss is not None and reconstruction == 1:
             raise ConfigError("loss is for distillation, and reconstruction = 1 leaves that no step")
-    model, teacher = unwrapped(model), unwrapped(teacher)
+    model = unwrapped(model)
+    teacher = unwrapped(teacher)
     with plainly(model):
         with group.together():
             seconds = _GENERATING * clock.limit
             batches = prepare(model, data, group, writer=teacher, seconds=seconds, regroup=loss is None).mapped(upcast)
             key = _key(model, teacher, batches, settings, loss) if path else ""
-            student, journal = Student(model), Journal(path, key, group)
+            student = Student(model)
+            journal = Journal(path, key, group)
             report = _recover(
                 student, upcast_copy(teacher)[0], batches, settings, clock, journal, loss, progress or no_progress
             )
@@ -146,7 +165,10 @@ def _recover(
     loss: Loss | None,
     progress: Progress,
 ) -> RecoverReport:
-    begun, saved, group, notes = journal.read("plan"), journal.read(distillation.ENTRY), data.group, []
+    begun = journal.read("plan")
+    saved = journal.read(distillation.ENTRY)
+    group = data.group
+    notes = []
     if begun is None and journal.has_others:
         notes.append("The folder holds progress for other weights, data or settings, so this run started afresh.")
     if data.left_out:
@@ -207,7 +229,8 @@ def _recover(
     else:
         student.load(saved[0])
         clock.set(saved[1]["seconds"])
-        counts = entry[1]["steps"] if (entry := journal.read("blocks")) else []
+        entry = journal.read("blocks")
+        counts = entry[1]["steps"] if entry else []
     steps = saved[1]["steps"] if saved else 0
     if plan.steps and (saved is None or saved[1]["fraction"] < 1):
         steps = distillation.distil(run, saved, clock.limit)
@@ -289,5 +312,4 @@ class Recover(Step):
         return recover(model, **attrs.asdict(attrs.evolve(self, seed=self.seed + context.seed)), **given)
 
     def dry_run(self, model: nn.Module, context: StepContext) -> None:
-        """It changes only values."""
-        trainable_masks(model)
+        trainable_masks(model)  # recovery changes only values

@@ -31,9 +31,12 @@ def _affordable_rows(model: nn.Module, batch: Batch, seconds: float) -> int | No
     """None if the whole batch takes no more than `seconds`, or cannot be cut. Finding out takes a few times those."""
     if not _has_rows(batch) or batch.shape[0] == 1:
         return None
-    rows, total, earlier = 1, batch.shape[0], None
+    rows = 1
+    total = batch.shape[0]
+    earlier = None
     while True:
-        part, start = next(_slices(batch, rows)), time.monotonic()
+        part = next(_slices(batch, rows))
+        start = time.monotonic()
         try:
             with FastMatmuls():
                 scores = outputs_of(part.run(model), model, part).scores
@@ -47,7 +50,8 @@ def _affordable_rows(model: nn.Module, batch: Batch, seconds: float) -> int | No
                 return None
             if spent > seconds:
                 return len(earlier)
-        rows, earlier = min(2 * rows, total), scores
+        rows = min(2 * rows, total)
+        earlier = scores
 
 
 def _has_rows(batch: Batch) -> bool:

@@ -74,7 +74,8 @@ class Student:
         layer = self.model.get_submodule(key.rpartition(".")[0])
         if not isinstance(layer, SparseLinear) or layer.values is not self.trained[key]:
             return []
-        found, inputs = layer._flat_indices(), layer.in_features
+        found = layer._flat_indices()
+        inputs = layer.in_features
         return [((found // inputs).int(), layer.out_features + 1), ((found % inputs).int(), inputs)]
 
     def load(self, tensors: dict[str, Tensor]) -> None:
@@ -84,7 +85,8 @@ class Student:
     def result(self, key: str) -> Tensor:
         """What the model's own parameter is to hold."""
         values = self.trained[key].detach()
-        if (layer := self._sparse.get(key)) is not None:
+        layer = self._sparse.get(key)
+        if layer is not None:
             values = scatter(values, flat_indices(values, *layer._structure()), layer.out_features, layer.in_features)
             values = values.T if layer.transposed else values
         return values.to(self._originals[key].dtype)
@@ -113,12 +115,15 @@ class Student:
             and mask.numel() >= _SMALLEST_FOR_KERNELS
             and 0 < mask.count_nonzero() <= _DENSEST_FOR_KERNELS * mask.numel()
         ):
-            weight, mask = layers.oriented(dense, weight), layers.oriented(dense, mask)
+            weight = layers.oriented(dense, weight)
+            mask = layers.oriented(dense, mask)
             kept = torch.sparse_coo_tensor(mask.nonzero().T, weight[mask], mask.shape, check_invariants=False)
             layer = SparseLinear.from_sparse(kept, None, "layouts:csr").requires_grad_(False).eval()
-            layer.bias, layer.transposed = dense._parameters["bias"], layers.is_transposed(dense)
+            layer.bias = dense._parameters["bias"]
+            layer.transposed = layers.is_transposed(dense)
             layers.replace(self.model, {dense: layer})
-            self._sparse[slot.key], self.trained[slot.key] = layer, layer.values
+            self._sparse[slot.key] = layer
+            self.trained[slot.key] = layer.values
             del self.masks[slot.key]
 
 

@@ -21,7 +21,12 @@ _PATTERNS: tuple[NM | Unstructured, ...] = Unstructured(0.3), Unstructured(0.7),
 
 
 def check_activation_sparsifier(name: str, *, options: Mapping[str, Any] | None = None) -> None:
-    """It only makes zeros, about as many as asked, in any rank; and it survives compiling, `compress` and saving."""
+    """Check that a strategy only makes zeros, about as many as asked, and survives compiling, `compress` and saving.
+
+    :param name: That of an `ActivationStrategy`.
+    :param options: Its options.
+    :raises PluginError: At the first broken promise.
+    """
     spec = default_registry().get(ActivationStrategy, name)
     with Cases(spec) as case, torch.no_grad():
         for pattern, channels in itertools.product(_PATTERNS, (64, 50)):
@@ -40,17 +45,20 @@ def _check_model(name: str, pattern: NM | Unstructured, channels: int, options: 
     model: Any = build()
     sparsify_activations(model, pattern, name, draw(4, 128).unbind(), options=options, distributed=False)
     fitted: Any = input_filters.filters(model[0])[0]
-    rule, sparse = fitted.strategy.rule, fitted.apply(x := draw(256))
+    rule = fitted.strategy.rule
+    sparse = fitted.apply(x := draw(256))
     if isinstance(pattern, NM):
         expect(check_sparsity(sparse, pattern), "each token must have the pattern")
-    sparsity, wanted = (sparse == 0).float().mean(), getattr(pattern, "sparsity", 0.5)
+    sparsity = (sparse == 0).float().mean()
+    wanted = getattr(pattern, "sparsity", 0.5)
     expect(
         abs(sparsity - wanted) < 0.1,
-        f"it must make about {wanted:.0%} zeros in inputs like the data, not {sparsity:.0%}",
+        f"it must make about {wanted:.0%} zeros on such data, not {sparsity:.0%}",
     )
 
     for given in x, draw(), draw(2, 3), draw(0), draw(5).bfloat16(), 0 * draw(2):
-        found, about = fitted.apply(given), f"{given.dtype} {list(given.shape)}"
+        found = fitted.apply(given)
+        about = f"{given.dtype} {list(given.shape)}"
         expect((found.shape, found.dtype) == (given.shape, given.dtype), f"apply must keep the form of {about}")
         expect(((found == given) | (found == 0)).all(), f"apply must only make zeros, also in {about}")
     spoilt = fitted.apply(x.index_fill(0, torch.tensor(0), math.nan))

@@ -23,7 +23,9 @@ class Cases:
     """A context for all the cases of one spec. `with cases(about)` runs one, from a fixed seed."""
 
     def __init__(self, spec: Spec) -> None:
-        self._who, self._passed, self._refusal = f'the {spec.kind} "{spec.name}"', False, "it takes no known pattern"
+        self._who = f'the {spec.kind} "{spec.name}"'
+        self._passed = False
+        self._refusal = "it takes no known pattern"
 
     def __enter__(self) -> "Cases":
         return self

@@ -23,7 +23,8 @@ from sparseframe.pruning.masks.tensors import create_mask
 from sparseframe.testing.cases import Cases, expect, expect_close, reloaded
 
 _PATTERNS: tuple[Pattern, ...] = NM(2, 4), Unstructured(0.9), Blocks(0.5, (4, 4))
-_SHAPES, _ROWS = ((32, 64), (9, 300)), (1, 3, 70)
+_SHAPES = ((32, 64), (9, 300))
+_ROWS = (1, 3, 70)
 _PRECISIONS = (
     Precision(weights="bfloat16"),
     Precision(weights="int8"),
@@ -33,9 +34,12 @@ _PRECISIONS = (
 
 
 def check_layout(name: str) -> None:
-    """Packing is exact, each kernel computes what a dense layer does, and `check` refuses indices that have no meaning.
+    """Check that packing is exact, that the kernels compute what a dense layer does, and that bad indices are refused.
 
-    Damaged indices that `check` lets through are run, so a kernel that they crash takes the process with it.
+    Damaged indices that the layout's `check` lets through are run, so a kernel that they crash ends the process.
+
+    :param name: That of a `LayoutHandler`.
+    :raises PluginError: At the first broken promise.
     """
     spec = default_registry().get(LayoutHandler, name)
     with Cases(spec) as case:
@@ -47,7 +51,8 @@ def check_layout(name: str) -> None:
                 with case(f"{about}, with {precision}"):
                     _check_low_precision(name, _pruned(shape, pattern), precision)
         with case("a weight of zeros"):
-            (dense := nn.Linear(8, 4)).weight.detach().zero_()
+            dense = nn.Linear(8, 4)
+            dense.weight.detach().zero_()
             _check_layer(name, dense)
 
 
@@ -55,13 +60,16 @@ def _pruned(shape: tuple[int, int], pattern: Pattern) -> nn.Linear:
     """One output and one input have no weight at all."""
     dense = nn.Linear(shape[1], shape[0])
     weight = dense.weight.detach().mul_(create_mask(dense.weight, pattern))
-    weight[1], weight[:, 2] = 0, 0
+    weight[1] = 0
+    weight[:, 2] = 0
     return dense
 
 
 def _check_layer(name: str, dense: nn.Linear) -> None:
-    layout, weight = find_layout(name), dense.weight.detach()
-    layout.check(packed := layout.pack(weight.to_sparse()))
+    layout = find_layout(name)
+    weight = dense.weight.detach()
+    packed = layout.pack(weight.to_sparse())
+    layout.check(packed)
     expect(torch.equal(_unpacked(layout, packed), weight), "unpack must give back the weight that pack was given")
     expect(all(layout.cost(packed, rows) >= 0 for rows in _ROWS), "a cost must be at least 0")
     if isinstance(layout, TorchLayout):
@@ -71,8 +79,10 @@ def _check_layer(name: str, dense: nn.Linear) -> None:
 
     layer = SparseLinear(packed, dense.bias, name)
     for rows in _ROWS:
-        x, grad = torch.randn(rows, dense.in_features, requires_grad=True), torch.randn(rows, dense.out_features)
-        expect_close(y := layer(x), dense(x), f"its output at {rows} rows must be the dense one")
+        x = torch.randn(rows, dense.in_features, requires_grad=True)
+        grad = torch.randn(rows, dense.out_features)
+        y = layer(x)
+        expect_close(y, dense(x), f"its output at {rows} rows must be the dense one")
         of_input, of_values = torch.autograd.grad(y, [x, layer.values], grad)
         expect_close(of_input, grad @ weight, f"its input's gradient at {rows} rows must be the dense one")
         flat_indices = _flat_indices(layout, packed)
@@ -90,7 +100,8 @@ def _check_damaged(name: str, layout: Layout, packed: PackedWeight, about: str) 
         return
     promise = f"check must raise TensorError {about}, or else the layer must run as unpack says"
     try:
-        x, weight = torch.randn(3, packed.shape[1]), _unpacked(layout, packed)
+        x = torch.randn(3, packed.shape[1])
+        weight = _unpacked(layout, packed)
         y = SparseLinear(packed, None, name)(x)
     except Exception as error:
         raise TensorError(promise) from error
@@ -100,7 +111,8 @@ def _check_damaged(name: str, layout: Layout, packed: PackedWeight, about: str) 
 def _check_low_precision(name: str, dense: nn.Linear, precision: Precision) -> None:
     if not find_layout(name).narrow(precision):
         raise PatternError(f"it has no kernel for {precision}")
-    compress(model := nn.Sequential(copy.deepcopy(dense)), layout=name, **attrs.asdict(precision))
+    model = nn.Sequential(copy.deepcopy(dense))
+    compress(model, layout=name, **attrs.asdict(precision))
     layer: LowPrecisionLinear = model[0]  # type: ignore[assignment]
     for option, rows in itertools.product(options(weight := layer.rounded()), _ROWS):
         x = torch.randn(rows, dense.in_features)

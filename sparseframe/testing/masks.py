@@ -28,14 +28,21 @@ _SCORES: dict[str, Callable[[tuple[int, ...]], Tensor]] = {
 
 
 def check_mask_algorithm(name: str, *, options: Mapping[str, Any] | None = None) -> None:
-    """Its masks pass its checker on ragged shapes, ties and infinity, are repeatable, and do not favour low scores."""
+    """Check that masks pass their checker on ragged shapes, ties and infinity, are repeatable, and keep high scores.
+
+    :param name: That of a `MaskAlgorithm`.
+    :param options: Its options.
+    :raises PluginError: At the first broken promise.
+    """
     spec = default_registry().get(MaskAlgorithm, name)
     patterns = [pattern for pattern in PATTERNS if pattern.kind in spec.patterns]
     with Cases(spec) as case:
         for pattern, shape, kind in itertools.product(patterns, _SHAPES, _SCORES):
             with case(f"{pattern} and {kind} scores of shape {list(shape)}"):
-                algorithm, scores = BoundAlgorithm(name, pattern, options), _SCORES[kind](shape)
-                mask = algorithm.mask(given := scores.clone(), pattern, Axes(), absolute=False)
+                algorithm = BoundAlgorithm(name, pattern, options)
+                scores = _SCORES[kind](shape)
+                given = scores.clone()
+                mask = algorithm.mask(given, pattern, Axes(), absolute=False)
                 expect(torch.equal(given, scores), "it must not change the scores")
                 again = algorithm.mask(given, pattern, Axes(), absolute=False)
                 expect(torch.equal(mask, again), "the same scores must give the same mask")
@@ -47,10 +54,16 @@ def check_mask_algorithm(name: str, *, options: Mapping[str, Any] | None = None)
 
 
 def check_checker(name: str, *, options: Mapping[str, Any] | None = None) -> None:
-    """It names a violation wherever one lies, and passes the masks of its algorithms, also with further zeros."""
+    """Check that a checker finds a violation wherever it lies, and passes the masks of its algorithms.
+
+    :param name: That of a `Checker`.
+    :param options: Its options.
+    :raises PluginError: At the first broken promise.
+    """
     registry = default_registry()
     spec = registry.get(Checker, name)
-    target, names = spec.bind(options), (spec.name, registry.full_name(Checker, name))
+    target = spec.bind(options)
+    names = (spec.name, registry.full_name(Checker, name))
     algorithms = {full: each for full, each in registry.offers(MaskAlgorithm).items() if each.checker in names}
 
     def violation(kept: Tensor, pattern: Pattern) -> str | None:

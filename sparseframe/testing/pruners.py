@@ -28,7 +28,12 @@ _LAYERS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
 
 
 def check_pruner(name: str, *, options: Mapping[str, Any] | None = None) -> None:
-    """It takes its mask from `select`, changes no argument, and gives finite, repeatable weights on awkward layers."""
+    """Check that a pruner takes its mask from `select`, changes no argument, and gives finite, repeatable weights.
+
+    :param name: That of a `Pruner`.
+    :param options: Its options.
+    :raises PluginError: At the first broken promise.
+    """
     spec = default_registry().get(Pruner, name)
     with Cases(spec) as case:
         with case("a direct call"):
@@ -38,7 +43,8 @@ def check_pruner(name: str, *, options: Mapping[str, Any] | None = None) -> None
         for pattern, about in itertools.product(PATTERNS, _LAYERS):
             with case(f"{pattern} and {about}"):
                 dense, x = _LAYERS[about]()
-                first, second = copy.deepcopy(dense), copy.deepcopy(dense)
+                first = copy.deepcopy(dense)
+                second = copy.deepcopy(dense)
                 for layer in first, second:
                     prune(layer, pattern, name, [x], options=options, distributed=False)
                 weights: list[Any] = [first.weight, second.weight]
@@ -55,7 +61,8 @@ def _check_call(target: Callable[..., Any], needs: str | None) -> None:
         expect(not scores.isnan().any(), "its scores must not hold NaN")
         return (torch.arange(scores.shape[1]) % 4 < 2).expand_as(scores)
 
-    weight, x = torch.randn(8, 16), torch.randn(64, 16)
+    weight = torch.randn(8, 16)
+    x = torch.randn(64, 16)
     tensors = [weight, x.square().mean(0)[None], (x.T @ x / len(x))[None]]
     given = [tensor.clone() for tensor in tensors]
     statistics = Statistics(samples=len(x), squares=given[1], hessian=None if needs == "squares" else given[2])

@@ -28,11 +28,15 @@ from sparseframe.testing.cases import (
 def check_quantization_rewrite(
     name: str, build: Callable[[], nn.Module], batch: Any, *, options: Mapping[str, Any] | None = None
 ) -> None:
-    """At each width, the model shrinks, computes with the weights that `dequantize` gives, and is saved and loaded.
-
-    `build` makes a small model with weights of the rewrite's kind, and `batch` is an input for it.
+    """Check that at each width a model shrinks, computes with what `dequantize` gives, and is saved and loaded.
 
     >>> check_quantization_rewrite("embedding_bag", lambda: nn.EmbeddingBag(50, 32), torch.arange(6).view(2, 3))
+
+    :param name: That of a `QuantizationRewrite`.
+    :param build: Makes a small model with weights of the rewrite's kind.
+    :param batch: An input for that model.
+    :param options: The rewrite's options.
+    :raises PluginError: At the first broken promise.
     """
     spec = default_registry().get(QuantizationRewrite, name)
     with Cases(spec) as case, torch.no_grad():
@@ -42,7 +46,8 @@ def check_quantization_rewrite(
 
 
 def _check_model(origin: Origin, build: Callable[[], nn.Module], batch: Batch) -> None:
-    dense, rewrite = build().eval(), origin.make()
+    dense = build().eval()
+    rewrite = origin.make()
     trial = copy.deepcopy(dense)
     chosen = [keys for keys, obstacle in rewrite.find(trial).items() if obstacle is None]
     expect(chosen, "find must offer a weight of the model that build makes")
@@ -51,13 +56,15 @@ def _check_model(origin: Origin, build: Callable[[], nn.Module], batch: Batch) -
     expect(same_tensors(before, trial.state_dict()), "find and quantize must not change the model")
 
     report = quantize(trial, origin.rewrite, origin.bits, data=[batch], options=origin.options)
-    weights = quantized_weights(model := report.model)
+    model = report.model
+    weights = quantized_weights(model)
     expect(weights.keys() == {key for keys in chosen for key in keys}, "install must put each weight at NAME_quantized")
     expect(report.bytes_after < report.bytes_before, "the model must become smaller")
     for key, weight in weights.items():
         # Rounding Gaussian values to b bits errs by about 1.5 / 2^b of their norm. Options may lose more on purpose.
         tolerance = 1 if origin.options != Origin.of(origin.rewrite, origin.bits, None).options else 4 / 2**origin.bits
-        expect_close(floats := weight.dequantize(), before[key], f"dequantize must be close to {key}", tolerance)
+        floats = weight.dequantize()
+        expect_close(floats, before[key], f"dequantize must be close to {key}", tolerance)
         expect(floats.dtype == before[key].dtype, f"dequantize must give the dtype of {key}")
         before[key].copy_(floats)
         for about, tensors in damaged(weight.state_dict()).items():

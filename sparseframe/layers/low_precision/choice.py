@@ -18,7 +18,8 @@ from sparseframe.layers.sparse.layout import NarrowLayout
 from sparseframe.model.selection import is_pruned
 
 # Low-precision weights alone gain only at a few rows, where memory is the limit. Integer matmuls gain at many.
-_USUAL_ROWS, _USUAL_INTEGER_ROWS = (1, 4, 512), (8, 512)
+_USUAL_ROWS = (1, 4, 512)
+_USUAL_INTEGER_ROWS = (8, 512)
 _ROUNDING_CALL = 25_000  # cycles, and then one for each input
 _DENSEST = 0.8  # beyond which no sparse kernel is asked
 
@@ -74,7 +75,10 @@ class Option:
 
 def options(weight: RoundedWeight) -> list[Option]:
     """The fastest first. A layout that the user has named leaves only its own kernels."""
-    rows, codes, found, refusals = weight.row_counts(), weight.codes, [], []
+    rows = weight.row_counts()
+    codes = weight.codes
+    found = []
+    refusals = []
     if weight.layout is not None or (weight.was_pruned and weight.count() <= _DENSEST * codes.shape.numel()):
         entries = codes if codes.is_sparse else codes.to_sparse()
         for layout, kernel in kernels(weight.precision, weight.layout):
@@ -91,7 +95,8 @@ def options(weight: RoundedWeight) -> list[Option]:
 
 def kernels(precision: Precision, layout: str | None) -> list[tuple[str, NarrowLayout]]:
     """Those of one layout, or of all. Raises `ConfigError` if that one has none."""
-    registry, found = default_registry(), []
+    registry = default_registry()
+    found = []
     for name in registry.offers(LayoutHandler) if layout is None else [registry.full_name(LayoutHandler, layout)]:
         try:
             with blamed(f'the layout "{name}"'):

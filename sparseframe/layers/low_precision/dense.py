@@ -17,12 +17,16 @@ from sparseframe.model.torch_private import integer_matmul, onednn_linear
 HAS_INTEGER_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni") and onednn_linear and integer_matmul)
 """Elsewhere torch's matmul of int8 matrices is a plain loop."""
 
-_FEW_ROWS, _FEW_INTEGER_ROWS = 48, 4  # up to which our own kernel beats dequantizing the weight, and oneDNN's int8
+_FEW_ROWS = 48  # up to which our own kernel beats dequantizing the weight
+_FEW_INTEGER_ROWS = 4  # up to which it beats oneDNN's int8
 _DEQUANTIZED_AT_ONCE = 2**21  # weights
 _WIDEST_SUM = 2**16  # inputs whose products a 32-bit sum holds
-_WEIGHTS_PER_TASK, _OUTPUTS_PER_ROUNDING = 2**16, 128
-_CALL_CYCLES, _CYCLES_PER_BYTE = 7_000, 0.25
-_ROUNDING, _SCALING = 1.5, 4  # cycles for each input and each output, around torch's integer matmul
+_WEIGHTS_PER_TASK = 2**16
+_OUTPUTS_PER_ROUNDING = 128
+_CALL_CYCLES = 7_000
+_CYCLES_PER_BYTE = 0.25
+_ROUNDING = 1.5  # cycles for each input, before torch's integer matmul
+_SCALING = 4  # cycles for each output, after it
 
 
 class DenseLayout(NarrowLayout):
@@ -50,7 +54,8 @@ class DenseLayout(NarrowLayout):
                 return 0.35 + count * (0.15 / self.lanes + _ROUNDING / weight.shape[0] + _SCALING / weight.shape[1])
             return (1 + 1.1 * count) / self.lanes if count <= _FEW_ROWS else 1.2 + 0.7 * count / self.lanes
 
-        size, reading = weight.shape.numel(), _CYCLES_PER_BYTE * weight.dtype.itemsize
+        size = weight.shape.numel()
+        reading = _CYCLES_PER_BYTE * weight.dtype.itemsize
         return [_CALL_CYCLES + size * math.hypot(per_weight(count), reading) for count in rows]
 
     def dequantizes(self, rows: int, inputs: int) -> bool:
@@ -61,7 +66,9 @@ class DenseLayout(NarrowLayout):
         from sparseframe.kernels import LANES, thread_count
         from sparseframe.layers.low_precision import kernels
 
-        (outputs, inputs), precision, rounds = packed.shape, self.precision, bool(self.precision.activations)
+        outputs, inputs = packed.shape
+        precision = self.precision
+        rounds = bool(self.precision.activations)
 
         @functools.lru_cache(64)
         def job(rows: int, threads: int) -> Callable[..., None]:
@@ -83,7 +90,8 @@ class DenseLayout(NarrowLayout):
                 job(rows, thread_count())(x.data_ptr(), y.data_ptr(), values.data_ptr(), bias.data_ptr())
                 return
             x = rounding.rounded(x)[0] if rounds else x
-            matrix, step = values.view(outputs, inputs), max(LANES, _DEQUANTIZED_AT_ONCE // inputs)
+            matrix = values.view(outputs, inputs)
+            step = max(LANES, _DEQUANTIZED_AT_ONCE // inputs)
             for band in (slice(first, first + step) for first in range(0, outputs, step)):
                 y[..., band] = matmul(x, dequantized(matrix[band], scales[band], precision), bias[band])
 

@@ -82,7 +82,9 @@ def dense(height: int, dtype: str, rounds: bool) -> Kernel:
 
     If it `rounds` the inputs, its scratch needs room for them and for one row of codes, beyond `DENSE_SCRATCH`.
     """
-    pointer, is_scaled, width = POINTERS[dtype], dtype == "int8", height * _TOGETHER * LANES
+    pointer = POINTERS[dtype]
+    is_scaled = dtype == "int8"
+    width = height * _TOGETHER * LANES
     size = pointer.dtype.bitwidth // 8
 
     def dense_matmul(
@@ -99,10 +101,13 @@ def dense(height: int, dtype: str, rounds: bool) -> Kernel:
         scales: Floats,
         group_size: int,
     ) -> None:
-        first, whole, groups = task * span, inputs & -LANES, (inputs + group_size - 1) // group_size
+        first = task * span
+        whole = inputs & -LANES
+        groups = (inputs + group_size - 1) // group_size
         found = advance(scratch, height * _SQUARE)
         if rounds:
-            given, x = x, advance(scratch, DENSE_SCRATCH)
+            given = x
+            x = advance(scratch, DENSE_SCRATCH)
             for r in range(rows):
                 _rounded(
                     advance(given, r * inputs),
@@ -115,7 +120,8 @@ def dense(height: int, dtype: str, rounds: bool) -> Kernel:
             for tile in range(0, rows, height):
                 top = min(tile, rows - height)
                 for k in range(0, LANES, _TOGETHER):
-                    weights, pending = advance(values, (o + k) * inputs), advance(scratch, k * height * LANES)
+                    weights = advance(values, (o + k) * inputs)
+                    pending = advance(scratch, k * height * LANES)
                     store(pending, 0, zeros(width))
                     for group in range(groups):
                         sums = zeros(width)

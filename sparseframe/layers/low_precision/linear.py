@@ -40,7 +40,9 @@ class LowPrecisionLinear(CompressedLinear):
         self.precision = form.precision
         self.is_pruned = weight.was_pruned
         self._asked = weight.layout, weight.rows
-        self._form, self._kernel, self._keys = form.text(), form.kernel, ("values", "scales", *form.indices)
+        self._form = form.text()
+        self._kernel = form.kernel
+        self._keys = ("values", "scales", *form.indices)
         self.dense_loses = "int8 inputs" if form.precision.activations else None
         with torch.inference_mode(False):
             for key, tensor in zip(self._keys, tensors, strict=True):

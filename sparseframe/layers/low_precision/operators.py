@@ -11,11 +11,13 @@ from torch import Tensor
 from sparseframe.layers.linear import empty_output
 from sparseframe.layers.low_precision.prepared import prepared, read_form
 
-_LINEAR, _MATRIX = "sparseframe::narrow_linear", "sparseframe::narrow_matrix"
+_LINEAR = "sparseframe::narrow_linear"
+_MATRIX = "sparseframe::narrow_matrix"
 torch.library.define(_LINEAR, "(Tensor x, Tensor? bias, Tensor[] weight, str form) -> Tensor")
 torch.library.define(_MATRIX, "(Tensor[] weight, str form) -> Tensor")
 
-linear, matrix = torch.ops.sparseframe.narrow_linear, torch.ops.sparseframe.narrow_matrix
+linear = torch.ops.sparseframe.narrow_linear
+matrix = torch.ops.sparseframe.narrow_matrix
 
 
 def _fake_linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str) -> Tensor:
@@ -28,7 +30,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    weight, needs = list(ctx.saved_tensors), ctx.needs_input_grad
+    weight = list(ctx.saved_tensors)
+    needs = ctx.needs_input_grad
     return (
         (grad.float() @ matrix(weight, ctx.form)).to(grad.dtype) if needs[0] else None,
         grad.reshape(-1, grad.shape[-1]).sum(0) if needs[1] else None,

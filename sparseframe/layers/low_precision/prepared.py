@@ -21,7 +21,8 @@ from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.model.packed import fingerprint
 from sparseframe.model.torch_private import allocate
 
-_FLOAT, _STRIDED = torch.float32, torch.strided
+_FLOAT = torch.float32
+_STRIDED = torch.strided
 _ALWAYS_WATCHED = 16  # scales; comparing all of them at each call would slow decoding
 _HANDED_OUT = "_sparseframe_handed_out"
 
@@ -44,7 +45,8 @@ class Form:
         offers = (
             [DenseLayout(self.precision)] if self.layout is None else find_layout(self.layout).narrow(self.precision)
         )
-        if (found := next((offer for offer in offers if offer.name == self.kernel), None)) is None:
+        found = next((offer for offer in offers if offer.name == self.kernel), None)
+        if found is None:
             raise PluginError(f'the layout "{self.layout}" has no kernel "{self.kernel}" for {self.precision}')
         return found
 
@@ -71,7 +73,9 @@ class Prepared:
     """`tensors` are the values, the scales, and then the indices."""
 
     def __init__(self, form: Form, tensors: Sequence[Tensor]) -> None:
-        self.form, self.layout, self.fingerprint = form, form.find(), fingerprint(tensors)
+        self.form = form
+        self.layout = form.find()
+        self.fingerprint = fingerprint(tensors)
         if len(tensors) != 2 + len(form.indices) or min(form.shape) < 1:
             raise TensorError(f"{len(tensors)} tensors do not make a weight of the shape {form.shape}")
         values, self.scales, *indices = (tensor.detach() for tensor in tensors)
@@ -87,7 +91,9 @@ class Prepared:
         watched = self.scales.flatten()[: None if hasattr(tensors[1], _HANDED_OUT) else _ALWAYS_WATCHED]
         self._watched = watched.numpy().data if watched.is_cpu else memoryview(b"")
         self._as_prepared = self._watched.tobytes()
-        (self._outputs, self._inputs), self._bias_shape, self._values = form.shape, form.shape[:1], values
+        self._outputs, self._inputs = form.shape
+        self._bias_shape = form.shape[:1]
+        self._values = values
         self._needs_rounding = bool(form.precision.activations) and not self.layout.rounds_inputs
 
     def scales_changed(self) -> bool:
@@ -96,7 +102,8 @@ class Prepared:
 
     def codes(self) -> Tensor:
         """The low-precision matrix: dense if it is held so, and else a coalesced COO matrix of its non-zeros."""
-        (outputs, inputs), values = self.form.shape, self.packed.values
+        outputs, inputs = self.form.shape
+        values = self.packed.values
         if self.form.layout is None:
             return values.view(outputs, inputs)
         rows, columns = self.layout.unpack(self.packed)
@@ -147,7 +154,8 @@ _prepared: dict[int, Prepared] = {}
 
 def prepared(tensors: Sequence[Tensor], form: str) -> Prepared:
     """Check a low-precision weight, or recall that it was."""
-    known = _prepared.get(key := id(tensors[0]))
+    key = id(tensors[0])
+    known = _prepared.get(key)
     if (
         known is None
         or known.form != read_form(form)

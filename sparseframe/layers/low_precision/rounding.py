@@ -12,14 +12,16 @@ _VALUES_PER_TASK = 2**15
 
 def rounded(x: Tensor) -> tuple[Tensor, bool]:
     """The codes times their steps, and whether any row has become NaN."""
-    result, flag = torch.empty_like(x), array("b", [0])
+    result = torch.empty_like(x)
+    flag = array("b", [0])
     _job(x.numel(), x.shape[-1], True, _thread_count()())(x.data_ptr(), result.data_ptr(), flag.buffer_info()[0])
     return result, bool(flag[0])
 
 
 def as_codes(x: Tensor) -> tuple[Tensor, Tensor]:
     """The int8 codes of a matrix, and a column of steps."""
-    codes, steps = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), 1)
+    codes = torch.empty_like(x, dtype=torch.int8)
+    steps = x.new_empty(len(x), 1)
     _job(x.numel(), x.shape[-1], False, _thread_count()())(x.data_ptr(), steps.data_ptr(), codes.data_ptr())
     return codes, steps
 
@@ -35,5 +37,6 @@ def _thread_count() -> Callable[[], int]:
 def _job(size: int, inputs: int, as_floats: bool, threads: int) -> Callable[..., None]:
     from sparseframe.layers.low_precision.kernels import rounder
 
-    rows, span = size // inputs, max(1, _VALUES_PER_TASK // inputs)
+    rows = size // inputs
+    span = max(1, _VALUES_PER_TASK // inputs)
     return rounder(as_floats).job(-(-rows // span), threads, inputs // 4 + 1, (rows, span, inputs))

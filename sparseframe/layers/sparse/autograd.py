@@ -96,7 +96,8 @@ class _Scatter(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, junction: Tensor | None, values: Tensor, structure: Structure) -> Tensor:
-        ctx.junction, ctx.structure = junction, structure
+        ctx.junction = junction
+        ctx.structure = structure
         ctx.set_materialize_grads(False)
         dense = values.new_zeros((*structure.shape, *values.shape[1:]))
         dense.view(structure.shape.numel(), *values.shape[1:]).index_copy_(0, structure.flat_indices, values)
@@ -140,7 +141,8 @@ def _store_gradients(junction: Any) -> None:
 
 def _accumulate(reference: "weakref.ref[Tensor]", grads: tuple[Tensor | None]) -> tuple[None] | None:
     """Runs for `.backward()` only, and leaves torch nothing to store."""
-    leaf, (grad,) = reference(), grads
+    leaf = reference()
+    (grad,) = grads
     if leaf is None or grad is None or grad.layout != leaf.layout:
         return None
     structure, values = values_of(grad)

@@ -61,9 +61,11 @@ class Checked:
         check_packed(self.layout, packed)
         self.fingerprint = fingerprint(packed.indices.values())
         self.outputs, self.inputs = packed.shape
-        self.values_shape, self.bias_shape = packed.values.shape, torch.Size([self.outputs])
+        self.values_shape = packed.values.shape
+        self.bias_shape = torch.Size([self.outputs])
         self.indices = {name: index.detach() for name, index in packed.indices.items()}
-        self.on_cpu, self.device = packed.values.is_cpu, packed.values.device
+        self.on_cpu = packed.values.is_cpu
+        self.device = packed.values.device
         self._digest: bytes | None = None
         self._semi_structured = SemiStructured()
 
@@ -111,8 +113,10 @@ class Checked:
         self._check_alike(values, gradient=grad)
         if grad.dtype in _HALVES:
             return self.input_gradient(grad.float(), values.float()).to(grad.dtype)
-        rows, shape = _rows(grad, self.outputs), (*grad.shape[:-1], self.inputs)
-        if (kernels := self._backward_for(rows)) is None:
+        rows = _rows(grad, self.outputs)
+        shape = (*grad.shape[:-1], self.inputs)
+        kernels = self._backward_for(rows)
+        if kernels is None:
             return reshaped(self._plain.multiply(rows, values, transposed=True), shape)
         kernels.of_input(rows, values.contiguous(), result := grad.new_empty(shape))
         return result
@@ -124,10 +128,13 @@ class Checked:
             raise TensorError(f"a gradient of shape {list(grad.shape)} does not go with an input of {list(x.shape)}")
         if grad.dtype in _HALVES:
             return self.value_gradient(grad.float(), x.float(), values.float()).to(grad.dtype)
-        grad, x = _rows(grad, self.outputs), _rows(x, self.inputs)
-        if (kernels := self._backward_for(x)) is None:
+        grad = _rows(grad, self.outputs)
+        x = _rows(x, self.inputs)
+        kernels = self._backward_for(x)
+        if kernels is None:
             return self._plain.sample(grad, x)
-        kernels.of_values(grad, x, result := x.new_empty(self.values_shape))
+        result = x.new_empty(self.values_shape)
+        kernels.of_values(grad, x, result)
         return result
 
     def gradients(self, grad: Tensor, x: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +152,8 @@ class Checked:
 
     def _other_linear(self, x: Tensor, values: Tensor, bias: Tensor | None, inference: bool) -> Tensor:
         self._check_alike(values, input=x, bias=bias)
-        rows, shape = _rows(x, self.inputs), (self.outputs, self.inputs)
+        rows = _rows(x, self.inputs)
+        shape = (self.outputs, self.inputs)
         if inference and len(rows) and may_apply(values, shape):
             weight = self._semi_structured.weight(values, lambda: scatter(values, self.flat_indices(values), *shape))
             if weight is not None:

@@ -44,7 +44,8 @@ def packings(weight: Tensor, layout: str | None, rows: Sequence[int] = ANY_ROWS)
     registry = default_registry()
     if layout is not None:
         return [_pack(weight, registry.full_name(LayoutHandler, layout), rows)]
-    found, refusals = [], []
+    found = []
+    refusals = []
     for name in registry.offers(LayoutHandler):
         try:
             if type(find_layout(name)).cost is not Layout.cost:

@@ -13,7 +13,9 @@ class PlainMatmuls:
 
     def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
         self._real = ((rows < shape[0]) & (columns < shape[1])).nonzero().flatten()
-        self._flat_indices, self._shape, self._count = torch.stack([rows, columns])[:, self._real], shape, len(rows)
+        self._flat_indices = torch.stack([rows, columns])[:, self._real]
+        self._shape = shape
+        self._count = len(rows)
 
     def multiply(self, x: Tensor, values: Tensor, *, transposed: bool) -> Tensor:
         """`x @ weight.T`, or `x @ weight`, for a matrix `x`."""
@@ -22,7 +24,9 @@ class PlainMatmuls:
 
     def sample(self, grad: Tensor, x: Tensor) -> Tensor:
         """The entries of `grad.T @ x` at the stored positions, and zero for padding."""
-        by_output, by_input, result = grad.T.contiguous(), x.T.contiguous(), x.new_zeros(self._count)
+        by_output = grad.T.contiguous()
+        by_input = x.T.contiguous()
+        result = x.new_zeros(self._count)
         step = max(1, _GATHERED_AT_ONCE // max(1, len(x)))
         for real, (rows, columns) in zip(self._real.split(step), self._flat_indices.split(step, 1), strict=True):
             result[real] = by_output.index_select(0, rows).mul_(by_input.index_select(0, columns)).sum(1)

@@ -11,16 +11,20 @@ from sparseframe.model.torch_private import is_transformed
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias` for a COO, CSR, CSC, BSR or BSC matrix, and input of any rank and strides.
-
-    The weight's gradient has the weight's layout and pattern, stored zeros included; that of an uncoalesced COO weight
-    is coalesced. No dense weight is ever made. Damaged indices and mismatched shapes or dtypes raise `TensorError`.
+    """Compute `input @ weight.T + bias` with a sparse weight, without ever making it dense.
 
     >>> weight = torch.tensor([[0.0, 2.0], [3.0, 0.0]]).to_sparse().requires_grad_()
     >>> linear(torch.tensor([[10.0, 20.0]]), weight).sum().backward()
     >>> weight.grad.to_dense()
     tensor([[ 0., 20.],
             [10.,  0.]])
+
+    :param input: A dense tensor of any rank and strides, with the inputs last.
+    :param weight: A COO, CSR, CSC, BSR or BSC matrix of (outputs, inputs). Its gradient has its layout and pattern,
+        stored zeros included. That of an uncoalesced COO weight is coalesced.
+    :param bias: One value for each output, or None.
+    :returns: A dense tensor with the outputs last.
+    :raises TensorError: If the indices are damaged, or the shapes or dtypes do not match.
     """
     for name, tensor in ("input", input), ("weight", weight), ("bias", input if bias is None else bias):
         if not isinstance(tensor, Tensor):
@@ -32,12 +36,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def to_dense(tensor: Tensor) -> Tensor:
-    """The dense form of a sparse tensor, also batched or hybrid. Its gradient has the tensor's layout and pattern.
+    """Make a sparse tensor dense. Its gradient has the tensor's layout and pattern.
 
     >>> sparse = torch.eye(2).to_sparse().requires_grad_()
     >>> (to_dense(sparse) * 3).sum().backward()
     >>> sparse.grad.values()
     tensor([3., 3.])
+
+    :param tensor: A tensor in any of torch's sparse layouts, which may be batched or hybrid.
+    :returns: The dense tensor. One that is dense already is returned as it is.
+    :raises TensorError: If the indices are damaged.
     """
     if not isinstance(tensor, Tensor):
         raise TensorError(f"expected a torch tensor, not {type(tensor).__name__}")

@@ -51,7 +51,14 @@ class SparseLinear(CompressedLinear):
     _referenced: ClassVar = {"layout": LayoutHandler}
 
     def __init__(self, packed: PackedWeight, bias: Tensor | None, layout: str, *, transposed: bool = False) -> None:
-        """`transposed` says that the dense layer was GPT-2's Conv1D, whose weight is (inputs, outputs)."""
+        """Make a layer from a weight that is packed already.
+
+        :param packed: The weight, as the layout's `pack` returned it.
+        :param bias: One value for each output, or None.
+        :param layout: The layout's name.
+        :param transposed: Whether the dense layer was GPT-2's Conv1D, whose weight is (inputs, outputs).
+        :raises TensorError: If the layout does not accept the indices.
+        """
         super().__init__(packed.shape, None, transposed)
         self._layout = default_registry().full_name(LayoutHandler, layout)
         self._names = " ".join(packed.indices)
@@ -65,9 +72,13 @@ class SparseLinear(CompressedLinear):
 
     @classmethod
     def from_dense(cls, linear: nn.Module, layout: str | None = None) -> "SparseLinear":
-        """A sparse copy of the non-zeros of an nn.Linear or GPT-2 Conv1D, by default in the fastest layout for them.
+        """Copy the non-zeros of a dense layer.
 
-        Raises `PatternError` if `layout` cannot hold the weight.
+        :param linear: An `nn.Linear` or GPT-2's Conv1D.
+        :param layout: A layout's name. The default is the fastest for this weight.
+        :returns: A new layer, which shares no tensor with the dense one.
+        :raises ConfigError: If the layer is of another kind, or has a `forward` of its own.
+        :raises PatternError: If the layout cannot hold the weight.
         """
         if not layers.is_linear(linear):
             raise ConfigError(f"from_dense takes an nn.Linear or GPT-2's Conv1D, not {type(linear).__name__}")
@@ -82,7 +93,14 @@ class SparseLinear(CompressedLinear):
 
     @classmethod
     def from_sparse(cls, weight: Tensor, bias: Tensor | None = None, layout: str | None = None) -> "SparseLinear":
-        """A layer with a copy of a torch sparse matrix's entries, stored zeros included, by default in its layout."""
+        """Copy the entries of one of torch's sparse matrices, stored zeros included.
+
+        :param weight: A sparse matrix of (outputs, inputs).
+        :param bias: One value for each output, or None.
+        :param layout: A layout's name. The default is that of the weight.
+        :returns: A new layer.
+        :raises TensorError: If the weight is no sound sparse matrix, or the bias does not match it.
+        """
         if not isinstance(weight, Tensor):
             raise TensorError(f"the weight must be a torch tensor, not {type(weight).__name__}")
         structure, values = matrix_values(weight.detach())
@@ -91,7 +109,8 @@ class SparseLinear(CompressedLinear):
         ):
             raise TensorError(f"the bias must be a {weight.dtype} tensor with the weight's {weight.shape[0]} outputs")
         if layout is None or type(find_layout(layout)) is type(structure.layout):
-            layout, indices = structure.name, {name: index.clone() for name, index in structure.indices.items()}
+            layout = structure.name
+            indices = {name: index.clone() for name, index in structure.indices.items()}
             packed = PackedWeight(shape=weight.shape, values=values.clone(), indices=indices)
         else:
             flat_indices, order = structure.layout.places(structure.indices, weight.shape).sort()
@@ -99,11 +118,15 @@ class SparseLinear(CompressedLinear):
         return cls(packed, None if bias is None else bias.detach().clone(), layout)
 
     def to_sparse(self, layout: torch.layout | None = None) -> Tensor:
-        """A detached copy of the (outputs, inputs) weight, stored zeros included, in one of torch's sparse layouts.
+        """Copy the weight into one of torch's sparse layouts, stored zeros included.
 
-        The default is the layer's own if torch has it, and else CSR. Blocks are the largest that the entries fill.
+        :param layout: Such as `torch.sparse_csr`. The default is the layer's own if torch has it, and else CSR. Blocks
+            are the largest that the entries fill.
+        :returns: A detached matrix of (outputs, inputs).
+        :raises ConfigError: If that is no sparse layout of torch's.
         """
-        spec, shape = default_registry().get(LayoutHandler, self._layout), (self.out_features, self.in_features)
+        spec = default_registry().get(LayoutHandler, self._layout)
+        shape = (self.out_features, self.in_features)
         if layout is not None and (not isinstance(layout, torch.layout) or layout == torch.strided):
             raise ConfigError(f"expected a sparse layout of torch's, such as torch.sparse_csr, not {layout!r:.80}")
         name, target = handler(layout or getattr(torch, spec.torch_layout or "sparse_csr"))
@@ -139,7 +162,12 @@ class SparseLinear(CompressedLinear):
         return self._layout.rpartition(":")[2]
 
     def forward(self, input: Tensor) -> Tensor:
-        """`input @ weight.T + bias`, for input of any rank and strides."""
+        """Compute `input @ weight.T + bias`.
+
+        :param input: A dense tensor of any rank and strides, with the inputs last.
+        :returns: A tensor with the outputs last.
+        :raises TensorError: If the input has another width, dtype or device than the layer.
+        """
         # Going through torch's dispatcher costs as much as a small matmul, so it is done only when someone watches.
         if is_compiling() or type(input) is not Tensor or input.is_nested or is_watched():
             return self._forward_in_graph(input)
@@ -232,5 +260,6 @@ def _resize(values: nn.Parameter, shape: torch.Size) -> None:
     """In place, so that optimizers keep the parameter."""
     room = values.detach().new_empty(shape)
     # An earlier loss keeps alive a gradient accumulator of the old shape, which only a change of dtype discards.
-    values.grad, values.data = None, room.new_empty(0, dtype=torch.complex64)
+    values.grad = None
+    values.data = room.new_empty(0, dtype=torch.complex64)
     values.data = room

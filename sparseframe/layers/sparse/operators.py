@@ -38,7 +38,8 @@ def flat_indices(values: Tensor, *structure: Any) -> Tensor:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, indices = inputs[:-4]
-    ctx.description, ctx.count = inputs[-4:], len(tensors)
+    ctx.description = inputs[-4:]
+    ctx.count = len(tensors)
     ctx.save_for_backward(*tensors, *indices)
 
 
@@ -55,7 +56,8 @@ def _recall(ctx: Any) -> tuple[tuple[Tensor, ...], tuple[Any, ...], tuple[Any, .
 
 
 def _linear_backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-    ((x, values), structure, rest), needs = _recall(ctx), ctx.needs_input_grad
+    (x, values), structure, rest = _recall(ctx)
+    needs = ctx.needs_input_grad
     if grad is None:
         return None, None, None, *rest
     grad = grad.contiguous()
@@ -68,7 +70,8 @@ def _linear_backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
 
 
 def _input_gradient_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
-    ((grad, values), structure, rest), needs = _recall(ctx), ctx.needs_input_grad
+    (grad, values), structure, rest = _recall(ctx)
+    needs = ctx.needs_input_grad
     return (
         _ops.linear(outer, None, values, *structure) if needs[0] else None,
         _ops.value_gradient(grad, outer, values.detach(), *structure) if needs[1] else None,
@@ -77,7 +80,8 @@ def _input_gradient_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
 
 
 def _value_gradient_backward(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
-    ((grad, x, _), structure, rest), needs = _recall(ctx), ctx.needs_input_grad
+    (grad, x, _), structure, rest = _recall(ctx)
+    needs = ctx.needs_input_grad
     return (
         _ops.linear(x, None, outer, *structure) if needs[0] else None,
         _ops.input_gradient(grad, outer, *structure) if needs[1] else None,

@@ -21,15 +21,20 @@ class Structure:
     """`indices` are our own copies, with each position once. `shape` leaves out the dense axes of a hybrid tensor."""
 
     def __init__(self, layout: TorchLayout, name: str, given: dict[str, Tensor], shape: torch.Size, count: int) -> None:
-        self.name, self.layout, self.shape, self._count = name, layout, shape, count
+        self.name = name
+        self.layout = layout
+        self.shape = shape
+        self._count = count
         self.indices = self._given = {
             key: index.clone(memory_format=torch.contiguous_format) for key, index in given.items()
         }
         flat_indices = layout.places(self._given, shape)
         if len(flat_indices) != count:
             raise TensorError(f"its indices are for {len(flat_indices)} values, and it has {count}")
-        self.count, self._targets = count, None
-        if (merged := layout.merged(self._given, flat_indices)) is not None:
+        self.count = count
+        self._targets = None
+        merged = layout.merged(self._given, flat_indices)
+        if merged is not None:
             self.indices, self._targets = merged
             self.count = int(self._targets.max()) + 1
 
@@ -78,7 +83,8 @@ def read(tensor: Tensor) -> tuple[Structure, Tensor]:
         )
     if math.prod(shape) >= 2**63:
         raise TensorError(f"the shape {list(shape)} has more entries than a 64-bit index can count")
-    found, content = _owners.get(tensor), (name, given, shape, len(values))
+    found = _owners.get(tensor)
+    content = (name, given, shape, len(values))
     if found is None or not found.fits(*content):
         owners = tensor, next(iter(given.values())).untyped_storage()
         with _lock, torch.inference_mode(False):
@@ -98,11 +104,13 @@ def handler(layout: torch.layout) -> tuple[str, TorchLayout]:
 
 @functools.lru_cache(8)
 def _handler(layout: torch.layout, registry: Registry, plugins: int) -> tuple[str, TorchLayout]:
-    wanted, offers = str(layout).removeprefix("torch."), registry.offers(LayoutHandler)
+    wanted = str(layout).removeprefix("torch.")
+    offers = registry.offers(LayoutHandler)
     names = [name for name, spec in offers.items() if spec.torch_layout == wanted]
     if len(names) != 1:
         several = f"it has several, {' and '.join(names)}; name a plugin in SPARSEFRAME_DISABLE_PLUGINS"
         raise PluginError(f"{layout} needs one layout handler, and {several if names else 'no plugin offers one'}")
-    if not isinstance(found := find_layout(names[0]), TorchLayout):
+    found = find_layout(names[0])
+    if not isinstance(found, TorchLayout):
         raise PluginError(f'the layout "{names[0]}" has a torch_layout, so it must be a sparseframe.TorchLayout')
     return names[0], found

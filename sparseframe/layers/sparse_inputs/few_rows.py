@@ -41,12 +41,16 @@ def prepare(shape: torch.Size, values: Tensor, bias: Tensor | None, threshold: f
     It returns None unless x has this shape, and the others this memory. Between two layers the weights push Python's
     own code out of the cache, so each step that is saved here counts.
     """
-    (inputs, outputs), rows, threads = values.shape, shape[:-1].numel(), thread_count()
+    inputs, outputs = values.shape
+    rows = shape[:-1].numel()
+    threads = thread_count()
     tasks = max(1, min(threads, inputs * outputs // _WORK_OF_A_THREAD, outputs // _LINE))
     span = -(-outputs // (tasks * _LINE)) * _LINE
     ahead = -(-_AHEAD_BYTES // (4 * span * _RUNS)) * _RUNS
     (limit,) = struct.unpack("I", struct.pack("f", abs(threshold)))
-    at_values, at_bias, result = values.data_ptr(), 0 if bias is None else bias.data_ptr(), (*shape[:-1], outputs)
+    at_values = values.data_ptr()
+    at_bias = 0 if bias is None else bias.data_ptr()
+    result = (*shape[:-1], outputs)
     fixed = at_values, at_bias, bias is not None, limit, inputs, outputs, span, ahead
     run = _kernel(rows).job(-(-outputs // span), tasks, (rows + 1) * (inputs + _RUNS) + ahead, fixed)
 
@@ -85,7 +89,9 @@ def _kernel(rows: int) -> Kernel:
         span: int,
         ahead: int,
     ) -> None:
-        factors, kept, count = retyped(scratch, x), advance(retyped(scratch, x), rows * (inputs + _RUNS)), 0
+        factors = retyped(scratch, x)
+        kept = advance(retyped(scratch, x), rows * (inputs + _RUNS))
+        count = 0
         for k in range(inputs):
             is_kept = False
             for row in range(rows):
@@ -106,10 +112,14 @@ def _kernel(rows: int) -> Kernel:
             for j in range(first, first + width):
                 y[row * outputs + j] = bias[j] if has_bias else 0
         for k in range(0, count, _RUNS):
-            a, b = advance(weight, kept[k] * outputs + first), advance(weight, kept[k + 1] * outputs + first)
-            c, d = advance(weight, kept[k + 2] * outputs + first), advance(weight, kept[k + 3] * outputs + first)
-            e, f = kept[k + ahead] * outputs + first, kept[k + ahead + 1] * outputs + first
-            g, h = kept[k + ahead + 2] * outputs + first, kept[k + ahead + 3] * outputs + first
+            a = advance(weight, kept[k] * outputs + first)
+            b = advance(weight, kept[k + 1] * outputs + first)
+            c = advance(weight, kept[k + 2] * outputs + first)
+            d = advance(weight, kept[k + 3] * outputs + first)
+            e = kept[k + ahead] * outputs + first
+            f = kept[k + ahead + 1] * outputs + first
+            g = kept[k + ahead + 2] * outputs + first
+            h = kept[k + ahead + 3] * outputs + first
             own = advance(scratch, k * rows)
             for j in range(0, width - _LINE + 1, _LINE):
                 prefetch(weight, e + j)

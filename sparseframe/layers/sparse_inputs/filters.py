@@ -76,9 +76,11 @@ class Strategy:
     @classmethod
     def find(cls, name: str, pattern: Pattern, options: Mapping[str, Any] | None) -> "Strategy":
         spec = find_spec(name, pattern)
-        full_name, target = default_registry().full_name(ActivationStrategy, name), spec.bind(options)
+        full_name = default_registry().full_name(ActivationStrategy, name)
+        target = spec.bind(options)
         with blamed(name):
-            if not isinstance(rule := target(), InputRule):
+            rule = target()
+            if not isinstance(rule, InputRule):
                 raise PluginError(f'the target of the strategy "{name}" must return a sparseframe.InputRule')
         return cls(full_name, spec.plain_options(options), rule)
 
@@ -111,7 +113,8 @@ class StrategyFilter(InputFilter):
     def apply(self, x: Tensor) -> Tensor:
         if not self.covers(x):
             return x
-        state, apply = {key: tensor.to(x.device) for key, tensor in self.state.items()}, self.strategy.rule.apply
+        state = {key: tensor.to(x.device) for key, tensor in self.state.items()}
+        apply = self.strategy.rule.apply
         if self.axis == -1:
             return apply(x, self.pattern, state)
         return apply(x.movedim(self.axis, -1), self.pattern, state).movedim(-1, self.axis)
@@ -127,14 +130,14 @@ class StrategyFilter(InputFilter):
 
     def check(self, count: int) -> None:
         """Raise `PluginError` unless the rule keeps its promises on a few rows of `count` channels."""
-        x, rule = (
-            torch.randn(4, count, generator=torch.Generator(), dtype=torch.float32, device="cpu"),
-            self.strategy.rule,
-        )
+        x = torch.randn(4, count, generator=torch.Generator(), dtype=torch.float32, device="cpu")
+        rule = self.strategy.rule
         with blamed(self.strategy.name):
-            channels, threshold = rule.channels(self.state), rule.threshold(self.state)
+            channels = rule.channels(self.state)
+            threshold = rule.threshold(self.state)
             x *= 2 * threshold if threshold and threshold < 1e30 else 1
-            found, problem = rule.apply(given := x.clone(), self.pattern, self.state), None
+            found = rule.apply(given := x.clone(), self.pattern, self.state)
+            problem = None
             if not isinstance(found, Tensor) or (found.shape, found.dtype) != (x.shape, x.dtype):
                 problem = "apply must return a tensor of its input's shape and dtype"
             elif not torch.equal(given, x):

@@ -67,7 +67,9 @@ class ColumnLinear(CompressedLinear):
             if "values" in own and "bias" in own and (y := again(input, own["values"], own["bias"])) is not None:
                 return y  # type: ignore[no-any-return]
         require_fit(input, None, self.out_features, self.in_features)
-        x, values, threshold = input, self.values, 0.0
+        x = input
+        values = self.values
+        threshold = 0.0
         if self._filter is None:
             self._check_seal()
             rows = input.reshape(-1, self.in_features).index_select(1, self.columns)  # type: ignore[arg-type]
@@ -136,7 +138,8 @@ def on_every_token(model: nn.Module) -> nn.Module:
     for module in copied.modules():
         module._forward_pre_hooks.update({key: _unlimited(hook) for key, hook in module._forward_pre_hooks.items()})
         if isinstance(module, ColumnLinear):
-            module._filter, module._prepared = _unlimited(module._filter), None
+            module._filter = _unlimited(module._filter)
+            module._prepared = None
     return copied
 
 

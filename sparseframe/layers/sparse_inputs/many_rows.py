@@ -32,17 +32,21 @@ _WORK_OF_A_THREAD = 2**19
 
 def multiply(x: Tensor, values: Tensor, bias: Tensor | None, y: Tensor, rows: int) -> None:
     """All tensors are contiguous float32 on the CPU, of checked sizes, and not empty."""
-    run, address = _job(rows, *values.shape, thread_count()), 0 if bias is None else bias.data_ptr()
+    run = _job(rows, *values.shape, thread_count())
+    address = 0 if bias is None else bias.data_ptr()
     run(x.data_ptr(), values.data_ptr(), address, y.data_ptr(), bias is not None)
 
 
 @functools.lru_cache(1024)
 def _job(rows: int, inputs: int, outputs: int, threads: int) -> Callable[..., None]:
-    threads, blocks = max(1, min(threads, rows * inputs * outputs // _WORK_OF_A_THREAD)), -(-rows // _HEIGHT)
-    height, spans = -(-rows // (4 * blocks)) * 4, -(-outputs // _SPAN)
+    threads = max(1, min(threads, rows * inputs * outputs // _WORK_OF_A_THREAD))
+    blocks = -(-rows // _HEIGHT)
+    height = -(-rows // (4 * blocks)) * 4
+    spans = -(-outputs // _SPAN)
     spans += -spans % threads if blocks % threads else 0
     span = -(-outputs // (spans * _WIDTH)) * _WIDTH
-    tasks, scratch = -(-rows // height) * -(-outputs // span), height * span + _PANEL * (height + span)
+    tasks = -(-rows // height) * -(-outputs // span)
+    scratch = height * span + _PANEL * (height + span)
     return _kernel().job(tasks, threads, scratch, (rows, inputs, outputs, height, span))
 
 
@@ -73,13 +77,17 @@ def _kernel() -> Kernel:
         span: int,
     ) -> None:
         blocks = (rows + height - 1) // height
-        top, left = task % blocks * height, task // blocks * span
-        tall, wide = min(height, rows - top), min(span, outputs - left)
-        strips, own_weight = (wide + _WIDTH - 1) // _WIDTH, advance(sums, height * span)
+        top = task % blocks * height
+        left = task // blocks * span
+        tall = min(height, rows - top)
+        wide = min(span, outputs - left)
+        strips = (wide + _WIDTH - 1) // _WIDTH
+        own_weight = advance(sums, height * span)
         own_x = advance(own_weight, _PANEL * span)
         for strip in range(strips):
             for row in range(height):
-                count, target = min(_WIDTH, wide - strip * _WIDTH), advance(sums, (strip * height + row) * _WIDTH)
+                count = min(_WIDTH, wide - strip * _WIDTH)
+                target = advance(sums, (strip * height + row) * _WIDTH)
                 _copy(advance(bias, left + strip * _WIDTH), target, count * has_bias, _WIDTH)
         for first in range(0, inputs, _PANEL):
             depth = min(_PANEL, inputs - first)
@@ -98,9 +106,12 @@ def _kernel() -> Kernel:
             for strip in range(strips):
                 weights = advance(own_weight, strip * _PANEL * _WIDTH)
                 for row in range(0, tall, 4):
-                    tile, factors = advance(sums, (strip * height + row) * _WIDTH), advance(own_x, row * _PANEL)
-                    a, b = load(tile, 0, _WIDTH), load(tile, _WIDTH, _WIDTH)
-                    c, d = load(tile, 2 * _WIDTH, _WIDTH), load(tile, 3 * _WIDTH, _WIDTH)
+                    tile = advance(sums, (strip * height + row) * _WIDTH)
+                    factors = advance(own_x, row * _PANEL)
+                    a = load(tile, 0, _WIDTH)
+                    b = load(tile, _WIDTH, _WIDTH)
+                    c = load(tile, 2 * _WIDTH, _WIDTH)
+                    d = load(tile, 3 * _WIDTH, _WIDTH)
                     for k in range(depth):
                         prefetch(tile, 4 * _WIDTH + k * (4 * _WIDTH // _PANEL + 1))  # the next tile, bit by bit
                         prefetch(factors, 4 * (_PANEL + k))
@@ -115,7 +126,8 @@ def _kernel() -> Kernel:
                     store(tile, 3 * _WIDTH, d)
         for row in range(tall):
             for strip in range(strips):
-                count, source = min(_WIDTH, wide - strip * _WIDTH), advance(sums, (strip * height + row) * _WIDTH)
+                count = min(_WIDTH, wide - strip * _WIDTH)
+                source = advance(sums, (strip * height + row) * _WIDTH)
                 _copy(source, advance(y, (top + row) * outputs + left + strip * _WIDTH), count, count)
 
     return Kernel(dense)

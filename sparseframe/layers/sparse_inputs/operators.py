@@ -17,9 +17,11 @@ _ROWS_FOR_MKL = 64
 
 def multiply(x: Tensor, values: Tensor, bias: Tensor | None, threshold: float) -> Tensor:
     """`x @ values + bias` outside autograd, with the inputs up to `threshold` taken as zero."""
-    if (for_few := prepare(x, values, bias, threshold)) is not None:
+    for_few = prepare(x, values, bias, threshold)
+    if for_few is not None:
         return for_few(x.contiguous(), values, bias)  # type: ignore[no-any-return]
-    rows, x = x.shape[:-1].numel(), _above(x, threshold)
+    rows = x.shape[:-1].numel()
+    x = _above(x, threshold)
     if not _suits_kernels(x, values, bias) or (HAS_FAST_MKL and rows >= _ROWS_FOR_MKL):
         return matmul(x, values.T, bias)
     _kernels().many_rows.multiply(x.contiguous(), values, bias, y := x.new_empty(*x.shape[:-1], values.shape[1]), rows)
@@ -66,7 +68,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x, values), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
+    x, values = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    rows = grad.reshape(-1, grad.shape[-1])
     dropped = (x.abs() <= ctx.threshold) & (ctx.threshold > 0)
     return (
         linear(grad, values).masked_fill(dropped, 0) if needs[0] else None,

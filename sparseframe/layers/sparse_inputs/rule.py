@@ -16,21 +16,45 @@ class InputRule(abc.ABC):
     """
 
     def measure(self, rows: Tensor) -> Mapping[str, Tensor]:
-        """Sums over float32 `rows` of (tokens, channels), without padding. The host adds up all batches and ranks."""
+        """Collect statistics of one batch.
+
+        :param rows: A layer's input as float32 (tokens, channels), without padding.
+        :returns: Sums by name, which the host adds up over all batches and ranks.
+        """
         return {}
 
     def fit(self, pattern: NM | Unstructured, sums: Mapping[str, Tensor], norms: Tensor) -> Mapping[str, Tensor]:
-        """A layer's state. `norms` has, for each channel, the norm of the weights that read it."""
+        """Calibrate the rule for one layer.
+
+        :param pattern: The pattern to reach.
+        :param sums: The totals of what `measure` gave.
+        :param norms: For each channel, the norm of the weights that read it.
+        :returns: The layer's state.
+        """
         return {}
 
     @abc.abstractmethod
     def apply(self, x: Tensor, pattern: NM | Unstructured, state: Mapping[str, Tensor]) -> Tensor:
-        """A copy of `x`, which has any rank and float dtype and its channels last, with zeros in it."""
+        """Set part of an input to zero.
+
+        :param x: The input, of any rank and float dtype, with its channels last. It must not be changed.
+        :param pattern: The layer's pattern.
+        :param state: What `fit` gave.
+        :returns: A copy of `x` with zeros in it.
+        """
 
     def channels(self, state: Mapping[str, Tensor]) -> Tensor | None:
-        """The bool mask of the channels that `apply` keeps, if they are always the same."""
+        """Say whether `apply` always keeps the same channels.
+
+        :param state: What `fit` gave.
+        :returns: The bool mask of those channels, or None.
+        """
         return None
 
     def threshold(self, state: Mapping[str, Tensor]) -> float | None:
-        """The absolute value up to which `apply` makes inputs zero, if that is all that it does."""
+        """Say whether `apply` does nothing but drop small values.
+
+        :param state: What `fit` gave.
+        :returns: The absolute value up to which inputs become zero, or None.
+        """
         return None

@@ -57,7 +57,8 @@ def _layer_rows(
     measurement: Measurement,
 ) -> Iterator[tuple[WeightReport, float | None, float | None, list[dict[str, object]]]]:
     """Each weight, its layer's output error, its own relative change, and the pictures of its mask."""
-    before, after = measurement.before, measurement.model
+    before = measurement.before
+    after = measurement.model
     earlier = {} if before is None else dense_state(before)
     owners = {key.rpartition(".")[0] for key in earlier}
     errors = {} if before is None else output_errors(before, after, owners, measurement.batches)

@@ -56,7 +56,8 @@ def resolved_pipeline(config: Config, steps: Sequence[Step], base: Path, folder:
         table["model"]["factory_path"] = config.model.factory_path or "."
     for name, keys in _PATHS.items():
         for key in keys:
-            if (path := (table[name] or {}).get(key)) and (key != "name" or resolve(base, path).is_dir()):
+            path = (table[name] or {}).get(key)
+            if path and (key != "name" or resolve(base, path).is_dir()):
                 table[name][key] = relative(resolve(base, path), folder)
     return tomli_w.dumps({key: value for key, value in plain_table(table).items() if value != {}})
 

@@ -28,13 +28,17 @@ class WeightReport:
 
 def matrices(model: nn.Module) -> Iterator[tuple[WeightReport, Tensor, Axes]]:
     """For each float weight of rank two or more: its report, its dense values and its axes. Tied ones come once."""
-    state, known, sizes = dense_state(model), roles.recorded(model), stored_bytes(model)
-    tied, order = ties(state), {name: k for k, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
+    state = dense_state(model)
+    known = roles.recorded(model)
+    sizes = stored_bytes(model)
+    tied = ties(state)
+    order = {name: k for k, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
     for key, item in sorted(state.items(), key=lambda pair: order.get(pair[0].rpartition(".")[0], 0)):
         weight = as_tensor(item)
         if key in tied or weight.dim() < 2 or not weight.numel() or not (key in known or isinstance(item, nn.Module)):
             continue
-        role, values = known.get(key), weight.detach().to("cpu", copy=isinstance(item, nn.Module))
+        role = known.get(key)
+        values = weight.detach().to("cpu", copy=isinstance(item, nn.Module))
         axes = Axes(inputs=role.input_axis, outputs=role.output_axis, groups=role.groups) if role else Axes()
         kept = values.bool()
         report = WeightReport(

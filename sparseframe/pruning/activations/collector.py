@@ -41,9 +41,11 @@ class Collector(Observer):
         return x
 
     def collect(self, x: Tensor) -> None:
-        config, features = self.config, read_features(self.config["features"])
+        config = self.config
+        features = read_features(self.config["features"])
         with located(self.name or "the model"), torch.inference_mode(False), torch.no_grad():
-            x, dim = x.detach(), config["feature_dim"]
+            x = x.detach()
+            dim = config["feature_dim"]
             parts = [x] if features is None else [x.index_select(dim, feature_index(x, f, dim)) for f in features]
             earlier = as_list(config["data"], config) if "data" in config else [None] * len(parts)
             data = [aggregated(config["aggregate_fn"], *pair) for pair in zip(earlier, parts, strict=True)]
@@ -99,9 +101,12 @@ def aggregated(function: Aggregate, running: Tensor | None, x: Tensor) -> Tensor
         return function(running, x.clone())
     if running.dim() != x.dim():
         raise TensorError(f"an input of shape {list(x.shape)} cannot join an aggregate of {list(running.shape)}")
-    start, axes = 0.0, [k for k, size in enumerate(x.shape) if size != running.shape[k]]
-    if (shape := tuple(map(max, running.shape, x.shape))) != running.shape:
-        grown = running.new_full(shape, start := _start(function, x, function(torch.zeros_like(x), x.clone())))
+    start = 0.0
+    axes = [k for k, size in enumerate(x.shape) if size != running.shape[k]]
+    shape = tuple(map(max, running.shape, x.shape))
+    if shape != running.shape:
+        start = _start(function, x, function(torch.zeros_like(x), x.clone()))
+        grown = running.new_full(shape, start)
         grown[*map(slice, running.shape)] = running
         running = grown
     covered = running[*map(slice, x.shape)]
@@ -130,10 +135,12 @@ def _start(function: Aggregate, x: Tensor, first: object) -> float:
 
 def _is_elementwise(function: Aggregate, running: Tensor, x: Tensor) -> bool:
     """A function that joins or reduces its inputs takes sizes of 2 and 3 on the axes that differ. A sum does not."""
-    ours, theirs = list(running.shape), list(x.shape)
+    ours = list(running.shape)
+    theirs = list(x.shape)
     for k in range(-min(len(ours), len(theirs)), 0):
         if ours[k] != theirs[k]:
-            ours[k], theirs[k] = 2, 3
+            ours[k] = 2
+            theirs[k] = 3
     try:
         result = function(running.new_ones(ours), x.new_ones(theirs))
     except RuntimeError:

@@ -16,8 +16,10 @@ from sparseframe.model.reports import Progress, tracked
 from sparseframe.pruning.activations.trial import Site, Sums, Trial
 from sparseframe.pruning.weights.sensitivity import LEAST_KEPT, cheapest
 
-_ROUGH_BATCHES, _DIFFERENTIATED_BATCHES = 4, 8
-_TRIED_SPARSITIES, _SLICES = 6, 96
+_ROUGH_BATCHES = 4
+_DIFFERENTIATED_BATCHES = 8
+_TRIED_SPARSITIES = 6
+_SLICES = 96
 
 _Patterns = dict[Site, NM | Unstructured]
 

@@ -19,7 +19,8 @@ from sparseframe.pruning.activations.trial import Site
 
 def plan_sites(model: nn.Module, include: Globs, exclude: Globs) -> dict[str, Site | str]:
     """For each layer's name, its site or the reason why it is skipped. Raises `ConfigError` if there is no site."""
-    candidates, special = select(model, include, exclude), skipped_by_default(model)
+    candidates = select(model, include, exclude)
+    special = skipped_by_default(model)
     unseen = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
     plan = {c.name: _reason(c, special, unseen) or _site(c) for c in candidates}
     require_some(plan)
@@ -56,11 +57,13 @@ def _site(candidate: Candidate) -> Site:
     if isinstance(module, LowPrecisionLinear):
         return Site(candidate.name, module, -1, any_matrix(module).float().norm(dim=0).cpu(), module.weight.numel())
     if _is_sparse(module):
-        rows, columns = module.out_features, module.in_features
+        rows = module.out_features
+        columns = module.in_features
         squares = torch.zeros(columns, dtype=torch.float64, device=module.values.device)
         squares.index_add_(0, module._flat_indices() % columns, module.values.detach().double().square())
         return Site(candidate.name, module, -1, squares.sqrt().float().cpu(), rows * columns)
-    weight, axes = candidate.slot.weight.detach(), candidate.axes
+    weight = candidate.slot.weight.detach()
+    axes = candidate.axes
     by_group = axes.ordered(weight).reshape(axes.groups, -1, weight.shape[axes.inputs])
     norms = torch.linalg.vector_norm(by_group, dim=1, dtype=torch.promote_types(weight.dtype, torch.float32))
     return Site(candidate.name, module, 1 - weight.dim(), norms.flatten().float().cpu(), weight.numel())

@@ -19,16 +19,16 @@ from sparseframe.pruning.activations.collector import Collector, as_list, read_f
 
 Function = Callable[..., Any]
 _FUNCTIONS = "aggregate_fn", "reduce_fn", "mask_fn"
-_COLLECTING, _MASKING, _IDLE = "aggregate", "sparsify", "None"
+_COLLECTING = "aggregate"
+_MASKING = "sparsify"
+_IDLE = "None"
 
 
 class ActivationSparsifier:
     """Finds a mask for the first input of each registered layer, from the inputs that pass through the model.
 
-    Each input joins `running = aggregate_fn(running, input)`. `step` makes the mask, as
-    `mask_fn(reduce_fn(running), **sparse_config)`, and `squash_mask` starts to apply it. With `features`, each listed
-    index or list of indices along `feature_dim` has its own aggregate and mask. The arguments here are the defaults
-    for `register_layer`. An error leaves the hooks and the masks as they were.
+    Register layers, run the model, call `step` to make the masks, and `squash_mask` to start applying them. An error
+    leaves the hooks and the masks as they were.
 
     >>> model = nn.Sequential(nn.Linear(4, 2))
     >>> sparsifier = ActivationSparsifier(model, torch.add, lambda total: total.mean(0), lambda mean: mean > 0)
@@ -50,6 +50,17 @@ class ActivationSparsifier:
         feature_dim: int | None = None,
         **sparse_config: Any,
     ) -> None:
+        """Set the defaults for `register_layer`.
+
+        :param model: The model whose layers will be registered.
+        :param aggregate_fn: Takes in each input, as `running = aggregate_fn(running, input)`.
+        :param reduce_fn: Turns that aggregate into what `mask_fn` reads.
+        :param mask_fn: Makes the mask, as `mask_fn(reduce_fn(running), **sparse_config)`.
+        :param features: Indices, or lists of them, that each have an aggregate and a mask of their own.
+        :param feature_dim: The axis of those indices.
+        :param sparse_config: The keyword arguments of `mask_fn`.
+        :raises ConfigError: If the model is no module, or the features are no indices.
+        """
         if not isinstance(model, nn.Module):
             raise ConfigError(f"expected a torch.nn.Module, not {type(model).__name__}")
         self.model = model
@@ -67,35 +78,63 @@ class ActivationSparsifier:
         feature_dim: int | None = None,
         **sparse_config: Any,
     ) -> None:
-        """Start to collect the inputs of a layer of the model. Registering it again warns, and starts afresh."""
+        """Start to collect the inputs of a layer. Registering it again warns, and starts afresh.
+
+        :param layer: A module of the model.
+        :param aggregate_fn: This layer's own, in place of the sparsifier's.
+        :param reduce_fn: This layer's own, in place of the sparsifier's.
+        :param mask_fn: This layer's own, in place of the sparsifier's.
+        :param features: This layer's own, in place of the sparsifier's.
+        :param feature_dim: This layer's own, in place of the sparsifier's.
+        :param sparse_config: Keyword arguments of `mask_fn`, on top of the sparsifier's.
+        :raises ConfigError: If the layer is not in the model, or one of the three functions is missing.
+        """
         settings = copy.deepcopy(self.defaults["sparse_config"]) | sparse_config
         given = _options(aggregate_fn, reduce_fn, mask_fn, features, feature_dim, settings)
-        name, config = self._name_of(layer), self.defaults | {k: v for k, v in given.items() if v is not None}
+        name = self._name_of(layer)
+        config = self.defaults | {k: v for k, v in given.items() if v is not None}
         config |= {"layer": layer, "hook_state": _COLLECTING}
-        hook = _hook(name, config, state := {"mask": None})
+        state = {"mask": None}
+        hook = _hook(name, config, state)
         if name in self.data_groups:
             warnings.warn(f'the layer "{name}" is registered already; its settings are replaced', stacklevel=2)
             _attach(None, self.data_groups[name])
-        self.data_groups[name], self.state[name] = config, state
+        self.data_groups[name] = config
+        self.state[name] = state
         _attach(hook, config)
 
     def unregister_layer(self, name: str | nn.Module) -> None:
-        """Remove a layer's hook and forget its mask."""
+        """Remove a layer's hook and forget its mask.
+
+        :param name: The layer, or its name.
+        :raises ConfigError: If it is not registered.
+        """
         name = self._registered(name)
         _attach(None, self.data_groups.pop(name))
         del self.state[name]
 
     def get_mask(self, name: str | None = None, layer: nn.Module | None = None) -> Any:
-        """The live mask, or a list of them for a layer with features. Until the first `step` it is all ones."""
+        """Look up a layer's mask, which is all ones until the first `step`.
+
+        :param name: The layer's name.
+        :param layer: The layer, if no name is given.
+        :returns: The live mask, or a list of them for a layer with features.
+        :raises ConfigError: If the layer is not registered, or has had no input yet.
+        """
         if name is None and layer is None:
             raise ConfigError("get_mask needs a name or a layer")
         name = self._registered(layer if name is None else name)
-        if (mask := self.state[name]["mask"]) is None:
+        mask = self.state[name]["mask"]
+        if mask is None:
             raise ConfigError(f'"{name}" has no mask yet: run the model on some data first')
         return mask
 
     def step(self) -> None:
-        """Make each layer's mask from its inputs since the last step, and then forget those."""
+        """Make each layer's mask from its inputs since the last step, and then forget those.
+
+        :raises ConfigError: If a layer has had no input, or its mask is squashed.
+        :raises TensorError: If `mask_fn` returns something that is no mask for the input.
+        """
         if squashed := [name for name, config in self.data_groups.items() if config["hook_state"] != _COLLECTING]:
             raise ConfigError(f"the mask of {_quoted(squashed)} is squashed; register a layer again to collect anew")
         if idle := [name for name, config in self.data_groups.items() if "data" not in config]:
@@ -114,8 +153,15 @@ class ActivationSparsifier:
             del config["data"]
 
     def update_mask(self, name: str, data: Any, configs: dict[str, Any]) -> None:
-        """What `step` does for one layer, whose aggregate is `data`."""
-        masks, parts = as_list(self.get_mask(name), configs), as_list(data, configs)
+        """Do what `step` does, for one layer.
+
+        :param name: The layer's name.
+        :param data: Its aggregate.
+        :param configs: Its entry of `data_groups`.
+        :raises TensorError: If `mask_fn` returns something that is no mask for the input.
+        """
+        masks = as_list(self.get_mask(name), configs)
+        parts = as_list(data, configs)
         found = [configs["mask_fn"](configs["reduce_fn"](part), **configs["sparse_config"]) for part in parts]
         with located(name or "the model"):
             for k, new in enumerate(found):
@@ -127,8 +173,14 @@ class ActivationSparsifier:
             mask.data = new.detach().to(mask.device, copy=True)
 
     def squash_mask(self, attach_sparsify_hook: bool = True, **kwargs: Any) -> None:
-        """Stop collecting. With `attach_sparsify_hook`, each layer's input is masked from now on; weights stay."""
-        hooks, hook_state = {}, _MASKING if attach_sparsify_hook else _IDLE
+        """Stop collecting inputs. No weight changes.
+
+        :param attach_sparsify_hook: Whether to mask each layer's input from now on.
+        :param kwargs: Ignored, as in torch's class.
+        :raises ConfigError: If a layer has no mask yet, or has been replaced.
+        """
+        hooks = {}
+        hook_state = _MASKING if attach_sparsify_hook else _IDLE
         for name, config in self.data_groups.items():
             self._check_in_place(name)
             hooks[name] = _hook(name, config | {"hook_state": hook_state}, self.state[name])
@@ -139,7 +191,7 @@ class ActivationSparsifier:
             _attach(hooks[name], config)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the masks, as COO tensors, and of the settings and aggregates.
+        """Return a copy of the masks, as COO tensors, and of the settings and aggregates.
 
         The functions are left out when it is pickled, so `torch.load` reads it with its defaults, even after a lambda.
         """
@@ -151,9 +203,15 @@ class ActivationSparsifier:
         return {"state": state, "data_groups": groups, "defaults": _Settings(_cloned(self.defaults))}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replace all layers, masks and hooks. Functions that a file lacks are this sparsifier's own for that layer."""
+        """Replace all layers, masks and hooks.
+
+        :param state_dict: What `state_dict` returned. Where it lacks a function, this sparsifier's own is used.
+        :raises ConfigError: If it is no such state, or names a layer that the model lacks.
+        """
         try:
-            defaults, groups, hooks = self.defaults | _cloned(dict(state_dict["defaults"])), {}, {}
+            defaults = self.defaults | _cloned(dict(state_dict["defaults"]))
+            groups = {}
+            hooks = {}
             state = {name: {"mask": _cloned(state_dict["state"][name]["mask"])} for name in state_dict["data_groups"]}
             for name, saved in state_dict["data_groups"].items():
                 groups[name] = self._restored(name, saved, defaults)
@@ -162,7 +220,9 @@ class ActivationSparsifier:
             raise ConfigError(f"this is not a sparsifier's state dict: {error!r}") from error
         for config in self.data_groups.values():
             _attach(None, config)
-        self.defaults, self.data_groups, self.state = defaults, groups, state
+        self.defaults = defaults
+        self.data_groups = groups
+        self.state = state
         for name, config in groups.items():
             # A copy of a model comes with the masks of the original.
             input_filters.remove(config["layer"], MaskFilter, functools.partial(_is_the_same, hooks[name]))
@@ -195,7 +255,8 @@ class ActivationSparsifier:
         return name
 
     def _check_in_place(self, name: str) -> None:
-        config, layer = self.data_groups[name], self.model.get_submodule(name)
+        config = self.data_groups[name]
+        layer = self.model.get_submodule(name)
         if layer is not config["layer"] or ("hook" in config and config["hook"].id not in layer._forward_pre_hooks):
             raise ConfigError(f'"{name}" or its hook has been replaced, as by compress or load: unregister it')
 
@@ -216,7 +277,8 @@ class _Settings(dict[str, Any]):
 
 def _options(*values: Any) -> dict[str, Any]:
     options = dict(zip((*_FUNCTIONS, "features", "feature_dim", "sparse_config"), values, strict=True))
-    if (features := read_features(options["features"])) is not None:  # as plain lists, which torch.load accepts
+    features = read_features(options["features"])
+    if features is not None:  # as plain lists, which torch.load accepts
         options["features"] = [list(feature) if feature[1:] else feature[0] for feature in features]
     return options
 
@@ -224,7 +286,8 @@ def _options(*values: Any) -> dict[str, Any]:
 def _hook(name: str, config: dict[str, Any], state: dict[str, Any]) -> InputHook | None:
     """The hook that a layer's `hook_state` asks for, once it is clear that it can run."""
     with located(name or "the model"):
-        features, dim = read_features(config["features"]), config["feature_dim"]
+        features = read_features(config["features"])
+        dim = config["feature_dim"]
         if features is not None and type(dim) is not int:
             raise ConfigError(f"features need a feature_dim that is a whole number, not {dim!r:.80}")
         if config["hook_state"] == _COLLECTING:

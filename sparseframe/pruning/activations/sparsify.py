@@ -91,19 +91,32 @@ def sparsify_activations(
 ) -> ActivationReport:
     """Give linear layers a hook, in place, that makes part of their input zero. `compress` turns that into speed.
 
-    `pattern` is a sparsity or "N:M". `strategy` is "threshold", the default for a share, or "channels", which
-    are calibrated on `data`; or "top_k" or "nm", which need none. With `scope="sensitivity"` the share holds for all
-    layers together. A sequence of more than `max_tokens`, such as a prompt, stays dense.
-
-    The zeros and the change in the output are measured on `evaluation`, or else on every eighth batch of `data`, which
-    is then left out of calibration. A layer's earlier strategy is replaced, and a share of 0 removes it. On any error
-    the model is as it was.
+    A layer's earlier strategy is replaced, and a sparsity of 0 removes it. On any error the model is as it was.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8))
     >>> report = sparsify_activations(model, 0.4, data=torch.randn(16, 128, 64).unbind())
     >>> report.strategy, round(report.sparsity, 1)
     ('threshold', 0.4)
+
+    :param model: The model to change.
+    :param pattern: A sparsity, or "N:M".
+    :param strategy: "threshold", the default for a sparsity, and "channels" are calibrated on `data`. "top_k", and
+        "nm", the default for N:M, need none.
+    :param data: Batches of inputs, each a tensor, a tuple of arguments or a mapping of keyword arguments.
+    :param evaluation: Batches on which to measure the zeros and the change in the output. By default, every eighth
+        batch of `data` is held out for that.
+    :param scope: With "layer", each layer gets the sparsity. With "sensitivity", all layers together reach it.
+    :param max_tokens: The length above which a sequence, such as a prompt, stays dense.
+    :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
+    :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
+    :param options: The strategy's options.
+    :param distributed: Whether all ranks of a process group share the work. Each must then make this call.
+    :param progress: A callback `progress(stage, done, total)`.
+    :returns: A report with the measured `sparsity`, the output's `distance` from before, and the `layers`.
+    :raises ConfigError: If an argument or the data is wrong, or no layer qualifies.
+    :raises TensorError: If a layer's input on the data is not finite.
+    :raises PluginError: If the name is unknown, or the plugin fails.
     """
     target, chosen = read_arguments(pattern, options, strategy=strategy, scope=scope, max_tokens=max_tokens)
     if data is None:
@@ -113,7 +126,9 @@ def sparsify_activations(
     with group.together():
         plan = plan_sites(model, include, exclude)
     sites = [site for site in plan.values() if isinstance(site, Site)]
-    fitting, measured, notes = Fitting(chosen, progress or no_progress), {}, []
+    fitting = Fitting(chosen, progress or no_progress)
+    measured = {}
+    notes = []
     with group.together(), plainly(model):
         own = None if data is None else prepare(unwrapped(model), data, group)
         other = None if evaluation is None else prepare(unwrapped(model), evaluation, group, "evaluation")
@@ -148,7 +163,8 @@ def sparsify_activations(
 
 def read_arguments(pattern: object, options: Mapping[str, Any] | None, **settings: Any) -> tuple[Any, Strategy]:
     """The pattern and the strategy. Raises every error that can be known without a model."""
-    checked, target = build(Settings, settings), parse_pattern(pattern)
+    checked = build(Settings, settings)
+    target = parse_pattern(pattern)
     if checked.scope == "sensitivity" and isinstance(target, NM):
         raise PatternError(f"sensitivity shares out zeros, and {target} is the same in every layer")
     default = "nm" if isinstance(target, NM) else "threshold"

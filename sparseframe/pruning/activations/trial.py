@@ -43,7 +43,8 @@ class Trial:
         copy_of = input_filters.unobserved_copies(model)
         self.model = copy_of[model]
         self.filters: dict[Site, StrategyFilter] = {}
-        self._sites, self._group = sites, group
+        self._sites = sites
+        self._group = group
         self._watch: _Watch = self._filtered
         for site in sites:
             input_filters.remove(copy_of[site.module], StrategyFilter)
@@ -76,7 +77,8 @@ class Trial:
         sums: Sums = {}
 
         def watch(padding: Padding, site: Site, x: Tensor) -> Tensor:
-            if (rows := _rows(x := self._filtered(site, x), site, padding)).numel():
+            rows = _rows(x := self._filtered(site, x), site, padding)
+            if rows.numel():
                 inputs = torch.tensor(rows.numel())
                 _add(sums, site, {"zeros": inputs - rows.count_nonzero().cpu(), "inputs": inputs})
             return x
@@ -99,7 +101,8 @@ class Trial:
             return x
 
         def differentiate(batch: Batch) -> None:
-            if (loss := random_loss(self.model, batch, generator)).requires_grad:
+            loss = random_loss(self.model, batch, generator)
+            if loss.requires_grad:
                 loss.backward()
 
         return self._run(batches, watch, sums, differentiate)

@@ -70,7 +70,8 @@ class BoundAlgorithm:
 
     def mask(self, scores: Tensor, pattern: Pattern, axes: Axes, *, absolute: bool) -> Tensor:
         """The checked mask of the highest scores, or of the highest absolute values, in the shape of `scores`."""
-        stack, keywords = _arranged(scores, pattern, axes), {}
+        stack = _arranged(scores, pattern, axes)
+        keywords = {}
         if absolute and stack.dtype in (torch.int64, torch.uint64):
             stack = _wide_magnitudes(stack)
         if self._spec.magnitudes:
@@ -78,7 +79,8 @@ class BoundAlgorithm:
         else:
             if absolute:
                 stack = (stack if stack.is_floating_point() else stack.double()).abs()  # abs(-128) overflows an int8
-            refuse_nan(stack := stack.contiguous())
+            stack = stack.contiguous()
+            refuse_nan(stack)
 
         author = f'the mask algorithm "{self._spec.name}"'
         masks = []

@@ -92,7 +92,8 @@ class Verdict(Report):
 def inspect(path: Path, axis: int | None, progress: Progress) -> Inspection:
     """The density, pattern and bytes of each tensor."""
     with stored_tensors(path) as stored:
-        keys, tensors = _in_order(stored.shapes), []
+        keys = _in_order(stored.shapes)
+        tensors = []
         for key in tracked(keys, "inspect", progress):
             with located(key):
                 tensors.append(_inspected(stored, key, axis))
@@ -111,7 +112,8 @@ def check(
 ) -> Verdict:
     """Check the weights that `prune` would choose or has pruned. Raises `ConfigError` if there is none."""
     pattern = parse_pattern(pattern)
-    bound, layers = BoundChecker(checker, pattern), []
+    bound = BoundChecker(checker, pattern)
+    layers = []
     with stored_tensors(path) as stored:
         keys = _in_order(stored.roles)
         verdicts = apply_globs(
@@ -119,7 +121,9 @@ def check(
         )
         for key, (reason, asked_for) in zip(tracked(keys, "check", progress), verdicts, strict=True):
             with located(key):
-                role, shape, axes = stored.roles[key], stored.shapes[key], _axes(stored, key, axis)
+                role = stored.roles[key]
+                shape = stored.shapes[key]
+                axes = _axes(stored, key, axis)
                 if reason is None and 0 in shape:
                     reason = "it is empty"
                 if reason is None and not asked_for and not role.pruned:
@@ -138,7 +142,8 @@ def check(
 
 def _inspected(stored: Stored, key: str, axis: int | None) -> TensorReport:
     tensor, size, dtype = stored.read(key)
-    kept, axes = _non_zeros(tensor), _axes(stored, key, axis) if key in stored.roles and tensor.numel() else None
+    kept = _non_zeros(tensor)
+    axes = _axes(stored, key, axis) if key in stored.roles and tensor.numel() else None
     count = int(kept.count_nonzero())
     return TensorReport(
         name=key,

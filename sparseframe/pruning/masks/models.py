@@ -41,17 +41,24 @@ class MaskReport(Report):
 def adopt_masks(model: nn.Module, *, include: Globs = None, exclude: Globs = None) -> MaskReport:
     """Give each pruned weight the mask of its non-zeros, in place of any earlier one. No weight changes.
 
-    A weight with under 5% zeros, or with nothing else, such as a new adapter's, gets none. If no weight gets one,
-    this raises `ConfigError`.
+    A weight with under 5% zeros gets none, and neither does one that is all zeros, such as a new adapter's.
 
     >>> layer = nn.Linear(4, 1)
     >>> layer.weight.data[0, 1:3] = 0
     >>> _ = adopt_masks(layer)
     >>> layer.weight_mask
     tensor([[ True, False, False,  True]])
+
+    :param model: A model that something else has pruned.
+    :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
+    :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
+    :returns: A report of the `layers`.
+    :raises ConfigError: If no weight gets a mask.
     """
     candidates = select(model, include, exclude)
-    sharers, reports, changes = layer_masks.sharers(model), [], []
+    sharers = layer_masks.sharers(model)
+    reports = []
+    changes = []
     for candidate in candidates:
         if reason := candidate.left_out or not_adoptable(candidate):
             reports.append(LayerReport(name=candidate.name, action="skipped", note=reason))
@@ -69,7 +76,7 @@ def adopt_masks(model: nn.Module, *, include: Globs = None, exclude: Globs = Non
 
 
 def check_masks(model: nn.Module) -> CheckResult:
-    """Whether every weight is zero wherever its mask says so. A model without masks fails.
+    """Check that every weight is zero wherever its mask says so. A model without masks fails.
 
     >>> import sparseframe as sf
     >>> model = nn.Sequential(nn.Linear(4, 2))
@@ -79,6 +86,10 @@ def check_masks(model: nn.Module) -> CheckResult:
     >>> _ = apply_masks(model)
     >>> bool(check_masks(model))
     True
+
+    :param model: The model to check.
+    :returns: A result that is truthy if it passes. Otherwise its `violation` names the first weight that does not.
+    :raises TensorError: If a mask no longer has its weight's shape.
     """
     masks = _masks(model)
     for slot, mask in masks.items():
@@ -88,8 +99,14 @@ def check_masks(model: nn.Module) -> CheckResult:
 
 
 def apply_masks(model: nn.Module) -> MaskReport:
-    """Set every weight to zero outside its mask, in place. Raises `ConfigError` if the model has no masks."""
-    if not (masks := _masks(model)):
+    """Set every weight to zero outside its mask, in place.
+
+    :param model: A model with masks.
+    :returns: A report of the `layers`, with a note on each that had non-zeros outside its mask.
+    :raises ConfigError: If the model has no masks.
+    """
+    masks = _masks(model)
+    if not masks:
         raise ConfigError("the model has no masks: prune it, or take masks from its zeros with adopt_masks")
     strays = {slot: layer_masks.strays(slot, mask) for slot, mask in masks.items()}
     parts = [(sharding.local(s.weight), sharding.local_part(mask, s.weight)) for s, mask in masks.items() if strays[s]]
@@ -101,7 +118,11 @@ def apply_masks(model: nn.Module) -> MaskReport:
 
 
 def remove_masks(model: nn.Module) -> MaskReport:
-    """Drop every mask and leave the weights as they are. The model then trains like any other, and fills its zeros."""
+    """Drop every mask and leave the weights as they are. Training then fills the zeros.
+
+    :param model: The model to change.
+    :returns: A report of the `layers` that had a mask.
+    """
     check_model(model)
     masks = layer_masks.masks(model)
     commit([functools.partial(slot.set_mask, None) for slot in masks])
@@ -114,7 +135,8 @@ def not_adoptable(candidate: Candidate) -> str | None:
         return problem
     if candidate.slot.is_blocked:
         return f"it has a {candidate.slot.name}_mask of its own"
-    if (count := sharding.count_nonzero(candidate.slot.weight)) == 0:
+    count = sharding.count_nonzero(candidate.slot.weight)
+    if count == 0:
         return "it is all zeros, and a mask would keep it from learning"
     return "not pruned" if count > (1 - LEAST_SPARSITY) * candidate.slot.weight.numel() else None
 

@@ -35,14 +35,20 @@ def create_mask(
     axis: int | None = None,
     algorithm_options: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """A bool mask of the weight's shape that keeps (True) the largest magnitudes, and among equals the lower index.
-
-    Groups run along `axis`: by default 1, the inputs of a Linear or Conv weight. Pass 0 for GPT-2's Conv1D.
-    For N:M, `algorithm` is "1d" (the default), "2d_greedy" or "2d_best". Blocks, and the 2D algorithms, span `axis` and
-    the first other one, at each index of the rest. The weight has any real dtype; NaN raises `TensorError`.
+    """Make the mask that keeps the largest magnitudes, and among equals the lower index.
 
     >>> create_mask(torch.tensor([[0.1, -3.0, 2.0, 0.5]]), "2:4")
     tensor([[False,  True,  True, False]])
+
+    :param weight: A tensor of any real dtype.
+    :param pattern: "N:M", a sparsity, or blocks, such as "75% in 4x4 blocks".
+    :param algorithm: The mask algorithm's name. For N:M it is "1d", the default, "2d_greedy" or "2d_best".
+    :param axis: The axis that groups run along. The default, 1, is the inputs of a Linear or Conv weight; pass 0 for
+        GPT-2's Conv1D. Blocks span this axis and the first other one, at each index of the rest.
+    :param algorithm_options: The algorithm's options.
+    :returns: A bool tensor of the weight's shape, in which True is kept.
+    :raises PatternError: If the pattern is impossible, or the algorithm does not take it.
+    :raises TensorError: If the weight is complex, holds NaN or lacks that axis.
     """
     pattern = parse_pattern(pattern)
     bound = BoundAlgorithm(algorithm, pattern, algorithm_options)
@@ -62,12 +68,20 @@ def check_sparsity(
     axis: int | None = None,
     checker_options: Mapping[str, Any] | None = None,
 ) -> CheckResult:
-    """Whether the non-zeros of a weight or mask fit `pattern`. `axis` is as in `create_mask`.
-
-    For N:M, `checker` is "1d" (the default) or "2d". A sparsity goes to "density", and blocks to "block".
+    """Check that the non-zeros of a tensor fit a pattern.
 
     >>> print(check_sparsity(torch.tensor([[1.0, 0.0, 2.0, 3.0]]), "2:4"))
     row 0 has 3 non-zeros in inputs 0 to 3; 2:4 allows 2
+
+    :param tensor: A weight or a mask.
+    :param pattern: As in `create_mask`.
+    :param checker: The checker's name. For N:M it is "1d", the default, or "2d". A sparsity goes to "density", and
+        blocks to "block".
+    :param axis: As in `create_mask`.
+    :param checker_options: The checker's options.
+    :returns: A result that is truthy if they fit. Otherwise its `violation` says where they first do not.
+    :raises PatternError: If the pattern is impossible, or the checker does not take it.
+    :raises TensorError: If the tensor lacks that axis.
     """
     pattern = parse_pattern(pattern)
     bound = BoundChecker(checker, pattern, checker_options)
@@ -76,10 +90,14 @@ def check_sparsity(
 
 
 def calculate_density(tensor: Tensor) -> float:
-    """The share of values that are not zero. NaN is not zero, and -0.0 is.
+    """Measure how much of a tensor is not zero. NaN is not zero, and -0.0 is.
 
     >>> calculate_density(torch.tensor([1.0, 0.0, -0.0, float("nan")]))
     0.5
+
+    :param tensor: A dense or sparse tensor.
+    :returns: The fraction of non-zeros, from 0 to 1.
+    :raises TensorError: If the tensor is empty.
     """
     if isinstance(tensor, Tensor) and tensor.layout != torch.strided:
         stored = tensor.detach().to_sparse_coo().coalesce().values()

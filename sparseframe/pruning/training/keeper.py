@@ -25,11 +25,9 @@ _keepers: weakref.WeakKeyDictionary[optim.Optimizer, dict[str, "MaskKeeper"]] = 
 
 
 def keep_masks(model: nn.Module, optimizer: Any, *, schedule: Gradual | None = None) -> "MaskKeeper":
-    """Set the model's weights to zero outside their masks after each step of a torch optimizer or transformers Trainer.
+    """Set a model's weights to zero outside their masks after each step of an optimizer.
 
-    It follows whichever masks the model has at each step, so pruning may come before or after. The optimizer stays the
-    same object, and its `state_dict()` carries the masks: to resume, call this before loading that. `schedule` prunes
-    while the model trains. Under DDP or FSDP2, pass the wrapped model, on every rank.
+    It follows whichever masks the model has at each step, so pruning may come before or after.
 
     >>> import sparseframe as sf
     >>> model = nn.Linear(16, 8)
@@ -39,6 +37,13 @@ def keep_masks(model: nn.Module, optimizer: Any, *, schedule: Gradual | None = N
     >>> optimizer.step()
     >>> sf.calculate_density(model.weight)
     0.5
+
+    :param model: The model. Under DDP or FSDP2, pass the wrapped one, on every rank.
+    :param optimizer: A torch optimizer or a transformers Trainer. It stays the same object, and its `state_dict()` now
+        carries the masks: to resume, call this before loading that.
+    :param schedule: A schedule that prunes while the model trains.
+    :returns: A keeper, which counts the `steps` and has the schedule's latest `report`. Its `remove()` ends all this.
+    :raises ConfigError: If the optimizer cannot take hooks, or holds none of the model's parameters.
     """
     check_model(model)
     sharding.settle(model)
@@ -62,7 +67,9 @@ class MaskKeeper:
     def __init__(self, model: nn.Module, schedule: Gradual | None) -> None:
         self.steps = 0
         self.report: PruneReport | None = None
-        self._wrapped, self._model, self._schedule = model, unwrapped(model), schedule
+        self._wrapped = model
+        self._model = unwrapped(model)
+        self._schedule = schedule
         self._handles: list[RemovableHandle] = []
         self._seen: list[Tensor] | None = None
         self._parts: dict[int, Tensor] = {}
@@ -119,7 +126,8 @@ class MaskKeeper:
         self._refresh()
         if not self._started:
             _warn_of_unheld_zeros(self._model)
-        self._started, self._stepping = True, self._stepping or id(optimizer)
+        self._started = True
+        self._stepping = self._stepping or id(optimizer)
         if optimizers.is_elementwise(optimizer):
             return None
         self._mask_gradients(optimizer)

@@ -40,6 +40,7 @@ def _compare_keys(model: nn.Module, groups: list[Any]) -> None:
     for group in groups:
         gathered: list[Any] = [None] * distributed.get_world_size(group)
         distributed.all_gather_object(gathered, (anywhere, everywhere), group)
-        anywhere, everywhere = set.union(*(g[0] for g in gathered)), set.intersection(*(g[1] for g in gathered))
+        anywhere = set.union(*(g[0] for g in gathered))
+        everywhere = set.intersection(*(g[1] for g in gathered))
     if uneven := sorted(anywhere - everywhere):
         raise ConfigError(f"only some ranks have a mask for {some(uneven)}: prune, or adopt masks, on every rank")

@@ -55,7 +55,11 @@ class Gradual:
         require_data(pruner, self.scope, "a schedule has none, so call prune between rounds of training")
 
     def pattern_at(self, step: int) -> Patterns:
-        """The point of the curve after that many optimizer steps."""
+        """Look up a point of the curve.
+
+        :param step: A count of optimizer steps.
+        :returns: The pattern at that step, or a mapping of them if `pattern` is one.
+        """
         if isinstance(self.pattern, dict):
             return {glob: _part_way(self, pattern, step) for glob, pattern in self.pattern.items()}
         return _part_way(self, self.pattern, step)
@@ -78,7 +82,8 @@ def prepare(schedule: Gradual, model: nn.Module) -> None:
 
 def follow(schedule: Gradual, model: nn.Module, step: int) -> PruneReport | None:
     """Prune, if the schedule says so after this step."""
-    since, every = step - schedule.start, schedule.every or max(1, (schedule.end - schedule.start) // 20)
+    since = step - schedule.start
+    every = schedule.every or max(1, (schedule.end - schedule.start) // 20)
     if step != schedule.end and not (schedule.start < step < schedule.end and since % every == 0):
         return None
     # The target decides which layers take part, so that none is pruned on the way and skipped at the end.
@@ -89,7 +94,8 @@ def follow(schedule: Gradual, model: nn.Module, step: int) -> PruneReport | None
     earlier = layer_masks.masks(model)
     report = carry_out(model, plan, _pruners(schedule, step), schedule.scope, no_progress)
     for slot, mask in earlier.items() if step < schedule.end else ():  # a model that starts out sparse stays so
-        if (latest := slot.mask) is not None:
+        latest = slot.mask
+        if latest is not None:
             latest &= mask
     return report
 

@@ -21,7 +21,8 @@ def pack(model: nn.Module, steps: int, schedule: Gradual | None) -> dict[str, An
 def unpack(model: nn.Module, state: Any, schedule: Gradual | None) -> tuple[int, list[Callable[[], None]]]:
     """The count of steps, and the changes that give the model the masks. Raises `CheckpointError` at a misfit."""
     try:
-        steps, end = int(state["steps"]), state["end"]
+        steps = int(state["steps"])
+        end = state["end"]
         saved = {key: (list(entry["shape"]), entry["bits"].cpu()) for key, entry in state["masks"].items()}
     except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
         found = f"one with the keys {list(state)!r:.80}" if isinstance(state, Mapping) else type(state).__name__

@@ -37,7 +37,8 @@ Plan = dict[Candidate, Rule | str]
 
 def plan_layers(model: nn.Module, patterns: Patterns, include: Globs, exclude: Globs) -> Plan:
     """Each layer, with its rule or the reason why it is not pruned. Raises `ConfigError` if none would be."""
-    candidates, special = select(model, include, exclude), skipped_by_default(model)
+    candidates = select(model, include, exclude)
+    special = skipped_by_default(model)
     rules = _rules(candidates, patterns, special) if isinstance(patterns, dict) else [Rule(patterns)] * len(candidates)
     plan: Plan = {}
     for candidate, rule in zip(candidates, rules, strict=True):
@@ -57,7 +58,8 @@ def plan_layers(model: nn.Module, patterns: Patterns, include: Globs, exclude: G
 
 def too_small(pattern: Pattern, shape: Sequence[int], axes: Axes, *, asked_for: bool) -> str | None:
     """Why a weight of this shape is too small for the pattern, if it is."""
-    outputs, inputs = shape[axes.outputs] // axes.groups, shape[axes.inputs]
+    outputs = shape[axes.outputs] // axes.groups
+    inputs = shape[axes.inputs]
     if isinstance(pattern, Blocks):
         height, width = pattern.shape
         count = math.prod(shape) // (outputs * inputs) * -(-outputs // height) * -(-inputs // width)
@@ -80,7 +82,8 @@ def _rules(
     for k, candidate in enumerate(candidates):
         globs = sorted((g for g in patterns if k in covered[g]), key=lambda g: (len(covered[g]), -_literal_length(g)))
         for other in globs[1:] if not candidate.left_out and candidate.orientation else ():
-            mine, theirs = covered[globs[0]], covered[other]
+            mine = covered[globs[0]]
+            theirs = covered[other]
             narrower = mine < theirs or (mine == theirs and _literal_length(globs[0]) > _literal_length(other))
             if not narrower and patterns[other] != patterns[globs[0]]:
                 raise ConfigError(
@@ -97,7 +100,8 @@ def _literal_length(glob: str) -> int:
 
 
 def _reason(candidate: Candidate, rule: Rule, special: dict[nn.Module, str]) -> str | None:
-    slot, asked_for = candidate.slot, candidate.asked_for or rule.named
+    slot = candidate.slot
+    asked_for = candidate.asked_for or rule.named
     if problem := type_problem(candidate):
         return problem
     if slot.module in special and not asked_for:
@@ -111,7 +115,8 @@ def _reason(candidate: Candidate, rule: Rule, special: dict[nn.Module, str]) -> 
 
 def _tied(model: nn.Module, plan: Plan) -> dict[Candidate, str]:
     """The weights that must stay as they are for the sake of another layer that holds them."""
-    by_slot, sharers = {candidate.slot: verdict for candidate, verdict in plan.items()}, layer_masks.sharers(model)
+    by_slot = {candidate.slot: verdict for candidate, verdict in plan.items()}
+    sharers = layer_masks.sharers(model)
     found = {}
     for candidate, rule in plan.items():
         if not isinstance(rule, Rule):

@@ -80,7 +80,7 @@ class _Change:
 
     def apply(self) -> None:
         with torch.inference_mode():  # allows the write whichever mode the weight was made in
-            self.weight.masked_fill_(~self.kept, 0)  # a matmul would turn infinity into NaN
+            self.weight.masked_fill_(~self.kept, 0)  # multiplying would turn infinity into NaN
         for slot in self.slots:
             slot.set_mask(self.mask)
 
@@ -100,26 +100,40 @@ def prune(
     distributed: bool = True,
     progress: Progress | None = None,
 ) -> PruneReport:
-    """Set weights of linear, convolutional, attention and recurrent layers to zero, in place, and leave each a mask.
+    """Set weights to zero, in place, and give each pruned layer a mask. On any error the model is as it was.
 
-    `pattern` is one for all layers, or a mapping from globs to patterns. `method` names the pruner and `algorithm` the
-    mask algorithm; `options` and `algorithm_options` go to them. "wanda", "sparsegpt" and "admm" need `data`: batches
-    of inputs, each a tensor, a tuple or a mapping. A sparsity is each layer's; or, with `scope="global"`, reached
-    by one threshold; or, with `scope="sensitivity"`, spent where it harms the output on `data` least.
-
-    `include` and `exclude` are glob patterns on module names. Output heads, and weights that are tied to a layer that
-    is not pruned, are pruned only if `include` names them. In a process group, all ranks share the work on `data`,
-    unless `distributed` is False. On any error the model is as it was.
+    It works on linear, convolutional, attention and recurrent layers. Output heads, and weights that are tied to a
+    layer that is not pruned, are pruned only if `include` names them.
 
     >>> model = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4))
     >>> prune(model, "2:4", exclude=["2"]).sparsity
     0.5
     >>> [layer.sparsity for layer in prune(model, {"*": "2:4", "2": 0.75}).layers]
     [0.5, 0.75]
+
+    :param model: The model to change.
+    :param pattern: "N:M", a sparsity, or blocks, such as "75% in 4x4 blocks"; or a mapping from globs to those.
+    :param method: The pruner's name. "wanda", "sparsegpt" and "admm" need `data`.
+    :param data: Batches of inputs, each a tensor, a tuple of arguments or a mapping of keyword arguments.
+    :param algorithm: The mask algorithm's name. The default depends on the pattern.
+    :param scope: With "layer", each layer gets the sparsity. With "global", one threshold reaches it over all layers.
+        With "sensitivity", it is spent where it harms the output on `data` least.
+    :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
+    :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
+    :param options: The pruner's options.
+    :param algorithm_options: The mask algorithm's options.
+    :param distributed: Whether all ranks of a process group share the work. Each must then make this call.
+    :param progress: A callback `progress(stage, done, total)`.
+    :returns: A report with the `sparsity` of the pruned weights, the `model_sparsity`, and what happened to each of the
+        `layers`.
+    :raises ConfigError: If an argument or the data is wrong, or no layer can be pruned.
+    :raises TensorError: If a weight, or its input on the data, is not finite.
+    :raises PluginError: If a name is unknown, or a plugin fails.
     """
     patterns = parse_patterns(pattern)
     pruners = bind_pruners(patterns, scope, method, algorithm, options, algorithm_options)
-    pruner, progress = next(iter(pruners.values())), progress or no_progress
+    pruner = next(iter(pruners.values()))
+    progress = progress or no_progress
     if data is None or not uses_data(pruner, scope):
         plan = plan_layers(model, patterns, include, exclude)
         require_data(pruner, scope, "pass data, an iterable of batches")
@@ -220,7 +234,8 @@ def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Sl
     """New values are written at once, and so are zeros that later blocks are calibrated behind."""
     weight = candidate.slot.weight
     mask = sharding.agreed(solution.mask.to(weight.device).contiguous(), weight)
-    own, kept = sharding.local(weight), sharding.local_part(mask, weight)
+    own = sharding.local(weight)
+    kept = sharding.local_part(mask, weight)
     if solution.values is not None or solution.squares is not None:
         values = own if solution.values is None else sharding.local_part(solution.values.to(weight.device), weight)
         undo.write(own, values.where(kept, 0))

@@ -35,7 +35,8 @@ class BoundPruner:
         options: Mapping[str, Any] | None,
         algorithm_options: Mapping[str, Any] | None,
     ) -> None:
-        self.method, self._author = method, f'the pruner "{method}"'
+        self.method = method
+        self._author = f'the pruner "{method}"'
         spec = default_registry().get(Pruner, method)
         self.needs = spec.needs
         self._takes_name = spec.takes_name
@@ -84,7 +85,8 @@ class BoundPruner:
         try:
             self._named(layer)(view.matrix(weight, copy=True), None, pattern, stop)
         except _Scored as scored:
-            if (scores := scored.args[0]).shape == view.shape:
+            scores = scored.args[0]
+            if scores.shape == view.shape:
                 refuse_nan(scores)
                 return view.weight(scores)
         raise PluginError(f"{self._author} does not score a whole layer at once, which a global threshold needs")
@@ -97,7 +99,9 @@ class _MatrixView:
     """A weight as the pruner sees it. Zeros fill each kernel position up to whole groups, so that none crosses two."""
 
     def __init__(self, shape: torch.Size, axes: Axes, pattern: Pattern) -> None:
-        self._full, self._axes, self._inputs = shape, axes, shape[axes.inputs]
+        self._full = shape
+        self._axes = axes
+        self._inputs = shape[axes.inputs]
         positions = shape.numel() // (shape[axes.outputs] * self._inputs)
         self._padding = -self._inputs % pattern.m if isinstance(pattern, NM) and positions > 1 else 0
         self.shape = torch.Size((shape[axes.outputs], positions * (self._inputs + self._padding)))

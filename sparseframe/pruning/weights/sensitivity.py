@@ -35,7 +35,7 @@ _LEAST_TRIAL = 0.25  # of the weights that an earlier stage has left
 
 @attrs.frozen(eq=False)
 class _Layer:
-    """`units` is the count of weights or blocks, `saliency` their mean in each slice, and `trial` the sparsity tried."""
+    """`units` counts weights or blocks, `saliency` is their mean in each slice, and `trial` the sparsity tried."""
 
     units: int
     saliency: Tensor
@@ -53,9 +53,11 @@ def sensitive_sparsities(
     """A pattern for each layer that the data reaches. The layers of each rule together have its sparsity."""
     trials = {candidate: _trial(candidate, _shareable(rule.pattern)) for candidate, rule in chosen.items()}
     jobs = {candidate: (pruners[rule.pattern], trials[candidate]) for candidate, rule in chosen.items()}
-    changes, found = OffloadStore(), {}
+    changes = OffloadStore()
+    found = {}
     for candidate, solution in solve(model, jobs, data, "try", progress, notes, in_turn=False):
-        weight, squares = candidate.slot.weight.detach(), solution.squares
+        weight = candidate.slot.weight.detach()
+        squares = solution.squares
         pruned = (weight if solution.values is None else solution.values).to(weight.device) * solution.mask.to(
             weight.device
         )
@@ -66,7 +68,8 @@ def sensitive_sparsities(
 
     sparsities: dict[Candidate, Pattern] = {}
     for rule in dict.fromkeys(chosen[candidate] for candidate in reached):
-        members, target = [c for c in reached if chosen[c] == rule], _shareable(rule.pattern)
+        members = [c for c in reached if chosen[c] == rule]
+        target = _shareable(rule.pattern)
         sizes = [member.slot.weight.numel() for member in members]
         counts = data.group.first(
             functools.partial(_allot, [found[m] for m in members], [harms[m] for m in members], sizes, target.sparsity)
@@ -86,7 +89,8 @@ def _trial(candidate: Candidate, target: Unstructured | Blocks) -> Unstructured 
 
 
 def _layer(candidate: Candidate, trial: Unstructured | Blocks, squares: Tensor) -> _Layer:
-    weight, axes = candidate.slot.weight.detach(), candidate.axes
+    weight = candidate.slot.weight.detach()
+    axes = candidate.axes
     matrix = axes.ordered(weight).float().square().reshape(len(squares), -1, squares.shape[1])
     saliency = axes.stack(axes.from_matrix(matrix * squares.to(matrix)[:, None], weight.shape))
     if isinstance(trial, Blocks):
@@ -111,10 +115,12 @@ def _harms(
         weight.grad = None
 
     def measure() -> None:
-        batches, generator = spread_sample(data, _BATCHES), torch.Generator().manual_seed(data.group.rank)
+        batches = spread_sample(data, _BATCHES)
+        generator = torch.Generator().manual_seed(data.group.rank)
         for batch in tracked(batches, "measure", progress):
             with FastMatmuls(), explained(batch):
-                if (loss := random_loss(copied, batch, generator)).requires_grad:
+                loss = random_loss(copied, batch, generator)
+                if loss.requires_grad:
                     loss.backward()
 
     for k, candidate in enumerate(reached):
@@ -129,7 +135,8 @@ def _harms(
 
 def _allot(found: list[_Layer], harms: list[float], sizes: list[int], sparsity: float) -> list[int]:
     """How many units each layer loses. A slice's price is its harm for each weight."""
-    edges, prices = torch.linspace(0, 1, _SLICES + 1, dtype=torch.float64), []
+    edges = torch.linspace(0, 1, _SLICES + 1, dtype=torch.float64)
+    prices = []
     for layer, harm, size in zip(found, harms, sizes, strict=True):
         tried = (layer.saliency * ((layer.trial - edges[:-1]) * _SLICES).clamp(0, 1)).sum() * size
         prices.append(layer.saliency * (harm / tried if tried else max(harms) / (layer.saliency.sum() * size or 1)))
@@ -137,7 +144,8 @@ def _allot(found: list[_Layer], harms: list[float], sizes: list[int], sparsity: 
     widths = torch.tensor(sizes)[:, None] * edges.clamp(max=most).diff()
     taken = cheapest(torch.stack(prices), widths, sparsity * sum(sizes))
 
-    counts, owed = [], 0.0
+    counts = []
+    owed = 0.0
     for layer, size, zeros in zip(found, sizes, taken, strict=True):
         counts.append(max(0, min(round((zeros + owed) * layer.units / size), layer.units - 1)))
         owed += zeros - counts[-1] * size / layer.units
@@ -146,7 +154,8 @@ def _allot(found: list[_Layer], harms: list[float], sizes: list[int], sparsity: 
 
 def cheapest(prices: Tensor, widths: Tensor, wanted: float) -> list[float]:
     """The weights that each layer gives, when the cheapest slices give `wanted`. Both tensors are (layers, slices)."""
-    order, flat = prices.flatten().argsort(stable=True), widths.flatten()
+    order = prices.flatten().argsort(stable=True)
+    flat = widths.flatten()
     before = flat[order].cumsum(0) - flat[order]
     taken = torch.empty_like(flat).scatter_(0, order, (wanted - before).clamp(min=0).minimum(flat[order]))
     return taken.view(widths.shape).sum(1).tolist()

@@ -39,7 +39,8 @@ def solve(
 
     `in_turn` says that the caller applies each solution as it comes, so that later blocks see the pruned ones.
     """
-    progress(stage, done := 0, len(jobs))
+    done = 0
+    progress(stage, done, len(jobs))
     if data is None:
         for done, candidate in enumerate(jobs, 1):
             yield candidate, _solution(candidate, *jobs[candidate], None)
@@ -60,7 +61,8 @@ def solve(
         for share in data.group.gather(functools.partial(own_part, reached)):
             yield from ((reached[k][0], solution) for k, solution in share.items())
         if block:
-            progress(stage, done := done + len(block), len(jobs))
+            done = done + len(block)
+            progress(stage, done, len(jobs))
         del block, reached
     notes += [note for note in sweep.notes if note not in notes]
 
@@ -76,7 +78,8 @@ def _solution(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, stati
         values, mask = pruner.prune(candidate, pattern, statistics)
     if statistics is None:
         return Solution(values=values, mask=mask)
-    notes, inputs = [], statistics.squares.shape[1]
+    notes = []
+    inputs = statistics.squares.shape[1]
     if statistics.hessian is not None and statistics.samples < inputs:
         notes.append(f"it saw only {counted(statistics.samples, 'sample')} for {inputs} inputs")
     if not statistics.squares.all():

@@ -48,14 +48,16 @@ def count_lowest(layers: Sequence[Callable[[], Tensor]], total: int, dtype: torc
 
     Each function gives a layer's scores, which `dtype`, float32 or float64, must hold exactly.
     """
-    prefix, missing = 0, total
+    prefix = 0
+    missing = total
     for shift in range(8 * dtype.itemsize - _DIGIT, -1, -_DIGIT):
         histogram = np.zeros(2**_DIGIT, np.int64)
         for keys in (keys >> shift for scores in layers for keys in _keys(scores(), dtype)):
             digits = keys[keys >> _DIGIT == prefix] & (2**_DIGIT - 1)
             histogram += np.bincount(digits.astype(np.int64), minlength=2**_DIGIT)
         digit = int(histogram.cumsum().searchsorted(missing))
-        prefix, missing = prefix << _DIGIT | digit, missing - int(histogram[:digit].sum())
+        prefix = prefix << _DIGIT | digit
+        missing = missing - int(histogram[:digit].sum())
 
     counts = []
     for scores in reversed(layers):
