@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint wheel check benchmarks
+.PHONY: demo test lint docs wheel check benchmarks
 
 demo: $(READY)
 	$(BIN)/sparseframe run examples/distilbert.toml
@@ -18,10 +18,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(READY)
+	$(BIN)/mkdocs build
+
 wheel:
 	PYTHON=$(PYTHON) TORCH='$(TORCH)' .ci/wheel
 
-check: test lint wheel
+check: test lint docs wheel
 
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/layers.py

@@ -38,14 +38,14 @@ def both_passes(function, x, grad, *parameters):
     return lambda: ((y := function(x)), *torch.autograd.grad(y, (x, *parameters), grad))
 
 
-def three_onednn_products(dense, x, grad):
+def three_onednn_matmuls(dense, x, grad):
     """Outside autograd, with the weight reordered in each call, since training changes it."""
-    product, weight = torch.ops.mkldnn._linear_pointwise, dense.weight
+    matmul, weight = torch.ops.mkldnn._linear_pointwise, dense.weight
 
     @torch.no_grad()
     def call():
-        y, of_x = product(x, weight, dense.bias, "none", [], ""), product(grad, weight.T, None, "none", [], "")
-        return y, of_x, grad.sum(0), product(grad.T, x.T, None, "none", [], "")
+        y, of_x = matmul(x, weight, dense.bias, "none", [], ""), matmul(grad, weight.T, None, "none", [], "")
+        return y, of_x, grad.sum(0), matmul(grad.T, x.T, None, "none", [], "")
 
     return call
 
@@ -56,7 +56,7 @@ def speedups(shape, pattern, contenders, budget):
     x, grad = torch.randn(ROWS, shape[1], requires_grad=True), torch.randn(ROWS, shape[0])
     calls = {
         "linear": both_passes(dense, x, grad, dense.bias, dense.weight),
-        "onednn": three_onednn_products(dense, x, grad),
+        "onednn": three_onednn_matmuls(dense, x, grad),
     }
     calls |= {name: make(dense, x, grad) for name, make in contenders.items()}
     expected = calls["linear"]()

@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg: one layer's speed against its share of zeros, with the dense rivals. Needs the "plot" extra."""
+"""Draws docs/speed.svg: one layer's speed against its sparsity, with the dense baselines. Needs the "plot" extra."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from harness import check, compressed, dense_rivals, print_machine, pruned_linear, seconds_per_call
+from harness import check, compressed, dense_baselines, print_machine, pruned_linear, seconds_per_call
 
 SHAPE, SHARES, BEYOND = (3072, 768), [50, 60, 70, 80, 90, 95], 2**26
 BOTH = {"weights": "int8", "activations": "int8"}
@@ -19,11 +19,11 @@ LINES = {  # for each row count: the arguments of compress, and the blocks
 
 
 def measure(rows):
-    """Speeds over the fastest dense float32, by precision for the rivals, and by line and pattern for ours."""
+    """Speeds over the fastest dense float32, by precision for the baselines, and by line and pattern for ours."""
     x, total, contenders = torch.randn(rows, SHAPE[1]), BEYOND * (rows == 1), {}
     for weights in COLOURS:
-        rivals = dense_rivals(pruned_linear(SHAPE, 0.0), weights, rows, total)
-        contenders |= {(weights, name): rival for name, rival in rivals.items()}
+        baselines = dense_baselines(pruned_linear(SHAPE, 0.0), weights, rows, total)
+        contenders |= {(weights, name): baseline for name, baseline in baselines.items()}
     for label, (settings, blocks) in LINES[rows].items():
         for share in SHARES + ["2:4"] * (not blocks):
             dense = pruned_linear(SHAPE, share if share == "2:4" else f"{share}%{blocks}")

@@ -117,7 +117,7 @@ def decoder(folder, name="distilbert/distilgpt2"):
 
 
 def translator(folder, name="google/flan-t5-small"):
-    """The share of the tokens of the dense model's translations that each model predicts."""
+    """The fraction of the tokens of the dense model's translations that each model predicts."""
     train, dev = (table(folder / f"stsb-{part}.csv", ",") for part in ("train", "dev"))
     calibration, test = (
         tokenized(name, [f"translate English to German: {row[0]}" for row in rows[:: len(rows) // 256][:256]])

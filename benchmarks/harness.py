@@ -67,7 +67,7 @@ class TorchCsrLinear(nn.Module):
 
 
 class WeightOnlyLinear(nn.Module):
-    """torch's product with int8 weights, which is fast for bfloat16 inputs."""
+    """torch's matmul with int8 weights, which is fast for bfloat16 inputs."""
 
     def __init__(self, linear):
         super().__init__()

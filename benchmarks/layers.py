@@ -54,7 +54,7 @@ def measure(shape, rows, settings, patterns, total, budget):
 
 
 def torch_csr(rows):
-    """torch's own sparse product, on one thread and one shape, since it is slow."""
+    """torch's own sparse matmul, on one thread and one shape, since it is slow."""
     torch.set_num_threads(1)
     x, baselines = torch.randn(rows, 768), dense_baselines(pruned_linear(SHAPES[0], 0.0), "float32", rows)
     theirs = {p: ([TorchCsrLinear(pruned_linear(SHAPES[0], p))], torch.float32) for p in CASES["float32-512"][2]}

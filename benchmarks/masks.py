@@ -41,7 +41,7 @@ def topk_and_scatter(weight):
     return torch.zeros_like(groups, dtype=torch.bool).scatter_(1, best, True).view_as(weight)
 
 
-def product_with_patterns(weight):
+def matmul_with_patterns(weight):
     blocks = weight.abs().view(SIZE // 4, 4, SIZE // 4, 4).transpose(1, 2).reshape(-1, 16)
     best = PATTERNS.bool()[(blocks @ PATTERNS.T).argmax(1)]
     return best.view(SIZE // 4, SIZE // 4, 4, 4).transpose(1, 2).reshape(SIZE, SIZE)
@@ -71,7 +71,7 @@ def two_of_four(weight):
     pruned = weight * sf.create_mask(weight, "2:4", "2d_best")
     calls = {name: lambda name=name: sf.create_mask(weight, "2:4", name) for name in ("1d", "2d_greedy", "2d_best")}
     calls |= {f"checker {name}": lambda name=name: sf.check_sparsity(pruned, "2:4", name) for name in ("1d", "2d")}
-    baselines = {"1d": lambda: topk_and_scatter(weight), "2d_best": lambda: product_with_patterns(weight)}
+    baselines = {"1d": lambda: topk_and_scatter(weight), "2d_best": lambda: matmul_with_patterns(weight)}
     for name, baseline in baselines.items():  # theirs differ at ties, and where float32 rounds a sum
         assert 0 <= kept_sum(calls[name]()) - kept_sum(baseline()) < 1e-3
     assert calls["checker 1d"]() and calls["checker 2d"]() and sf.check_sparsity(calls["2d_greedy"](), "2:4", "2d")
@@ -88,10 +88,10 @@ def two_of_four(weight):
     }
     table = []
     for name in calls:
-        one, two, verb = ours[name, 1], ours[name, 2], "check_sparsity" if "checker" in name else "create_mask"
+        one, two, function = ours[name, 1], ours[name, 2], "check_sparsity" if "checker" in name else "create_mask"
         floor = floors.get(name) or f"{against(one / ours['1d', 1], 2, at_most=True)} times the time of 1d"
         scaling = against(one / two, 1.6) if name.startswith("2d") else f"{one / two:.2f}"
-        table.append([name, f"{one * 1e3:.1f}", floor, scaling, extra_memory(verb, "2:4", name.split()[-1])])
+        table.append([name, f"{one * 1e3:.1f}", floor, scaling, extra_memory(function, "2:4", name.split()[-1])])
     print_table(["2:4", "ms, 1 thread", "against", "gain from 2 threads", "extra memory, in weights"], table)
 
 

@@ -58,7 +58,8 @@ def print_times(make_calls, floor):
     for threads in 1, 2:
         torch.set_num_threads(threads)
         seconds = median_seconds(make_calls(), SECONDS)
-        speeds = {name: seconds["dense dynamic int8"] / own for name, own in seconds.items()}
+        baseline = min(own for name, own in seconds.items() if "dense" in name and "int8" in name)
+        speeds = {name: baseline / own for name, own in seconds.items()}
         cells = {name: against(s, floor) if name == "sparse int8" else f"{s:.2f}" for name, s in speeds.items()}
         columns += [[f"{1e3 * own:.0f}" for own in seconds.values()], cells.values()]
     print_table(["", "ms, 1 thread", "speed", "ms, 2 threads", "speed"], zip(seconds, *columns, strict=True))

@@ -70,7 +70,7 @@ def compressed_mlp():
 
 
 def assert_linear(layer, dense, x):
-    """Compare with the dense product in float64."""
+    """Compare with the dense matmul in float64."""
     with torch.no_grad():
         bias = None if dense.bias is None else dense.bias.double()
         expected = nn.functional.linear(x.double(), dense.weight.double(), bias)

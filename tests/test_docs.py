@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import runpy
 import shutil
 import tomllib
 import types
@@ -21,28 +22,15 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-def test_the_python_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(blocks("python.md", "python")), names)
-    assert [names["loaded"][0].layout, names["report"].model[0].layout] == ["nm", "csr"]
-
-
 @pytest.mark.parametrize(
-    "page", ["masks.md", "migrating.md", "autograd.md", "quality.md", "activations.md", "embeddings.md", "precision.md"]
+    "page", sorted(page.name for page in DOCS.glob("*.md") if blocks(page, "python") and page.name != "tutorial.md")
 )
-def test_pages_that_assert_for_themselves(page):
+def test_each_page_runs_and_asserts_for_itself(page, tmp_path, monkeypatch, registry):
     source = "\n".join(blocks(page, "python"))
     assert "assert " in source
-    exec(source, {})
-
-
-def test_the_training_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(blocks("training.md", "python")), names)
-    assert names["keeper"].report.sparsity == pytest.approx(0.788, abs=1e-3)
-    assert sum(int((~mask).sum()) for mask in names["model"].buffers()) == 0.9 * (32 + 8) * 64
+    (script := tmp_path / "page.py").write_text(source)
+    runpy.run_path(script)
 
 
 def test_the_tutorial(registry, tmp_path):
@@ -68,9 +56,8 @@ def test_the_readme(tmp_path, monkeypatch):
     assert sf.calculate_density(names["model"].bert.encoder.layer[0].output.dense.weight) < 0.21
 
 
-def test_every_page_with_python_is_run():
-    source = Path(__file__).read_text()
-    assert [page.name for page in DOCS.glob("*.md") if blocks(page, "python") and f'"{page.name}"' not in source] == []
+def test_the_reference_has_every_public_name():
+    assert set(re.findall(r"::: sparseframe\.(\w+)", (DOCS / "reference.md").read_text())) == {*sf.__all__, "kernels"}
 
 
 @pytest.mark.parametrize("page", [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")], ids=lambda page: page.name)

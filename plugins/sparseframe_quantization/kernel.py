@@ -12,7 +12,7 @@ from collections.abc import Callable
 from numba import uint64
 from torch import Tensor
 
-from sparseframe import kernels
+import sparseframe.kernels as sk
 from sparseframe.kernels import LANES, Bytes, Floats, Kernel, Offsets, Words, advance, load, prefetch, spread, zeros
 from sparseframe_quantization.bags import MODES, Bags
 from sparseframe_quantization.rows import code_bytes, row_bytes
@@ -38,7 +38,7 @@ def run(bags: Bags, y: Tensor) -> bool:
     tasks = max(1, min(bag_count, (count + bag_count) * max(width, 64) // _VALUES_PER_TASK))
     per_task = -(-bag_count // tasks)
     features = bags.weights is not None, bags.mapping is not None, bags.padding_idx is not None
-    job = _job(bags.bits, width, MODES[bags.mode], features, -(-bag_count // per_task), kernels.thread_count())
+    job = _job(bags.bits, width, MODES[bags.mode], features, -(-bag_count // per_task), sk.thread_count())
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, y)]
     offset_count = 0 if bags.offsets is None else bags.offsets.shape[0]
     sizes = count, bag_count, per_task, offset_count, bags.row_count, *bags.rows.shape
@@ -56,7 +56,7 @@ def _job(bits: int, width: int, mode: str, features: tuple[bool, ...], tasks: in
     return kernel.job(tasks, threads, 8 * _WIDEST, (width, codes, mode == "mean"))
 
 
-@kernels.subroutine
+@sk.subroutine
 def _start(offsets: Offsets, offset_count: int, bag: int, bags: int, count: int) -> int:
     """Return where a bag starts, which is where the one before it ends. Without offsets, all bags have one size."""
     if not offset_count:
@@ -64,7 +64,7 @@ def _start(offsets: Offsets, offset_count: int, bag: int, bags: int, count: int)
     return offsets[bag] if bag < offset_count else count
 
 
-@kernels.subroutine
+@sk.subroutine
 def _are_below(indices: Offsets, count: int, row_count: int) -> bool:
     largest = uint64(0)
     for k in range(count):
@@ -147,35 +147,35 @@ def _kernel(
                             if index >= stored:
                                 if index != _PRUNED:
                                     failed[0] = 1
-                                total = kernels.maximum(total, zeros(lanes)) if is_max else total
+                                total = sk.maximum(total, zeros(lanes)) if is_max else total
                                 continue
                         row = advance(rows, index * stride)
                         if bits == 8:
-                            tail = kernels.retyped(advance(row, codes), y)
+                            tail = sk.retyped(advance(row, codes), y)
                             scale = load(tail, 0, 1)
                             bias = load(tail, 1, 1)
                         else:
-                            scale = kernels.load_half(row, codes)
-                            bias = kernels.load_half(row, codes + 2)
-                        values = kernels.load_codes(row, first, tile, bits)
-                        values = kernels.fma(values, spread(scale, lanes), spread(bias, lanes))
+                            scale = sk.load_half(row, codes)
+                            bias = sk.load_half(row, codes + 2)
+                        values = sk.load_codes(row, first, tile, bits)
+                        values = sk.fma(values, spread(scale, lanes), spread(bias, lanes))
                         if is_max:
-                            total = kernels.maximum(total, values)
+                            total = sk.maximum(total, values)
                         elif is_weighted:
-                            total = kernels.fma(values, spread(load(weights, position, 1), lanes), total)
+                            total = sk.fma(values, spread(load(weights, position, 1), lanes), total)
                         else:
-                            total = kernels.add(total, values)
+                            total = sk.add(total, values)
                     k = stop
 
                 scratch[0] = 1 / members if is_mean and members else 1
                 factor = spread(load(scratch, 0, 1), lanes)
-                total = kernels.fma(total, factor, zeros(lanes)) if members else zeros(lanes)
+                total = sk.fma(total, factor, zeros(lanes)) if members else zeros(lanes)
                 out = advance(y, bag * width + first * planes)
                 size = min(tile * planes, width - first * planes)
                 if planes == 1 and size == lanes:
-                    kernels.store(out, 0, total)
+                    sk.store(out, 0, total)
                     continue
-                kernels.store(scratch, 0, total)
+                sk.store(scratch, 0, total)
                 for byte in range(size // planes):
                     for code in range(planes):
                         out[byte * planes + code] = scratch[code * plane + byte]

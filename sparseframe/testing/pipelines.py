@@ -30,6 +30,7 @@ from sparseframe.testing.cases import Cases, expect, expect_close, reloaded, sam
 def check_step(name: str, build: Callable[[], nn.Module], batch: Any, *, keys: Mapping[str, Any] | None = None) -> None:
     """Check that a step survives TOML, that its dry run foretells its result, and that this is repeatable and saved.
 
+    >>> import torch
     >>> check_step("prune", lambda: nn.Sequential(nn.Linear(16, 8)), torch.randn(4, 16), keys={"pattern": "2:4"})
 
     :param name: That of a `StepKind`.

@@ -228,7 +228,7 @@ def test_recurrent_layers_get_the_inputs_and_states_of_each_layer_and_direction(
         torch.testing.assert_close(found[f"weight_{name}"].squares[0], source.square().mean((0, 1)))
 
 
-def test_a_registered_layer_is_observed_through_its_product(gathered):
+def test_a_registered_layer_is_observed_through_its_matmul(gathered):
     class Projection(nn.Module):
         def __init__(self):
             super().__init__()

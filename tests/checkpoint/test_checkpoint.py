@@ -206,10 +206,10 @@ def test_an_export_loads_without_sparseframe(tmp_path):
     assert snapshot(model) == before
 
 
-@pytest.mark.parametrize("verb", [sf.save, sf.export])
-def test_a_model_without_values_is_refused(tmp_path, verb):
+@pytest.mark.parametrize("function", [sf.save, sf.export])
+def test_a_model_without_values_is_refused(tmp_path, function):
     with pytest.raises(sf.CheckpointError, match=r"0\.weight has no values"):
-        verb(mlp().to("meta"), tmp_path / "new")
+        function(mlp().to("meta"), tmp_path / "new")
     assert not list(tmp_path.iterdir())
 
 

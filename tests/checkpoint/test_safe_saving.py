@@ -62,22 +62,22 @@ def test_a_save_that_is_killed_at_any_point(tmp_path):
 
 
 @posix_only
-@pytest.mark.parametrize("verb", ["save", "export"])
-def test_a_full_disk(tmp_path, verb):
-    getattr(sf, verb)(compressed_mlp(), tmp_path / "earlier")
+@pytest.mark.parametrize("function", ["save", "export"])
+def test_a_full_disk(tmp_path, function):
+    getattr(sf, function)(compressed_mlp(), tmp_path / "earlier")
     before = contents(tmp_path)
     source = """
         import resource, sys, torch, sparseframe as sf
 
-        verb = getattr(sf, sys.argv[2])
+        function = getattr(sf, sys.argv[2])
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         for name in "earlier", "new/folder":
             try:
-                verb(torch.nn.Linear(100, 100), f"{sys.argv[1]}/{name}")
+                function(torch.nn.Linear(100, 100), f"{sys.argv[1]}/{name}")
             except sf.CheckpointError as error:
                 print(error)
     """
-    assert run_script(source, tmp_path, verb).count("File too large") == 2
+    assert run_script(source, tmp_path, function).count("File too large") == 2
     assert contents(tmp_path) == before
 
 

@@ -146,7 +146,7 @@ def test_outliers_are_seen_at_any_place_of_a_sequence():
 
 
 @pytest.mark.parametrize(
-    "verb",
+    "function",
     [
         lambda model, data: sf.compress(model, weights="bfloat16"),
         lambda model, data: sf.compress(model, weights="int8"),
@@ -155,13 +155,13 @@ def test_outliers_are_seen_at_any_place_of_a_sequence():
     ],
 )
 @torch.no_grad()
-def test_a_model_that_rescales_its_own_weights(tmp_path, verb):
+def test_a_model_that_rescales_its_own_weights(tmp_path, function):
     config = hf.RwkvConfig(vocab_size=16, hidden_size=32, num_hidden_layers=3, rescale_every=1)
     model, ids = hf.RwkvForCausalLM(config).eval(), torch.randint(16, (1, 4))
     for parameter in model.parameters():
         parameter.normal_(std=0.2)
     wanted = copy.deepcopy(model)(ids).logits
-    verb(model, [ids])
+    function(model, [ids])
     found = model(ids).logits
     assert difference(found, wanted) < 0.05
     sf.save(model, tmp_path)
@@ -206,7 +206,7 @@ def test_hugging_face_models_with_tied_heads(tmp_path, family):
     assert difference(sf.quantize(model, "embedding_bag").model(**inputs).logits, wanted) < 0.1
 
 
-def test_compressed_layers_can_be_narrowed_once():
+def test_compressed_layers_can_be_rounded_once():
     model, direct, x = *(copy.deepcopy(each) for each in [pruned_mlp()] * 2), torch.randn(1, 24)
     sf.compress(model, layout="csr")
     for each in model, direct:

@@ -1,4 +1,5 @@
 import ast
+import re
 import sys
 
 import attrs
@@ -200,7 +201,11 @@ def imports(folder):
 def test_the_host_imports_no_plugin_and_plugins_import_only_public_names():
     assert not [module for module, _ in imports("sparseframe") if module.startswith("sparseframe_")]
     used = {(module, name) for module, name in imports("plugins") if module.partition(".")[0] == "sparseframe"}
-    assert used <= {("sparseframe", "sparseframe"), *(("sparseframe.kernels", name) for name in kernels.__all__)}
+    modules = {("sparseframe", "sparseframe"), ("sparseframe.kernels", "sparseframe.kernels")}
+    assert used <= modules | {("sparseframe.kernels", name) for name in kernels.__all__}
+    source = "".join(path.read_text() for path in (ROOT / "plugins").rglob("*.py"))
+    assert set(re.findall(r"\bsk\.(\w+)", source)) <= set(kernels.__all__)
+    assert set(re.findall(r"\bsf\.(\w+)", source)) <= set(sf.__all__)
 
 
 def test_every_exported_name_exists():

@@ -39,7 +39,7 @@ def rebuilt(like, values, indices=None):
 
 
 def make(kind, shape=(8, 12), block=(2, 3), density=0.4, dtype=torch.float32, batch=(), dense=(), index=torch.int64):
-    """A sparse leaf that also stores zeros, its dense twin, and the mask of what is stored."""
+    """A sparse leaf that also stores zeros, its dense reference, and the mask of what is stored."""
     grid = torch.rand(shape[0] // block[0], shape[1] // block[1]) < density
     grids = torch.stack([grid.roll(k, 1) for k in range(torch.Size(batch).numel())]).view(*batch, *grid.shape)
     mask = grids.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
@@ -48,11 +48,11 @@ def make(kind, shape=(8, 12), block=(2, 3), density=0.4, dtype=torch.float32, ba
     pattern = mask.float().to_sparse(**options, blocksize=block if kind in ("bsr", "bsc") else None)
     values, indices = torch.randn(stored(pattern).shape).to(dtype), indices_of(pattern)
     values.view(-1)[::5] = 0
-    twin = rebuilt(pattern, values).to_dense()
+    reference = rebuilt(pattern, values).to_dense()
     if kind == "uncoalesced":
         values, indices = torch.cat([values.flip(0), values]) / 2, [torch.cat([indices[0].flip(1), indices[0]], 1)]
     sparse = rebuilt(pattern, values, [each if pattern.is_sparse else each.to(index) for each in indices])
-    return (sparse.coalesce() if kind == "coo" else sparse).requires_grad_(), twin.requires_grad_(), mask
+    return (sparse.coalesce() if kind == "coo" else sparse).requires_grad_(), reference.requires_grad_(), mask
 
 
 def assert_masked(grad, weight, expected, mask, **tolerance):
@@ -62,9 +62,9 @@ def assert_masked(grad, weight, expected, mask, **tolerance):
     torch.testing.assert_close(grad.detach().to_dense(), (expected * mask).to(grad.dtype), **tolerance)
 
 
-def compare(weight, twin, mask, x, **tolerance):
-    x, bias = x.requires_grad_(), torch.randn(len(twin)).to(x.dtype).requires_grad_()
-    wide = [t.detach().double().requires_grad_() for t in (x, twin, bias)]
+def compare(weight, reference, mask, x, **tolerance):
+    x, bias = x.requires_grad_(), torch.randn(len(reference)).to(x.dtype).requires_grad_()
+    wide = [t.detach().double().requires_grad_() for t in (x, reference, bias)]
     found, expected = sf.linear(x, weight, bias), dense_linear(*wide)
     upstream = torch.randn_like(found)
     found.backward(upstream)
@@ -111,12 +111,12 @@ def test_plain_torch_gives_the_same(monkeypatch, kind):
 
 @every_kind
 def test_autocast(kind):
-    (weight, twin, mask), x = make(kind), torch.randn(4, 12).bfloat16()
+    (weight, reference, mask), x = make(kind), torch.randn(4, 12).bfloat16()
     with torch.autocast("cpu"):
-        found, expected = (f(x, w, torch.ones(8)) for f, w in ((sf.linear, weight), (dense_linear, twin)))
+        found, expected = (f(x, w, torch.ones(8)) for f, w in ((sf.linear, weight), (dense_linear, reference)))
     (found.sum() + expected.sum()).backward()
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02)
-    assert_masked(weight.grad, weight, twin.grad, mask, atol=0.05, rtol=0.02)
+    assert_masked(weight.grad, weight, reference.grad, mask, atol=0.05, rtol=0.02)
 
 
 @every_kind
@@ -158,17 +158,17 @@ def test_torchs_gradcheck_on_the_sparse_tensor_itself(kind):
 
 @every_kind
 def test_double_backward_onto_the_leaf(kind):
-    weight, twin, mask = make(kind)
+    weight, reference, mask = make(kind)
     x = torch.randn(3, 12, requires_grad=True)
-    for function, w in (sf.linear, weight), (dense_linear, twin):
+    for function, w in (sf.linear, weight), (dense_linear, reference):
         of_x, of_w = torch.autograd.grad(function(x, w).square().sum(), (x, w), create_graph=True)
         (of_x.sum() + (sf.to_dense(of_w) * mask).square().sum() / 100).backward()
-    assert_masked(weight.grad, weight, twin.grad, mask, atol=1e-3, rtol=1e-4)
+    assert_masked(weight.grad, weight, reference.grad, mask, atol=1e-3, rtol=1e-4)
 
 
 @every_kind
 def test_a_weight_that_is_used_often_and_accumulates(kind):
-    weight, twin, mask = make(kind, (12, 12))
+    weight, reference, mask = make(kind, (12, 12))
     seen, x = [], torch.randn(3, 12)
     weight.register_post_accumulate_grad_hook(seen.append)
 
@@ -178,14 +178,14 @@ def test_a_weight_that_is_used_often_and_accumulates(kind):
     assert_masked(
         torch.autograd.grad(loss(sf.linear, weight), weight)[0],
         weight,
-        *torch.autograd.grad(loss(dense_linear, twin), twin),
+        *torch.autograd.grad(loss(dense_linear, reference), reference),
         mask,
     )
     assert weight.grad is None
     for _ in range(2):
         loss(sf.linear, weight).backward()
-        loss(dense_linear, twin).backward()
-    torch.testing.assert_close(weight.grad.to_dense(), twin.grad * mask)
+        loss(dense_linear, reference).backward()
+    torch.testing.assert_close(weight.grad.to_dense(), reference.grad * mask)
     assert len(seen) == 2
     weight.grad.zero_()
     sf.to_dense(weight).sum().backward()
@@ -194,14 +194,14 @@ def test_a_weight_that_is_used_often_and_accumulates(kind):
 
 @every_kind
 def test_a_pattern_is_packed_once_and_nothing_is_stale(monkeypatch, kind):
-    weight, twin, _ = make(kind, (14, 9))
+    weight, reference, _ = make(kind, (14, 9))
     x, made, real = torch.randn(3, 9, requires_grad=True), [], strips.Strips
     monkeypatch.setattr(strips, "Strips", lambda *arguments: made.append(1) or real(*arguments))
     for scale in 1, 2, 4:
         copy = rebuilt(weight, stored(weight.detach()).clone(), [index.clone() for index in indices_of(weight)])
         for each in weight, copy.requires_grad_():
             (y := sf.linear(x, each)).sum().backward()
-            torch.testing.assert_close(y, dense_linear(x, twin * scale))
+            torch.testing.assert_close(y, dense_linear(x, reference * scale))
         stored(weight.detach()).numpy()[...] *= 2
     assert len(made) == 2
 
@@ -213,13 +213,13 @@ def test_a_pattern_is_packed_once_and_nothing_is_stale(monkeypatch, kind):
 
 @pytest.mark.parametrize("kind", ["coo", "csr"])
 def test_sgd_on_the_leaf_keeps_its_pattern(kind):
-    weight, twin, mask = make(kind)
-    x, optimizer = torch.randn(3, 12), torch.optim.SGD([weight, twin], 0.01, momentum=0.9)
+    weight, reference, mask = make(kind)
+    x, optimizer = torch.randn(3, 12), torch.optim.SGD([weight, reference], 0.01, momentum=0.9)
     for _ in range(3):
         optimizer.zero_grad()
-        (sf.linear(x, weight).square().sum() + dense_linear(x, twin * mask).square().sum()).backward()
+        (sf.linear(x, weight).square().sum() + dense_linear(x, reference * mask).square().sum()).backward()
         optimizer.step()
-    torch.testing.assert_close(sf.to_dense(weight), twin)
+    torch.testing.assert_close(sf.to_dense(weight), reference)
 
 
 @every_kind
@@ -246,13 +246,13 @@ def test_no_dense_weight_is_ever_made(kind, dtype):
 @every_kind
 @pytest.mark.parametrize(("batch", "dense"), [((), ()), ((2, 3), ()), ((), (2,)), ((2,), (3, 2))])
 def test_to_dense_batched_and_hybrid_without_a_coalesce(kind, batch, dense):
-    sparse, twin, mask = make(kind, batch=batch, dense=dense)
-    upstream = torch.randn(twin.shape[::-1]).permute(*reversed(range(twin.dim())))
+    sparse, reference, mask = make(kind, batch=batch, dense=dense)
+    upstream = torch.randn(reference.shape[::-1]).permute(*reversed(range(reference.dim())))
     with torch.profiler.profile() as profile:
         found = sf.to_dense(sparse)
         found.backward(upstream)
     assert not [e.name for e in profile.events() if e.name.endswith("coalesce") or "to_sparse" in e.name]
-    torch.testing.assert_close(found, twin)
+    torch.testing.assert_close(found, reference)
     assert_masked(sparse.grad, sparse, upstream, mask)
 
 
@@ -299,9 +299,9 @@ def test_mismatches_are_refused(arguments, message):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 def test_the_output_can_be_changed_in_place(dtype):
-    (weight, twin, mask), x = make("csr", dtype=dtype), torch.randn(2, 3, 12).to(dtype)
-    (sf.linear(x, weight).relu_().sum() + dense_linear(x, twin).relu_().sum()).backward()
-    assert_masked(weight.grad, weight, twin.grad, mask)
+    (weight, reference, mask), x = make("csr", dtype=dtype), torch.randn(2, 3, 12).to(dtype)
+    (sf.linear(x, weight).relu_().sum() + dense_linear(x, reference).relu_().sum()).backward()
+    assert_masked(weight.grad, weight, reference.grad, mask)
 
 
 @every_kind
@@ -316,10 +316,10 @@ def test_python_threads_lose_no_gradient(kind):
 @pytest.mark.parametrize("kind", ["coo", "csr", "csc", "bsr", "bsc"])
 @pytest.mark.parametrize("change", [torch.t, torch.Tensor.double, torch.clone])
 def test_gradients_reach_the_leaf_that_a_weight_was_made_from(kind, change):
-    weight, twin, mask = make(kind, (12, 12))
-    x = torch.randn(3, 12).to(change(twin).dtype)
-    (sf.linear(x, change(weight)).sum() + dense_linear(x, change(twin)).sum()).backward()
-    torch.testing.assert_close(weight.grad.to_dense(), twin.grad * mask)
+    weight, reference, mask = make(kind, (12, 12))
+    x = torch.randn(3, 12).to(change(reference).dtype)
+    (sf.linear(x, change(weight)).sum() + dense_linear(x, change(reference)).sum()).backward()
+    torch.testing.assert_close(weight.grad.to_dense(), reference.grad * mask)
 
 
 def test_a_dense_gradient_from_torchs_own_product_is_kept():

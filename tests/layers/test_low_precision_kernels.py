@@ -146,7 +146,7 @@ def test_sums_neither_saturate_nor_overflow(kernel, monkeypatch):
         assert_no_saturation(kernel, inputs, 8 if kernel == "dense" else 4)
 
 
-def test_the_dense_integer_product(monkeypatch):
+def test_the_dense_integer_matmul(monkeypatch):
     monkeypatch.setattr(dense, "HAS_INTEGER_MATMUL", True)
     for outputs, inputs in (33, 70), (1, 70), (33, 1):
         assert_right(nn.Linear(inputs, outputs), "dense", BOTH, [5, 70])

@@ -67,10 +67,10 @@ def test_copies_are_independent(pair):
     assert_linear(layer, dense, torch.randn(2, 22))
     with torch.inference_mode():
         made_in_inference_mode = copy.deepcopy(layer)
-    twins = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), made_in_inference_mode
+    counterparts = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), made_in_inference_mode
     layer.values.data.zero_()
-    for twin in twins:
-        assert_linear(twin, dense, torch.randn(2, 22))
+    for counterpart in counterparts:
+        assert_linear(counterpart, dense, torch.randn(2, 22))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])

@@ -18,7 +18,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 
 def both(layout):
-    """A masked model and its compressed twin."""
+    """A masked model and its compressed counterpart."""
     dense = mlp()
     sf.prune(dense, PATTERNS[layout], exclude="4")
     sparse = copy.deepcopy(dense)
@@ -51,10 +51,10 @@ def test_stock_optimizers_with_clipping_and_accumulation_then_copies_and_a_check
     sf.save(sparse, tmp_path)
     other = both(layout)[0]
     other.load_state_dict(sparse.state_dict())
-    twins = [copy.deepcopy(sparse), pickle.loads(pickle.dumps(sparse)), sf.load(tmp_path, model=mlp()), other]
-    for model in dense, *twins, sparse.double():
+    counterparts = [copy.deepcopy(sparse), pickle.loads(pickle.dumps(sparse)), sf.load(tmp_path, model=mlp()), other]
+    for model in dense, *counterparts, sparse.double():
         train(model, make(model.parameters()))
-    for model in *twins, sparse.float():
+    for model in *counterparts, sparse.float():
         assert model[0].layout == layout
         assert_same_weights(model, dense)
 

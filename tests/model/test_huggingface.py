@@ -159,11 +159,11 @@ def test_a_swapped_head_is_noticed_when_saving(tmp_path):
     assert torch.equal(logits(sf.load(tmp_path, model=build())), logits(model))
 
 
-@pytest.mark.parametrize("verb", [sf.save, sf.export])
-def test_a_tokenizer_stays_only_with_its_kind_of_model(tmp_path, verb, capfd):
-    verb(tiny_models.gpt2(), tmp_path, tokenizer=tiny_models.tokenizer())
-    verb(tiny_models.gpt2(), tmp_path)
+@pytest.mark.parametrize("function", [sf.save, sf.export])
+def test_a_tokenizer_stays_only_with_its_kind_of_model(tmp_path, function, capfd):
+    function(tiny_models.gpt2(), tmp_path, tokenizer=tiny_models.tokenizer())
+    function(tiny_models.gpt2(), tmp_path)
     assert (tmp_path / "tokenizer.json").exists()
-    verb(tiny_models.llama(), tmp_path)
+    function(tiny_models.llama(), tmp_path)
     assert not (tmp_path / "tokenizer.json").exists()
     assert capfd.readouterr() == ("", "")

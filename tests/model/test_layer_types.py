@@ -58,8 +58,8 @@ def test_every_matrix_of_recurrent_and_attention_layers(make, count):
     expected = {k: v * sf.create_mask(v, "2:4") if v.dim() == 2 else v.clone() for k, v in layer.state_dict().items()}
     assert len(actions(sf.prune(layer, "2:4"), "pruned")) == count
     torch.testing.assert_close(layer.state_dict(), expected, atol=0, rtol=0)
-    for twin in copy.deepcopy(layer).double(), pickle.loads(pickle.dumps(layer)):
-        assert len(sf.apply_masks(twin).layers) == count
+    for counterpart in copy.deepcopy(layer).double(), pickle.loads(pickle.dumps(layer)):
+        assert len(sf.apply_masks(counterpart).layers) == count
 
 
 def test_globs_can_name_one_weight_of_a_layer():

@@ -36,7 +36,7 @@ def sparse(model):
     sf.compress(model, layout="nm")
 
 
-def narrow_and_quantized(model):
+def int8_and_quantized(model):
     sf.prune(model, 0.8)
     sf.compress(model, weights="int8")
     sf.quantize(model)
@@ -49,7 +49,7 @@ def fixed_channels(model):
 
 CHANGES = {
     "sparse": sparse,
-    "narrow and quantized": narrow_and_quantized,
+    "int8 and quantized": int8_and_quantized,
     "fixed channels": fixed_channels,
     "only a part": lambda model: sparse(next(model.children()) if model.base_model is not model else model.encoder),
 }
@@ -137,7 +137,7 @@ def assert_same_embedder(folder, model):
     torch.testing.assert_close(found.norm(dim=1), torch.ones(len(texts)))
 
 
-@pytest.mark.parametrize("change", [sparse, narrow_and_quantized])
+@pytest.mark.parametrize("change", [sparse, int8_and_quantized])
 def test_a_sentence_transformer_is_saved_and_exported_whole(tmp_path, change):
     change(model := tiny_models.embedder(tmp_path / "source"))
     model.save(str(tmp_path / "saved"))
@@ -352,22 +352,22 @@ def test_data_that_does_not_reach_the_disk_is_an_error(tmp_path, monkeypatch):
         sf.save(mlp(), tmp_path / "out")
 
 
-@pytest.mark.parametrize("verb", [sf.save, sf.export])
-def test_a_tokenizer_that_cannot_be_written_leaves_the_earlier_files(tmp_path, verb):
+@pytest.mark.parametrize("function", [sf.save, sf.export])
+def test_a_tokenizer_that_cannot_be_written_leaves_the_earlier_files(tmp_path, function):
     class Full:
         def save_pretrained(self, folder):
             raise Exception("No space left on device (os error 28)")
 
-    verb(mlp(), tmp_path)
+    function(mlp(), tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(sf.CheckpointError, match=r"cannot write the tokenizer.*No space left"):
-        verb(mlp(), tmp_path, tokenizer=Full())
+        function(mlp(), tmp_path, tokenizer=Full())
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize("make", [tiny_models.t5, tiny_models.llama, tiny_models.masked_lm])
 def test_tying_packed_weights_again_changes_nothing(make):
-    narrow_and_quantized(model := make())
+    int8_and_quantized(model := make())
     expected = logits(model)
     model.tie_weights()
     assert torch.equal(logits(model), expected)

@@ -1,4 +1,4 @@
-"""The built-in layouts and their kernels, through SparseLinear, against dense products."""
+"""The built-in layouts and their kernels, through SparseLinear, against dense matmuls."""
 
 import math
 

@@ -80,18 +80,18 @@ def a_failure_anywhere_on_one_rank_reaches_the_other(rank):
     dense, data = mlp(), torch.randn(4, 8, 24).unbind()
     dense[3].register_forward_pre_hook(tick)
     dense[3].register_full_backward_hook(tick)
-    verbs = [
+    functions = [
         lambda model: sf.prune(model, 0.75, "admm", data, scope="sensitivity", progress=tick),
         lambda model: sf.recover(model, dense, data, steps=4, reconstruction=0.5, progress=tick),
         lambda model: sf.sparsify_activations(model, 0.5, data=data, progress=tick),
     ]
-    for verb in verbs:
+    for function in functions:
         failures = 0
         for fatal in itertools.count():
             sf.prune(model := copy.deepcopy(dense), 0.5)
             before, calls = snapshot(model), itertools.count()
             try:
-                verb(model)
+                function(model)
             except (OSError, sf.SparseframeError) as error:
                 assert "the disk is gone" in str(error) and snapshot(model) == before
                 failures += 1

@@ -222,7 +222,7 @@ def test_a_language_model_generates_the_same_once_compressed_saved_and_loaded(fa
     sf.sparsify_activations(model, 0.4, strategy, tiny_models.batches(model))
     arguments = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     expected = model.generate(torch.tensor([[2, 3, 4]]), **arguments).logits
-    assert "(columns)" in str(sf.compress(model))
+    assert "(sparse inputs, float32)" in str(sf.compress(model))
     sf.save(model, tmp_path)
     found = sf.load(tmp_path).generate(torch.tensor([[2, 3, 4]]), **arguments).logits
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -42,7 +42,7 @@ def test_a_key_can_ask_for_a_head_and_other_layers_are_reported():
         ({"pattern": {}}, "empty"),
         ({"pattern": {0: "2:4"}}, "globs on layer names"),
         ({"pattern": {"*": "2:4", "*.mlp.*": 0.5}, "algorithm": "2d_best"}, "takes n:m patterns"),
-        ({"pattern": "2:4", "scope": "global"}, "takes a share of zeros"),
+        ({"pattern": "2:4", "scope": "global"}, "takes a sparsity"),
         ({"pattern": 0.5, "scope": "globl"}, 'Did you mean "global"'),
     ],
 )

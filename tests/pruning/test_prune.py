@@ -36,9 +36,9 @@ def test_masks_follow_copies_and_stay_out_of_the_state_dict():
     model = mlp()
     sf.prune(model, 0.5)
     mlp().load_state_dict(model.state_dict(), strict=True)
-    for twin in copy.deepcopy(model).double(), pickle.loads(pickle.dumps(model)):
-        assert twin[0].weight_mask.dtype == torch.bool
-        assert torch.equal(twin[0].weight_mask, model[0].weight_mask)
+    for counterpart in copy.deepcopy(model).double(), pickle.loads(pickle.dumps(model)):
+        assert counterpart[0].weight_mask.dtype == torch.bool
+        assert torch.equal(counterpart[0].weight_mask, model[0].weight_mask)
 
 
 def test_pruning_again_gives_the_same_mask():

@@ -1,4 +1,4 @@
-"""Masks through training: optimizers, schedules, resuming, and the verbs that look after masks."""
+"""Masks through training: optimizers, schedules, resuming, and the functions that look after masks."""
 
 import copy
 import io

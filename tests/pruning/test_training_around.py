@@ -238,9 +238,13 @@ def test_zeros_that_a_merge_has_filled_are_reported(tmp_path):
     sf.prune(model := with_lora(), "2:4")
     train_adapters(model)
     model = model.merge_and_unload()
-    verbs = lambda: sf.save(model, tmp_path / "a"), lambda: sf.export(model, tmp_path / "b"), lambda: sf.compress(model)
-    for verb in verbs:
+    functions = (
+        lambda: sf.save(model, tmp_path / "a"),
+        lambda: sf.export(model, tmp_path / "b"),
+        lambda: sf.compress(model),
+    )
+    for function in functions:
         with pytest.warns(UserWarning, match="apply_masks"):
-            assert "zeros of model.layers.0.self_attn.q_proj" in str(verb())
+            assert "zeros of model.layers.0.self_attn.q_proj" in str(function())
     sf.apply_masks(model)
     assert sf.save(model, tmp_path / "a").notes == ()

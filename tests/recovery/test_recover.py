@@ -108,13 +108,13 @@ def test_the_sparse_kernels_train_as_the_masked_layers_do(monkeypatch, make):
 
 def test_a_compressed_model_and_a_bfloat16_one():
     (model, dense), data = pair(), inputs()
-    narrow = copy.deepcopy(model).bfloat16()
+    half = copy.deepcopy(model).bfloat16()
     sf.compress(model, layout="nm")
     before = distance(model, dense, data)
     sf.recover(model, dense, data, steps=60)
     assert distance(model, dense, data) < 0.8 * before and sf.check_sparsity(model[0].to_dense().weight, "2:4")
-    sf.recover(narrow, copy.deepcopy(dense).bfloat16(), [x.bfloat16() for x in data], steps=60)
-    assert narrow[0].weight.dtype == torch.bfloat16 and distance(narrow.float(), dense, data) < 0.8 * before
+    sf.recover(half, copy.deepcopy(dense).bfloat16(), [x.bfloat16() for x in data], steps=60)
+    assert half[0].weight.dtype == torch.bfloat16 and distance(half.float(), dense, data) < 0.8 * before
 
 
 def test_a_teacher_of_another_shape_teaches_by_its_output_alone():

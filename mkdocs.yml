@@ -1,0 +1,48 @@
+site_name: sparseframe
+theme: readthedocs
+strict: true
+exclude_docs: "*.py*"
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - choosing.md
+  - pipelines.md
+  - python.md
+  - quality.md
+  - precision.md
+  - activations.md
+  - embeddings.md
+  - masks.md
+  - training.md
+  - autograd.md
+  - checkpoints.md
+  - inspecting.md
+  - migrating.md
+  - tutorial.md
+  - plugins.md
+  - kernels.md
+  - reference.md
+  - benchmarks.md
+
+markdown_extensions:
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: sphinx
+            extensions: [docs/fence_examples.py]
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_"]
