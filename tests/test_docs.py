@@ -30,7 +30,7 @@ def test_each_page_runs_and_asserts_for_itself(page, tmp_path, monkeypatch, regi
     assert "assert " in source
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "page.py").write_text(source)
-    runpy.run_path(script)
+    runpy.run_path(str(script))
 
 
 def test_the_tutorial(registry, tmp_path):

@@ -243,8 +243,8 @@ def test_zeros_that_a_merge_has_filled_are_reported(tmp_path):
         lambda: sf.export(model, tmp_path / "b"),
         lambda: sf.compress(model),
     )
-    for function in functions:
+    for call in calls:
         with pytest.warns(UserWarning, match="apply_masks"):
-            assert "zeros of model.layers.0.self_attn.q_proj" in str(function())
+            assert "zeros of model.layers.0.self_attn.q_proj" in str(call())
     sf.apply_masks(model)
     assert sf.save(model, tmp_path / "a").notes == ()
