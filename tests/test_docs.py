@@ -57,7 +57,12 @@ def test_the_readme(tmp_path, monkeypatch):
 
 
 def test_the_reference_has_every_public_name():
-    assert set(re.findall(r"::: sparseframe\.(\w+)", (DOCS / "reference.md").read_text())) == {*sf.__all__, "kernels"}
+    assert set(re.findall(r"::: sparseframe\.(\w+)", (DOCS / "reference.md").read_text())) == {
+        *sf.__all__,
+        "asp",
+        "kernels",
+        "testing",
+    }
 
 
 @pytest.mark.parametrize("page", [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")], ids=lambda page: page.name)

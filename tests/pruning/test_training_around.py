@@ -238,7 +238,7 @@ def test_zeros_that_a_merge_has_filled_are_reported(tmp_path):
     sf.prune(model := with_lora(), "2:4")
     train_adapters(model)
     model = model.merge_and_unload()
-    functions = (
+    calls = (
         lambda: sf.save(model, tmp_path / "a"),
         lambda: sf.export(model, tmp_path / "b"),
         lambda: sf.compress(model),
