@@ -36,6 +36,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
     :param progress: A callback `progress(stage, done, total)`.
     :returns: The loaded model.
     :raises CheckpointError: If the checkpoint is damaged, newer, or of another model. `model` is then as it was.
+    :raises PluginError: If it needs a plugin that is missing.
     :raises ConfigError: If an argument is of the wrong kind.
     """
     path = folder_path(folder)

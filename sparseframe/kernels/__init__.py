@@ -1,4 +1,7 @@
-"""The toolkit that plugins write CPU kernels with. Importing it imports Numba; docs/kernels.md explains it."""
+"""The toolkit that plugins write CPU kernels with. Importing it imports Numba; docs/kernels.md explains it.
+
+The compiler supplies the parameter `builder` of an operation, so a kernel leaves that out.
+"""
 
 from sparseframe.kernels.compiler import POINTERS, Bytes, Floats, Offsets, Words, subroutine
 from sparseframe.kernels.low_precision import (
