@@ -35,6 +35,8 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
     :returns: A report like that of `save`. Its `notes` say what plain weights cannot hold.
     :raises CheckpointError: If the folder cannot be written, or the model holds something that cannot be saved.
     :raises ConfigError: If an argument is of the wrong kind.
+    :raises TensorError: If a compressed layer's indices or codes have been changed.
+    :raises PluginError: If a layer's plugin fails.
     """
     size = dense_bytes(model, saveable_state(model))
     path = folder_path(folder)

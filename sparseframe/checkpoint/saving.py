@@ -66,6 +66,8 @@ def save(
     :returns: A report with the `path`, the `files`, and their `weight_bytes` beside the `dense_bytes`.
     :raises CheckpointError: If the folder cannot be written, or the model holds something that cannot be saved.
     :raises ConfigError: If an argument is of the wrong kind.
+    :raises TensorError: If a compressed layer's indices or codes have been changed.
+    :raises PluginError: If a layer's plugin fails.
     """
     state = saveable_state(model)
     path = folder_path(folder)

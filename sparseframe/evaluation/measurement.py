@@ -8,8 +8,8 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import ConfigError, SparseframeError, describe, located
-from sparseframe.evaluation.metrics import predict
+from sparseframe.errors import ConfigError, PluginError, SparseframeError, describe, located
+from sparseframe.evaluation.metrics import Metric, predict
 from sparseframe.evaluation.quality import Quality, measure_quality
 from sparseframe.evaluation.samples import timing_batch, with_masked_tokens
 from sparseframe.evaluation.settings import MeasureTable
@@ -70,7 +70,9 @@ class Measurement:
         self._table = table
         self.before = None
         self._task = task
-        self._metrics = task.metrics(model)
+        self._metrics = list(task.metrics(model))
+        if not all(isinstance(metric, Metric) and hasattr(metric, "name") for metric in self._metrics):
+            raise PluginError(f"{type(task).__name__}.metrics must return instances of Metric, each with a name")
         self._mask_token: int | None = None
         if not (table.quality or table.latency):
             return

@@ -79,22 +79,9 @@ class CompressedLinear(CompressedLayer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_prepared": None}
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        """It also takes a dense weight that fits, as `save_pretrained` writes and a Trainer resumes from."""
-        weight = state_dict.get(f"{prefix}weight")
-        if weight is not None:
-            fits = weight.shape == self.weight.shape
-            weight = weight.detach().to(self._like().device, self._like().dtype)
-            values = self._values_of(weight.T if self.transposed else weight) if fits else None
-            if values is None:
-                errors = args[-1]
-                errors.append(f"{prefix}weight does not fit the compressed layer; load it before compress")
-                return
-            own = {prefix + name: buffer for name, buffer in self._buffers.items() if buffer is not None}
-            own = {key: t for key, t in own.items() if key.removeprefix(prefix) not in self._non_persistent_buffers_set}
-            state_dict = {**state_dict, **own, f"{prefix}values": values}
-            del state_dict[f"{prefix}weight"]
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _state_for(self, weight: Tensor) -> dict[str, Tensor] | None:
+        values = self._values_of(weight.T if self.transposed else weight)
+        return None if values is None else {"values": values}
 
 
 def any_matrix(layer: nn.Module) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe.errors import PluginError, TensorError
+from sparseframe.errors import PluginError, TensorError, blamed
+from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat, Spec
 from sparseframe.model import input_filters, layers, sharding
 from sparseframe.model.input_filters import InputFilter
@@ -138,7 +139,30 @@ class CompressedLayer(PackedModule):
         return self.weight
 
     def _dense_weight(self) -> Tensor:
-        return self.decode(self._stored()[1]).to(self._like().dtype)
+        with blamed(author := f'the layer format "{self.format}"'):
+            weight = self.decode(self._stored()[1])
+            if weight.shape != self._shape:
+                raise PluginError(f"{author} must decode a weight of {list(self._shape)}, not {list(weight.shape)}")
+        return weight.to(self._like().dtype)
+
+    def _state_for(self, weight: Tensor) -> dict[str, Tensor] | None:
+        """The tensors to replace so that the layer stands for this dense weight, or None if it cannot."""
+        return {} if torch.equal(weight, self._dense_weight()) else None
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """It also takes a dense weight that fits, as `save_pretrained` writes and a Trainer resumes from."""
+        weight = state_dict.get(f"{prefix}weight")
+        if weight is not None:
+            weight = weight.detach().to(self._like().device, self._like().dtype)
+            changed = self._state_for(weight) if weight.shape == self._shape else None
+            if changed is None:
+                errors = args[-1]
+                errors.append(f"{prefix}weight does not fit the compressed layer; load it before compress")
+                return
+            own = {name: tensor for name, tensor in self.state_dict().items() if name != "bias"} | changed
+            state_dict = {**state_dict, **{prefix + name: tensor for name, tensor in own.items()}}
+            del state_dict[f"{prefix}weight"]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _dense_key(self, prefix: str) -> str:
         return f"{prefix}weight"
@@ -155,6 +179,8 @@ def accepted(layer: object, spec: LayerFormat) -> CompressedLayer:
         raise PluginError(f'the layer format "{spec.name}" must make a CompressedLayer with format = "{spec.name}"')
     if any(True for _ in layer.children()):
         raise PluginError(f'the layer format "{spec.name}" must hold its tensors itself, not in submodules')
+    offers = default_registry().offers(LayerFormat)
+    vars(layer)["format"] = next(name for name, each in offers.items() if each is spec)  # two plugins may share a name
     layer._set_seal()
     return layer
 

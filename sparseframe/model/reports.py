@@ -48,7 +48,7 @@ class Report(abc.ABC):
     def _repr_html_(self) -> str:
         import jinja2
 
-        layers = [layer for layer in getattr(self, "layers", ()) if isinstance(layer, LayerReport)]
+        layers = layer_reports(self)
         keys = [key for key in attrs.fields_dict(LayerReport) if any(getattr(each, key) is not None for each in layers)]
         keys = [key for key in keys if key != "layout"]  # a kernel's name; `form` says it in plain words
         rows = [[_cell(key, getattr(layer, key)) for key in keys] for layer in layers]
@@ -57,7 +57,7 @@ class Report(abc.ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the whole report as plain dicts, lists, strings and numbers."""
-        return attrs.asdict(self, filter=lambda field, _: field.metadata.get("data", True), value_serializer=_plain)  # type: ignore[arg-type]
+        return attrs.asdict(self, filter=_is_data, value_serializer=_plain)  # type: ignore[arg-type]
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +75,12 @@ class LayerReport:
     bytes_before: int | None = None
     bytes_after: int | None = None
     error: float | None = None
+
+
+def layer_reports(report: Report) -> tuple[LayerReport, ...]:
+    """A plugin's report may have a field `layers` that means something else."""
+    layers = getattr(report, "layers", ())
+    return tuple(each for each in layers if isinstance(each, LayerReport)) if isinstance(layers, tuple) else ()
 
 
 def note_lines(layers: Iterable[LayerReport], skipped: str = "skipped") -> list[str]:
@@ -98,7 +104,13 @@ def memory_bytes(module: nn.Module) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
+def _is_data(field: Any, value: object) -> bool:
+    return field.metadata.get("data", True) and not isinstance(value, nn.Module)
+
+
 def _plain(instance: object, field: object, value: object) -> object:
+    if hasattr(value, "tolist"):  # a tensor or an array
+        return value.tolist()
     return str(value) if isinstance(value, Path) else value
 
 

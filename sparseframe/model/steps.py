@@ -31,10 +31,11 @@ class StepContext:
     `data` takes a list of them.
 
     :ivar data: The calibration batches, if `Step.reads_data` says that it reads them.
-    :ivar evaluation: The evaluation batches.
+    :ivar evaluation: The evaluation batches, or None if the run has none.
     :ivar teacher: A copy of the model from before the first step.
     :ivar loss: The task's loss for `recover`, if it has one of its own.
-    :ivar folder: A folder for the step's unfinished work. It may not exist yet.
+    :ivar folder: A folder for the step's unfinished work, which may not exist yet. It is removed once the result is
+        saved, and is None in a dry run or without an output folder.
     :ivar seed: The pipeline's seed.
     :ivar progress: The callback `progress(stage, done, total)`.
     """
@@ -102,7 +103,9 @@ class Step(abc.ABC):
         :param context: As for `apply`.
         :returns: What `apply` does. By default, this calls it on one batch.
         """
-        return self.apply(model, attrs.evolve(context, data=context.data and context.data[:1], evaluation=None))
+        data = context.data and context.data[:1]
+        evaluation = context.evaluation and context.evaluation[:1]
+        return self.apply(model, attrs.evolve(context, data=data, evaluation=evaluation))
 
     def rehearse(self, model: nn.Module, context: StepContext) -> Report | None:
         """Call `dry_run`, of which this is the older name.
@@ -165,6 +168,8 @@ def find_step(name: str) -> type[Step]:
     is_step = isinstance(found, type) and issubclass(found, Step) and attrs.has(found)
     if not is_step or getattr(found, "kind", None) != spec.name:
         raise PluginError(f'the step "{name}" must be an attrs subclass of sparseframe.Step with kind = "{spec.name}"')
+    if isinstance(found.needs, str):
+        raise PluginError(f'the needs of the step "{name}" must be a tuple, such as ("{found.needs}",)')
     if unknown := sorted(set(found.needs) - set(_NEEDS)):
         raise PluginError(f'the step "{name}" needs "{unknown[0]}". {suggest(unknown[0], _NEEDS)}')
     return cast(type[Step], found)

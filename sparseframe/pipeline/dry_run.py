@@ -13,7 +13,7 @@ from sparseframe.checkpoint.saving import stored_bytes
 from sparseframe.checkpoint.state import dense_bytes, saveable_state
 from sparseframe.errors import located
 from sparseframe.host.text import columns, counted, format_bytes
-from sparseframe.model.reports import LayerReport, Report, memory_bytes, no_progress, note_lines
+from sparseframe.model.reports import LayerReport, Report, layer_reports, memory_bytes, no_progress, note_lines
 from sparseframe.model.steps import Step, StepContext, outcome
 from sparseframe.pipeline.preparation import Prepared
 from sparseframe.pipeline.report.weights import WeightReport, matrices
@@ -25,6 +25,7 @@ class PlannedStep:
 
     kind: str
     layers: tuple[LayerReport, ...]
+    keeps_layers: bool = attrs.field(metadata={"data": False})
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -52,7 +53,8 @@ class DryRunReport(Report):
         lines = [*columns([("WEIGHT", "SHAPE", "PATTERN", "FORM", "SPARSITY", "ON DISK"), *rows], right=(4, 5)), ""]
         for index, step in enumerate(self.steps):
             count = sum(layer.action != "skipped" for layer in step.layers)
-            about = counted(count, "layer") if step.layers else "changes only values"
+            unlisted = "changes only values" if step.keeps_layers else "changes layers"
+            about = counted(count, "layer") if step.layers else unlisted
             lines += [f"steps[{index}] {step.kind}: {about}", *note_lines(step.layers)]
         return "\n".join([
             *lines,
@@ -75,7 +77,8 @@ def dry_run_steps(steps: Sequence[Step], prepared: Prepared) -> DryRunReport:
         if getattr(step, "scope", None) == "sensitivity":
             notes.append(f"steps[{index}] will allocate sparsity by sensitivity; here each layer has the same.")
         model, done = _stand_in(index, step, model, context)
-        planned.append(PlannedStep(kind=step.kind, layers=getattr(done, "layers", ())))
+        keeps_layers = not (step.prunes or step.replaces_layers)
+        planned.append(PlannedStep(kind=step.kind, layers=layer_reports(done), keeps_layers=keeps_layers))
     destinations = prepared.destinations
     return DryRunReport(
         steps=tuple(planned),
@@ -106,4 +109,5 @@ def check_order(steps: Sequence[Step], prepared: Prepared) -> None:
 
 def _stand_in(index: int, step: Step, model: nn.Module, context: StepContext) -> tuple[nn.Module, Report]:
     with located(f"steps[{index}]"):
-        return outcome(step, model, step.dry_run(model, context))
+        # By its older name, which a released program's subclass may have overridden.
+        return outcome(step, model, step.rehearse(model, attrs.evolve(context, folder=None)))

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from sparseframe.calibration.data import collected
-from sparseframe.errors import ConfigError, located
+from sparseframe.errors import ConfigError, blamed, located
 from sparseframe.evaluation.datafiles import Texts
 from sparseframe.evaluation.measurement import Inputs
 from sparseframe.evaluation.settings import DataTable
@@ -33,7 +33,7 @@ def read_files(table: DataTable, base: Path, task: Evaluator) -> Files:
     for key in "calibration", "evaluation":
         name = getattr(table, key)
         if name is not None:
-            with located(f"data.{key}: {name}"):
+            with located(f"data.{key}: {name}"), blamed(f"{type(task).__name__}.read"):
                 files[key] = task.read(resolve(base, name), table, key == "evaluation" or task.loss is not None)
     return files
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,7 +29,6 @@ from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.reports import Report
 from sparseframe.model.steps import Step, StepContext
 from sparseframe.pipeline.report.record import versions
-from sparseframe.recovery import journal
 
 _FINISHED = "finished"
 _STEPS = f"{RUN_PREFIX}steps.json"
@@ -89,8 +88,10 @@ def discard(folder: Path) -> None:
     """Remove a run's progress, and the folder if nothing else is in it."""
     if (folder / _FINISHED / MANIFEST).is_file():
         shutil.rmtree(folder / _FINISHED)
-    for step in [*folder.glob("step-*"), folder]:
-        journal.discard(step)
+    for step in folder.glob("step-[0-9]*"):
+        shutil.rmtree(step, ignore_errors=True)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 @contextmanager

@@ -57,7 +57,7 @@ class Pipeline:
         :param gate: The keys of a file's `[gate]` table.
         :param seed: The seed for all that is random in a run.
         :param task: The task's name. By default it is found from the model.
-        :raises ConfigError: If an argument is wrong.
+        :raises ConfigError: If a step is no `Step`, or the gate or the seed is wrong.
         """
         self.steps = list(steps) if isinstance(steps, Iterable) else [steps]
         self._config = build(Config, {"gate": gate or {}, "seed": seed, "data": {"task": task}})
@@ -116,6 +116,8 @@ class Pipeline:
         :raises ConfigError: If an argument, a step or the data does not suit the model.
         :raises QualityError: If the result is past the gate. It is saved all the same.
         :raises CheckpointError: If the output cannot be written.
+        :raises PluginError: If a step names something unknown, or a plugin fails.
+        :raises TensorError: If a step meets values that it cannot use, such as NaN.
         """
         inputs: dict[str, Any] = {"model": model, "data": data, "evaluation": evaluation, "tokenizer": tokenizer}
         given = Given(**inputs, output=output, html=html, measure=read_switch(measure, "measure"))
@@ -133,7 +135,12 @@ class Pipeline:
         return report
 
     def dry_run(
-        self, model: nn.Module | None = None, data: Iterable[Any] | None = None, *, progress: Progress | None = None
+        self,
+        model: nn.Module | None = None,
+        data: Iterable[Any] | None = None,
+        *,
+        evaluation: Iterable[Any] | None = None,
+        progress: Progress | None = None,
     ) -> DryRunReport:
         """Make the checks of `run`, and foretell its result. Nothing is changed or written.
 
@@ -141,11 +148,13 @@ class Pipeline:
 
         :param model: As for `run`.
         :param data: As for `run`.
+        :param evaluation: As for `run`.
         :param progress: A callback `progress(stage, done, total)`.
         :returns: A report with each weight's expected pattern and bytes.
         :raises ConfigError: If `run` would raise it before any work.
+        :raises PluginError: If a step names something unknown, or a plugin fails.
         """
-        given = Given(model=copy.deepcopy(model), data=data)
+        given = Given(model=copy.deepcopy(model), data=data, evaluation=evaluation)
         with self._in_file(), seeded(self._config.seed):
             return dry_run_steps(
                 self.steps,

@@ -66,10 +66,13 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
             run.progress("distil", min(total - 1, round(over * total)), total)
             batch = batches[index := batch_at(step, len(batches), run.seed)]
             with FastMatmuls(), explained(batch), torch.enable_grad():
-                loss = (
-                    _loss(student.model, batch, targets(index)) if run.loss is None else _own_loss(run, run.loss, batch)
-                )
+                if run.loss is None:
+                    loss = _loss(student.model, batch, targets(index))
+                else:
+                    loss = own_loss(run.loss, student.model, run.teacher, batch)
                 loss.backward(inputs=[*student.trained.values()])
+                if run.loss is not None and all(weight.grad is None for weight in student.trained.values()):
+                    raise ConfigError("loss: it does not depend on the model's output")
             optimizer.share_gradients(group)
             optimizer.step(step, over)
             steps = step + 1
@@ -110,12 +113,12 @@ def _loss(model: nn.Module, batch: Batch, targets: Targets) -> Tensor:
     return loss
 
 
-def _own_loss(run: Run, function: Loss, batch: Batch) -> Tensor:
+def own_loss(function: Loss, model: nn.Module, teacher: nn.Module, batch: Batch) -> Tensor:
     with explained(batch, "the teacher"):
-        expected = batch.run(run.teacher)
-    output = batch.run(run.student.model, grad=True)
+        expected = batch.run(teacher)
+    output = batch.run(model, grad=True)
     with explained(batch, "the loss"):
-        loss = function(output, expected, batch)
+        loss = function(output, expected, batch.mapped(torch.clone))
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise ConfigError(f"loss: it must return one number that has a gradient, not {loss!r:.80}")
     return loss

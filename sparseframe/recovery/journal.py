@@ -52,14 +52,6 @@ class Journal:
             return any(not path.name.startswith(self._stem) for path in _entries(folder))
 
 
-def discard(folder: Path) -> None:
-    """Remove the progress in a folder, and the folder if nothing else is in it."""
-    for path in _entries(folder):
-        path.unlink()
-    if folder.is_dir() and not any(folder.iterdir()):
-        folder.rmdir()
-
-
 def _entries(folder: Path) -> list[Path]:
     return [
         path for path in folder.glob(f"{_PREFIX}{'[0-9a-f]' * 16}-*") if path.suffix in (".safetensors", ".partial")

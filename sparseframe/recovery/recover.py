@@ -145,12 +145,13 @@ def recover(
         with group.together():
             seconds = _GENERATING * clock.limit
             batches = prepare(model, data, group, writer=teacher, seconds=seconds, regroup=loss is None).mapped(upcast)
-            key = _key(model, teacher, batches, settings, loss) if path else ""
             student = Student(model)
+            upcast_teacher = upcast_copy(teacher)[0]
+            key = _key(model, teacher, batches, settings) if path else ""
+            if path and loss is not None:
+                key = digest([key, *group.gather(lambda: _traits(loss, student, upcast_teacher, batches))])
             journal = Journal(path, key, group)
-            report = _recover(
-                student, upcast_copy(teacher)[0], batches, settings, clock, journal, loss, progress or no_progress
-            )
+            report = _recover(student, upcast_teacher, batches, settings, clock, journal, loss, progress or no_progress)
         commit(student.changes())
     return report
 
@@ -278,13 +279,19 @@ def _check_models(model: nn.Module, teacher: nn.Module) -> None:
         raise ConfigError("the teacher has the model's own weights: make it with copy.deepcopy before pruning")
 
 
-def _key(model: nn.Module, teacher: nn.Module, data: Data, settings: Settings, loss: Loss | None) -> str:
+def _key(model: nn.Module, teacher: nn.Module, data: Data, settings: Settings) -> str:
     tensors: list[Any] = [tensor for each in (model, teacher) for tensor in (*each.parameters(), *each.buffers())]
     for records, states in map(filters.encode, (model, teacher)):
         tensors += [repr(records), *states.values()]
-    if loss is not None:  # a function is pickled as its name alone
-        tensors += [loss, marshal.dumps(getattr(loss, "__code__", None), 2)]
     return digest([_JOURNAL_VERSION, repr(settings), data.digest, data.group.size, *tensors])
+
+
+def _traits(loss: Loss, student: Student, teacher: nn.Module, data: Data) -> str:
+    """A loss is known by its code, and by its value on one batch, which shows what it reads from elsewhere."""
+    trained = nn.ParameterList(student.trained.values()).requires_grad_()
+    value = distillation.own_loss(loss, student.model, teacher, data.probe).item()
+    trained.requires_grad_(False)
+    return f"{value:.5g} {marshal.dumps(getattr(loss, '__code__', None), 2).hex()}"
 
 
 @attrs.frozen(kw_only=True)
@@ -309,6 +316,8 @@ class Recover(Step):
 
     def apply(self, model: nn.Module, context: StepContext) -> Report:
         given = attrs.asdict(context, recurse=False, filter=attrs.filters.exclude("evaluation", "seed"))
+        if self.reconstruction == 1:  # the task's loss is for the phase that this leaves out
+            given["loss"] = None
         return recover(model, **attrs.asdict(attrs.evolve(self, seed=self.seed + context.seed)), **given)
 
     def dry_run(self, model: nn.Module, context: StepContext) -> None:

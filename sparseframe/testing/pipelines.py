@@ -35,7 +35,7 @@ def check_step(name: str, build: Callable[[], nn.Module], batch: Any, *, keys: M
 
     :param name: That of a `StepKind`.
     :param build: Makes a small model that the step works on. It is pruned first if the step needs masks.
-    :param batch: An input for that model, which is also the calibration data.
+    :param batch: An input for that model, which is also the calibration and evaluation data.
     :param keys: The step's table, without `kind`.
     :raises PluginError: At the first broken promise.
     """
@@ -49,12 +49,13 @@ def check_step(name: str, build: Callable[[], nn.Module], batch: Any, *, keys: M
         expect(same_tensors(trial.state_dict(), dense.state_dict()), "check_model must not change the model")
 
         pipeline = Pipeline([Prune(0.5), step] if "masks" in step.needs else [step], seed=0)
-        first, second = (pipeline.run(copy.deepcopy(dense), [batch], measure=False) for _ in range(2))
+        given: dict[str, Any] = {"data": [batch], "evaluation": [batch] if "evaluation" in step.needs else None}
+        first, second = (pipeline.run(copy.deepcopy(dense), **given, measure=False) for _ in range(2))
         y = scores(first.model, batch)
         expect_close(scores(second.model, batch), y, "the same seed and data must give the same model")
         expect(str(first.steps[-1]) and as_json(first.to_dict()), "its report must print, and turn into JSON")
         expect_close(scores(reloaded(first.model, lambda: build().eval()), batch), y, "its result must load as it was")
-        foretold = [(weight.name, weight.form) for weight in pipeline.dry_run(dense, [batch]).weights]
+        foretold = [(weight.name, weight.form) for weight in pipeline.dry_run(dense, **given).weights]
         found = [(weight.name, weight.form) for weight, _, _ in matrices(first.model)]
         expect(foretold == found, "dry_run must give the layers the formats that apply does")
 

@@ -195,3 +195,22 @@ def test_the_check_of_tasks(registry, tmp_path, rows, methods, message):
     offer(registry, type("Variant", (Regression,), methods))
     with pytest.raises(sf.PluginError, match=message) if message else nullcontext():
         testing.check_task("regression", regressor, tmp_path / "a.dat")
+
+
+def test_reconstruction_alone_needs_no_loss(registry, tmp_path, rows):
+    offer(registry)
+    steps = '{kind = "prune", pattern = 0.25}, {kind = "recover", steps = 4, reconstruction = 1}'
+    assert run(tmp_path, regressor(), steps, data__calibration="a.dat").steps[1].steps == 0
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"metrics": lambda *_: [AbsoluteError]}, "instances of Metric"),
+        ({"read": lambda *_: 1 / 0}, "Broken.read failed: ZeroDivisionError"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named(registry, tmp_path, rows, members, message):
+    offer(registry, type("Broken", (Regression,), members))
+    with pytest.raises(sf.PluginError, match=message):
+        run(tmp_path, regressor())

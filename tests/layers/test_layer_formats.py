@@ -189,3 +189,35 @@ def test_reports_name_the_pattern_and_not_the_kernel():
         [layer.form for layer in report.layers] == [layer.describe() for layer in model] == ["2:4, int8", "dense, int8"]
     )
     assert "(2:4, int8; dense, int8)" in str(report) and f">{model[0].layout}<" not in report._repr_html_()
+
+
+def test_a_dense_state_is_taken_only_if_it_is_the_layers_own(registry):
+    offer(registry)
+    sf.compress(model := network(), format="signs")
+    dense = {"2.weight": model[2].to_dense().weight, "2.bias": torch.ones(8)}
+    assert "2.signs" not in model.load_state_dict(dense, strict=False).missing_keys
+    assert torch.equal(model[2].bias, torch.ones(8))
+    with pytest.raises(RuntimeError, match="does not fit the compressed layer"):
+        model.load_state_dict({"2.weight": torch.randn(8, 32)}, strict=False)
+
+
+def test_a_weight_that_decodes_to_another_shape_is_not_exported(registry, tmp_path):
+    class Flat(Signs):
+        @classmethod
+        def decode(cls, stored):
+            return super().decode(stored).flatten()
+
+    offer(registry, Flat)
+    sf.compress(model := network(), format="signs")
+    with pytest.raises(sf.PluginError, match="must decode a weight of"):
+        sf.export(model, tmp_path / "plain")
+    assert not (tmp_path / "plain").exists()
+
+
+def test_two_plugins_may_use_one_name(registry, tmp_path):
+    offer(registry)
+    registry.register(plugin(layer_formats=[sf.LayerFormat(name="signs", summary="", target=Signs)]), "theirs")
+    sf.compress(model := network(), format="theirs:signs")
+    sf.save(model, tmp_path)
+    assert torch.equal(sf.load(tmp_path, network())(IMAGES), model(IMAGES))
+    assert '"theirs:signs"' in (tmp_path / "sparseframe.json").read_text()

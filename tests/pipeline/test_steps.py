@@ -141,3 +141,42 @@ def test_broken_steps_fail_the_check(registry, target, message):
     offer(registry, target)
     with pytest.raises(sf.PluginError, match=message):
         testing.check_step("scale", mlp, X)
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Counted(sf.Report):
+    model: torch.nn.Module
+    layers: int
+    batches: torch.Tensor
+
+    def __str__(self):
+        return "Counted."
+
+
+@attrs.frozen(kw_only=True)
+class Caching(Scale):
+    replaces_layers = True
+
+    def apply(self, model, context):
+        if context.folder is not None:
+            context.folder.mkdir(parents=True)  # which fails if a dry run has been there
+            (context.folder / "work").touch()
+        return Counted(model=model, layers=2, batches=torch.tensor(len(context.evaluation)))
+
+
+def test_a_dry_run_has_evaluation_data_and_no_folder(registry, tmp_path):
+    offer(registry, Caching)
+    pipeline = sf.Pipeline([Caching()])
+    assert "scale: changes layers" in str(pipeline.dry_run(mlp(), [X], evaluation=[X, X]))
+    report = pipeline.run(mlp(), [X], evaluation=[X, X], output=tmp_path / "out", measure=False)
+    assert report.to_dict()["steps"] == [{"kind": "scale", "layers": 2, "batches": 2}]
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    testing.check_step("scale", mlp, X)
+
+
+def test_a_subclass_may_still_override_rehearse():
+    class Idle(sf.Prune):
+        def rehearse(self, model, context):
+            return None
+
+    assert {weight.sparsity for weight in sf.Pipeline([Idle(0.5)]).dry_run(mlp()).weights} == {0}

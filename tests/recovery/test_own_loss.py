@@ -50,6 +50,7 @@ def test_it_gets_the_batches_as_they_were_given_and_both_outputs():
         ({"loss": towards_ones, "reconstruction": 1}, "leaves that no step"),
         ({"loss": lambda output, *_: output}, "one number"),
         ({"loss": lambda _, teacher_output, batch: teacher_output.sum()}, "has a gradient"),
+        ({"loss": lambda *_: torch.ones(1, requires_grad=True)}, "does not depend on the model"),
         ({"loss": lambda *_: 1 / 0}, "the loss fails on a batch .* ZeroDivisionError"),
     ],
 )
@@ -64,6 +65,17 @@ def test_a_wrong_loss_changes_nothing(keywords, message):
 def test_progress_of_another_loss_is_not_resumed(tmp_path):
     model, dense = pair()
     data = [torch.randn(4, 24)]
-    losses = None, towards_ones, towards_ones
+
+    def towards(goal):
+        return lambda output, *_: (output - goal).square().mean()
+
+    losses = None, towards(1), towards(1), towards(2)
     reports = [sf.recover(copy.deepcopy(model), dense, data, steps=10, loss=loss, folder=tmp_path) for loss in losses]
-    assert [report.resumed for report in reports] == [False, False, True]
+    assert [report.resumed for report in reports] == [False, False, True, False]
+
+
+def test_a_loss_cannot_change_the_callers_labels():
+    labels = torch.zeros(4, 1)
+    data = [{"input": torch.randn(4, 24), "labels": labels}]
+    sf.recover(*pair(), data, steps=4, reconstruction=0, loss=lambda y, _, batch: (y - batch.labels.add_(1)).sum())
+    assert not labels.any()

@@ -233,7 +233,7 @@ class SparsifyActivations(Step):
         return sparsify_activations(model, **arguments(self) | given)
 
     def dry_run(self, model: nn.Module, context: StepContext) -> Report | None:
-        return Step.dry_run(attrs.evolve(self, scope="layer"), model, context)
+        return Step.dry_run(attrs.evolve(self, scope="layer"), model, attrs.evolve(context, evaluation=None))
 
     def _arguments(self) -> tuple[Any, Any]:
         settings = {"strategy": self.strategy, "scope": self.scope, "max_tokens": self.max_tokens}
