@@ -117,7 +117,7 @@ def own_loss(function: Loss, model: nn.Module, teacher: nn.Module, batch: Batch)
     with explained(batch, "the teacher"):
         expected = batch.run(teacher)
     output = batch.run(model, grad=True)
-    with explained(batch, "the loss"):
+    with explained(batch, "the loss"), torch.enable_grad():
         loss = function(output, expected, batch.mapped(torch.clone))
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise ConfigError(f"loss: it must return one number that has a gradient, not {loss!r:.80}")
