@@ -18,6 +18,7 @@ from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, ke
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, blamed, located, some
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
+from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
 from sparseframe.model import huggingface, input_filters, layer_types, layers
 from sparseframe.model.compressed import CompressedLayer, accepted, as_dense_layer, install
@@ -27,12 +28,19 @@ from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.retired import retire
 
 
-def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, progress: Progress | None = None) -> Any:
+def load(
+    folder: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    fuse: bool | None = None,
+    progress: Progress | None = None,
+) -> Any:
     """Read a checkpoint that `save` wrote. Compressed layers are never made dense on the way.
 
     :param folder: The checkpoint's folder.
     :param model: A fresh instance to load into, which may be on the meta device. It gets new parameters, of the saved
         dtypes, so make optimizers afterwards. Leave it out for a Hugging Face model, which is rebuilt in eval mode.
+    :param fuse: Whether to fuse the model's transformer blocks, as `compress` does. By default it is as it was saved.
     :param progress: A callback `progress(stage, done, total)`.
     :returns: The loaded model.
     :raises CheckpointError: If the checkpoint is damaged, newer, or of another model. `model` is then as it was.
@@ -42,6 +50,8 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
     path = folder_path(folder)
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not {type(model).__name__}")
+    if fuse is not None and not isinstance(fuse, bool):
+        raise ConfigError(f"fuse: expected true or false, found {fuse!r:.40}")
     with (
         located(path),
         _as_checkpoint_errors(),
@@ -56,6 +66,8 @@ def load(folder: str | os.PathLike[str], model: nn.Module | None = None, *, prog
             with _restored_on_error(model):
                 model = _fill(model, reader, progress)
                 reader.check_manifest()  # last, since any other error says more
+                fuses = reader.manifest.fused if fuse is None else fuse
+                (plan_fusion(model, {}) if fuses else Fusion()).install(model)
                 companions.remember(model, path, record.files)
     retire(parameters, model, "load", frozen=False)
     return model

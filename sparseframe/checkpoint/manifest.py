@@ -97,7 +97,8 @@ class Manifest:
 
     `masks` says whether a pruned weight's mask is its stored "entries" or has "bits" of its own. `buffer_dtypes` is
     for the float buffers that are not part of the state, which a constructor makes in its own dtype. `roles`
-    lets a file be checked without its model. `filters` goes by the layers' names.
+    lets a file be checked without its model. `filters` goes by the layers' names. `fused` says that the model ran
+    its blocks fused.
     """
 
     version: int = VERSION
@@ -108,6 +109,7 @@ class Manifest:
     buffer_dtypes: dict[str, Dtype]
     roles: dict[str, Role] = attrs.Factory(dict)
     filters: dict[str, tuple[Filter, ...]] = attrs.Factory(dict)
+    fused: bool = False
 
 
 @attrs.frozen(kw_only=True)

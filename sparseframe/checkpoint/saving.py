@@ -29,6 +29,7 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat
 from sparseframe.host.text import format_bytes
 from sparseframe.layers import encoding
+from sparseframe.layers.fused.fusing import stacks_of
 from sparseframe.model import huggingface, layer_masks, layers, pretrained
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
 from sparseframe.model.layers import dtype_name
@@ -82,7 +83,7 @@ def save(
         if huggingface.is_model(model):
             pretrained.write_config(model, staging)
             origin = recorded_origin(model, state, staging, notes)
-        content = attrs.asdict(attrs.evolve(manifest, transformers=origin))
+        content = attrs.asdict(attrs.evolve(manifest, transformers=origin, fused=bool(stacks_of(model))))
         save_file(separate(tensors), staging / WEIGHTS, {CHECKSUM_KEY: checksum(content)})
         companions.write(more_files, staging)
         write_pretrained(tokenizer, staging)

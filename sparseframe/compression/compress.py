@@ -20,6 +20,7 @@ from sparseframe.errors import ConfigError, PatternError, blamed, located
 from sparseframe.host.records import READ, build
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat, LayoutHandler
+from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.low_precision import choice as low_precision_choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.precision import Precision
@@ -38,13 +39,14 @@ MAX_INPUT_ERROR = 0.1
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """The arguments of `compress` about precision and timing."""
+    """The arguments of `compress` about precision and speed."""
 
     weights: Literal["bfloat16", "int8"] | None = None
     group_size: int | None = None
     activations: Literal["int8"] | None = None
     max_input_error: float = attrs.field(default=MAX_INPUT_ERROR, validator=[ge(0), le(1)])
     tune: bool = False
+    fuse: bool = True
 
     def __attrs_post_init__(self) -> None:
         self.precision()
@@ -67,6 +69,7 @@ def compress(
     layout: str | None = None,
     rows: int | Iterable[int] | None = None,
     tune: bool = False,
+    fuse: bool = True,
     format: str | None = None,
     options: Mapping[str, Any] | None = None,
     include: Globs = None,
@@ -96,18 +99,20 @@ def compress(
     :param layout: A layout's name, such as "csr". Layers are then compressed whatever their speed.
     :param rows: The row counts to choose kernels for. A call's row count is the product of its input's leading sizes.
     :param tune: Whether to time the kernels on this machine. By default their speed is estimated.
+    :param fuse: Whether to run the model's transformer blocks in one kernel, where their calls allow it. Outputs at
+        padded positions are then zeros. With False, the model runs layer by layer, even if it was fused before.
     :param format: A layer format's name. That format then builds the layers, so leave out the arguments above.
     :param options: The layer format's options.
     :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
     :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
     :param progress: A callback `progress(stage, done, total)`.
-    :returns: A report with `bytes_before`, `bytes_after`, and what happened to each of the `layers`.
+    :returns: A report with `bytes_before`, `bytes_after`, and what happened to each of the `layers` and `blocks`.
     :raises ConfigError: If the arguments or the data are wrong, or the selection holds no suitable layer.
     :raises TensorError: If a weight holds NaN, or cannot be rounded.
     :raises PluginError: If a name is unknown, or a plugin fails.
     """
     given = {"weights": weights, "group_size": group_size, "activations": activations, "tune": tune}
-    precision = read_precision(given | {"max_input_error": max_input_error}, layout)
+    precision = read_precision(given | {"max_input_error": max_input_error, "fuse": fuse}, layout)
     counts = read_rows(rows)
     make = _builder(format, options, bool(precision or tune or counts or layout))
     if data is not None and activations is None:
@@ -147,14 +152,19 @@ def compress(
         reports.append(layer_report(candidate, result[0], remarks, (errors or {}).get(layer)))
 
     parameters = list(model.named_parameters())
-    commit([lambda: install(model, replacements)])
+    fusion = plan_fusion(model, replacements) if fuse else Fusion()
+    commit([lambda: install(model, replacements), lambda: fusion.install(model)])
     retire(parameters, model, "compress", frozen=precision is not None)
     if activations and data is None and replacements:
         notes.append("There was no data, so no layer was checked for outliers in its inputs.")
     notes += speed_notes(replacements.values(), counts)
     notes += memory_notes(model, {candidate.module for candidate in plan})
     return CompressReport(
-        layers=tuple(reports), bytes_before=before, bytes_after=memory_bytes(model), notes=tuple(notes)
+        layers=tuple(reports),
+        blocks=fusion.reports,
+        bytes_before=before,
+        bytes_after=memory_bytes(model),
+        notes=tuple(notes),
     )
 
 
@@ -218,6 +228,7 @@ class Compress(Step):
     layout: str | None = None
     rows: tuple[int, ...] | None = attrs.field(default=None, converter=read_rows, metadata={READ: read_rows})
     tune: bool = False
+    fuse: bool = True
     format: str | None = None
     options: Mapping[str, Any] | None = None
     include: tuple[str, ...] | None = globs_field()

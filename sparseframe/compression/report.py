@@ -9,6 +9,7 @@ from torch import nn
 
 from sparseframe.errors import some
 from sparseframe.host.text import counted, format_bytes
+from sparseframe.layers.fused.fusing import BlockReport
 from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.model import layer_masks, layers
@@ -32,6 +33,7 @@ class CompressReport(Report):
     bytes_before: int
     bytes_after: int
     notes: tuple[str, ...] = ()
+    blocks: tuple[BlockReport, ...] = ()
 
     def __str__(self) -> str:
         precisions = Counter(layer.precision for layer in self.layers if layer.precision)
@@ -42,8 +44,18 @@ class CompressReport(Report):
             f"{format_bytes(self.bytes_before)} to {format_bytes(self.bytes_after)} in memory.",
             *(f"  {counted(count, 'layer')} with {precision}" for precision, count in precisions.items()),
             *note_lines(self.layers, skipped="left as it is" if precisions else "kept dense"),
-            *(f"  {note}" for note in self.notes),
+            *(f"  {line}" for line in (*_block_lines(self.blocks), *self.notes)),
         ])  # fmt: skip
+
+
+def _block_lines(blocks: Iterable[BlockReport]) -> Iterator[str]:
+    alike: dict[tuple[str | None, str | None], list[str]] = {}
+    for block in blocks:
+        alike.setdefault((block.fused, block.note), []).append(block.name or "the model")
+    for (fused, note), names in alike.items():
+        action = {"block": "fused", "mlp": "fused the MLP of", None: "did not fuse"}[fused]
+        reason = note or ("outputs at padded positions are zeros" if fused == "block" else None)
+        yield f"{action} {counted(len(names), 'block')}, {some(names, 2)}" + (f": {reason}" if reason else "")
 
 
 def layer_report(candidate: Candidate, layer: CompressedLayer, notes: list[str], error: float | None) -> LayerReport:

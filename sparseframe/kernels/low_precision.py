@@ -17,16 +17,16 @@ from sparseframe.kernels.vectors import load, zeros
 
 # Without VNNI, x86 adds two products of an unsigned and a signed byte in 16 bits, and saturates at 2 * 255 * 127. It
 # cannot at 2 * 128 * 127, so there the weight's size is the unsigned byte, and its sign moves to the input.
-_SATURATES = X86_LANES >= 8 and not HAS_VNNI
+SATURATES = X86_LANES >= 8 and not HAS_VNNI
 
-CODE_BIAS = 0 if _SATURATES else 128
+CODE_BIAS = 0 if SATURATES else 128
 """What `dot_codes` wants added to each input code. Its sums are too large by this times the sum of the weights."""
 
 _I8 = ir.IntType(8)
 _I16 = ir.IntType(16)
 _FLOAT = ir.FloatType()
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
-_LEAST_PEAK = 2.0**-119  # 127 over less would overflow
+CODE_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
+LEAST_PEAK = 2.0**-119  # 127 over less would overflow
 _STRIDE = 4 * LANES
 
 
@@ -56,7 +56,7 @@ def dot_codes(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
         codes = _as(builder, codes, _I8)
         factors = _as(builder, factors, _I8)
         pair = (_signed_like(builder, factors, factors), _signed_like(builder, codes, factors))
-        results.append(_dot(builder, total, *(pair if _SATURATES else (codes, factors))))
+        results.append(_dot(builder, total, *(pair if SATURATES else (codes, factors))))
     return results
 
 
@@ -86,12 +86,13 @@ def dot_picked(builder: Any, sums: Any, table: Any, positions: Any, weights: Any
     for k, total in enumerate(_native(builder, sums)):
         row = _as(builder, registers.load(builder, table, I64(k // len(decoded) * 4), 4)[0], _I8)
         where, sizes = decoded[k % len(decoded)]
-        results.append(_dot(builder, total, sizes, _looked_up(builder, row, where)))
+        copies = shuffle(builder, row, row, (lane % 16 for lane in range(max(16, where.type.count))))
+        results.append(_dot(builder, total, sizes, bytes_picked(builder, copies, where)))
     return results
 
 
 @operation(lambda peaks, values: peaks)
-def _larger_sizes(builder: Any, peaks: Any, values: Any) -> Any:
+def larger_sizes(builder: Any, peaks: Any, values: Any) -> Any:
     """As integers, the bits of infinity are above those of all numbers, and those of NaN above that."""
     results = []
     for peak, value in zip(peaks, values, strict=True):
@@ -113,7 +114,7 @@ def _largest_size(builder: Any, peaks: Any, other: Any) -> Any:
 @operation(lambda *_: types.void)
 def _store_codes(builder: Any, pointer: Any, offset: Any, values: Any, factor: Any, bias: Any) -> None:
     kind = values[0].type
-    rounder = builder.fadd(builder.sitofp(bias, _FLOAT), _FLOAT(_ROUNDER))
+    rounder = builder.fadd(builder.sitofp(bias, _FLOAT), _FLOAT(CODE_ROUNDER))
     factors, rounders = (registers.everywhere(builder, number, kind) for number in (factor, rounder))
     words = [_as(builder, builder.fadd(builder.fmul(part, factors), rounders), I32) for part in values]
     codes = [builder.trunc(part, ir.VectorType(_I8, kind.count)) for part in words]
@@ -134,11 +135,11 @@ def round_row(x: Floats, count: int, codes: Any, bias: int) -> float:
     peaks = zeros(_STRIDE)
     rest = zeros(1)
     for k in range(0, whole, _STRIDE):
-        peaks = _larger_sizes(peaks, load(x, k, _STRIDE))
+        peaks = larger_sizes(peaks, load(x, k, _STRIDE))
     for k in range(whole, count):
-        rest = _larger_sizes(rest, load(x, k, 1))
+        rest = larger_sizes(rest, load(x, k, 1))
     peak: Any = _largest_size(peaks, rest)
-    bounded = max(peak, np.float32(_LEAST_PEAK))
+    bounded = max(peak, np.float32(LEAST_PEAK))
     factor = np.float32(127) / bounded
     for k in range(0, whole, _STRIDE):
         _store_codes(codes, k, load(x, k, _STRIDE), factor, bias)
@@ -166,7 +167,7 @@ def _signed_like(builder: Any, codes: Any, signs: Any) -> Any:
 def _dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     kind = sums.type
     lanes = sums.type.count
-    if _SATURATES:
+    if SATURATES:
         halves = ir.VectorType(_I16, 2 * lanes)
         names = (
             ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if lanes == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
@@ -185,14 +186,24 @@ def _dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return sums
 
 
-def _looked_up(builder: Any, row: Any, positions: Any) -> Any:
-    """`row[positions]`, for a row of 16 bytes."""
+def byte_dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
+    """A register of sums plus the dot products of four bytes. If it `SATURATES`, each two must fit 16 bits."""
+    bytes_ = [regroup(builder, [each], min(each.type.count, 4 * X86_LANES)) for each in (unsigned, signed)]
+    parts = [_dot(builder, *triple) for triple in zip(_native(builder, [sums]), *bytes_, strict=True)]
+    return regroup(builder, parts, sums.type.count)[0]
+
+
+def bytes_picked(builder: Any, table: Any, positions: Any) -> Any:
+    """`table[positions % 16]` within each 16 bytes of a register. No position has its highest bit set."""
     count = positions.type.count
+    if count > 4 * X86_LANES:
+        halves = zip(*(regroup(builder, [each], count // 2) for each in (table, positions)), strict=True)
+        return regroup(builder, [bytes_picked(builder, *pair) for pair in halves], count)[0]
     if count > 16:
         name = "llvm.x86.avx512.pshuf.b.512" if count == 64 else "llvm.x86.avx2.pshuf.b"
-        copies = shuffle(builder, row, row, (k % 16 for k in range(count)))
-        return registers.call(builder, name, positions.type, copies, positions)
+        return registers.call(builder, name, positions.type, table, positions)
+    positions = builder.and_(positions, positions.type([15] * count))
     picked = positions.type(ir.Undefined)
     for k in map(I32, range(count)):
-        picked = builder.insert_element(picked, builder.extract_element(row, builder.extract_element(positions, k)), k)
+        picked = builder.insert_element(picked, builder.extract_element(table, builder.extract_element(positions, k)), k)
     return picked

@@ -67,10 +67,8 @@ class Kernel:
         work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker)
 
         def run(*arguments: int) -> None:
-            if _local.capacity < needed:
-                _local.grow(needed)
             shared = blank[:]
-            fill(shared, 8 * _SCRATCH, _local.address, *arguments)
+            fill(shared, 8 * _SCRATCH, _local.reserve(needed), *arguments)
             if threads == 1:
                 work(shared.buffer_info()[0])
             elif _gomp_parallel:
@@ -98,14 +96,19 @@ def thread_count() -> int:
     return 1 if _forked else torch.get_num_threads()
 
 
-class _Scratch(threading.local):
-    memory: torch.Tensor | None = None
-    address = capacity = 0
+class Scratch(threading.local):
+    """Memory that each thread keeps from call to call."""
 
-    def grow(self, capacity: int) -> None:
-        self.memory = torch.empty(capacity, dtype=torch.uint8, device="cpu")
-        self.address = self.memory.data_ptr()
-        self.capacity = capacity
+    _memory: torch.Tensor | None = None
+    _address = _capacity = 0
+
+    def reserve(self, size: int) -> int:
+        """Return the address of at least `size` bytes, which hold anything."""
+        if self._capacity < size:
+            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+            self._address = self._memory.data_ptr()
+            self._capacity = size
+        return self._address
 
 
 @operation(lambda counter: types.int64)
@@ -153,7 +156,7 @@ def _note_fork() -> None:
     _forked = True
 
 
-_local = _Scratch()
+_local = Scratch()
 _gomp_parallel = _find_gomp_parallel()
 _forked = False
 if hasattr(os, "register_at_fork"):

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from sparseframe.errors import ConfigError
@@ -120,6 +121,22 @@ def custom_function(model: nn.Module) -> str | None:
             if function is not None and not str(getattr(function, "__module__", "")).startswith("transformers."):
                 return name
     return None
+
+
+def is_idle_recorder(hook: Any) -> bool:
+    """Whether this is one of the hooks that stay after a call with `output_hidden_states`, and it records nothing."""
+    home = "transformers.utils.output_capturing"
+    collector = getattr(sys.modules.get(home), "_active_collector", None)
+    return getattr(hook, "__module__", None) == home and collector is not None and not collector.get()
+
+
+def example_inputs(model: Any, sequences: int, length: int) -> dict[str, Any]:
+    """For a model that takes tokens, or pictures."""
+    if model.main_input_name == "pixel_values":
+        side = model.config.image_size
+        return {"pixel_values": torch.zeros(1, model.config.num_channels, side, side, device="cpu")}
+    inputs: dict[str, Any] = {"input_ids": torch.ones(sequences, length, dtype=torch.long, device="cpu")}
+    return inputs | {"use_cache": False} if getattr(model.config, "use_cache", False) else inputs
 
 
 def declared_ties(model: nn.Module) -> dict[str, str]:

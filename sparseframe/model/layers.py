@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import TensorError, some
-from sparseframe.model import huggingface
+from sparseframe.model import huggingface, interception
 
 
 def linear_types() -> tuple[type[nn.Module], ...]:
@@ -73,7 +73,7 @@ def empty_linear(inputs: int, outputs: int, *, transposed: bool) -> Any:
 
 
 def shallow_copy(model: nn.Module) -> nn.Module:
-    """A copy of the tree of modules that shares every tensor with `model`, for swapping layers in."""
+    """A copy of the tree of modules that shares every tensor with `model`, for swapping layers in. It is not fused."""
     copies: dict[nn.Module, nn.Module] = {}
     for module in model.modules():
         copies[module] = clone = object.__new__(type(module))
@@ -81,6 +81,7 @@ def shallow_copy(model: nn.Module) -> nn.Module:
     for clone in copies.values():
         clone._modules.update({name: copies[child] for name, child in clone._modules.items() if child is not None})
         vars(clone).pop("_compiled_call_impl", None)
+        interception.release(clone)
         vars(clone).update({key: _rebound(value, copies) for key, value in vars(clone).items() if callable(value)})
     return copies[model]
 

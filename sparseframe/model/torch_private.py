@@ -70,6 +70,12 @@ integer_matmul = _find("torch:_int_mm", None)
 onednn_linear: Any = _find("torch:ops.mkldnn._linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 onednn_prepack: Any = onednn_linear and _find("torch:ops.mkldnn._reorder_linear_weight", None)
 
+redispatch = _find("torch.overrides:redispatch_function", None)  # public, but recent
+global_hooks = [
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks", {0: "unknown"}) for kind in ("forward", "forward_pre")
+]
+"""The tables of the hooks that run for every module. The fallback is never empty, so such hooks are never skipped."""
+
 extension_file: str | None = _find("torch._C:__file__", None)
 """The library in which to look for torch's OpenMP runtime. With None, ctypes looks among the global symbols."""
 

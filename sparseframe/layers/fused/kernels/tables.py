@@ -1,0 +1,45 @@
+"""The tables of int64 that Python fills in and the kernels read, and the sizes that both go by."""
+
+from sparseframe.kernels import LANES
+
+WIDTHS = tuple(width for width in (4 * LANES, 2 * LANES, LANES) if width <= 32)
+"""The tokens in a tile. 768 int8 features of 32 tokens fill three quarters of a small L1 cache."""
+
+WIDEST = WIDTHS[0]
+SLICE = 4 if LANES == 16 else 2  # outputs whose sums are in registers together
+BAND = 128  # outputs, in whole numbers of which threads share a matmul
+PANEL = 192  # rows of the input that a pass of a matmul reads, each of one float or four codes for each token
+INDEX_UNIT = WIDEST // 2  # a row's index is stored times this, so that x86 can scale it to any width's bytes
+
+# A step: its function for each width, two buffers, and then its own arguments. A buffer is a first row, and whether
+# that lies in the memory that the tile keeps from block to block, or in that for passing values.
+SOURCE, SOURCE_IS_KEPT, TARGET, TARGET_IS_KEPT, OWN = range(3, 8)
+STEP_FIELDS = 20
+
+# A task: a run of steps, its tile, its share of each step, and how many tasks must be done before it starts.
+FIRST_STEP, END_STEP, TILE, PART, PARTS, WAITS_FOR, TASK_FIELDS = range(7)
+
+# A call. The input and the output are each an address, and then the strides of a sequence and of a position.
+INPUT = 0
+OUTPUT = 3
+TOKENS = 6
+SEQUENCE_OF = 7  # for each token
+POSITION_OF = 8
+STARTS = 9  # each sequence's first token, and the end
+KEYS = 10  # how many of each sequence's tokens are keys; they come first
+KEPT = 11
+KEPT_ROWS = 12
+PASSING = 13  # zero if each thread has that memory in its scratch
+PASSING_ROWS = 14
+STEPS = 15
+TASKS = 16
+YIELD = 17  # a C function that lets another thread run, or zero
+DONE = 28  # on a cache line of its own
+OPERANDS = 40
+
+# What follows for each attention. The bias is an address or zero, and then the strides of a sequence, a head, a query
+# and a key. The cosines and the sines are each an address, and then the strides of a sequence and of a position.
+BIAS = 0
+COSINES = 5
+SINES = 8
+OPERAND_FIELDS = 11

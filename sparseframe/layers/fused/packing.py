@@ -1,0 +1,174 @@
+"""Packs a weight for the fused matmul.
+
+The inputs are cut into panels that fit the L1 cache, and the outputs into slices of a few. A slice of a panel is a run
+of steps. Each step has one value for each output: a float, or a word of four int8 weights. There are three forms:
+
+- shared: a step has one index, and all of the slice's outputs read that row. It suits dense weights and tall blocks.
+- scattered: each output has its own index. Outputs are sorted by length within bands, so that a slice has little
+  padding and the loop's end is predicted.
+- picked, for int8: a step has one index of eight inputs, and each output picks any four of them. It suits 2:4.
+
+Each slice also has a head, with each output's number, integer offset, scale and bias.
+"""
+
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparseframe.kernels.low_precision import SATURATES
+from sparseframe.layers.fused.kernels.tables import BAND, INDEX_UNIT, PANEL, SLICE
+
+Array = np.ndarray[Any, Any]
+
+# The time of one output's share of a step, beside that in the shared form.
+_SCATTERED_FLOAT = 1.4
+_SCATTERED_INTEGER = 1.15
+_PICKED = 1.3 if SATURATES else 1.9
+_LARGEST_WITH_SMALLEST = [0, 3, 1, 2, 4, 7, 5, 6]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Matrix:
+    """(outputs, inputs) `values`, with `scales` for each `group_size` inputs. If `is_integer`, inputs are rounded."""
+
+    values: Tensor
+    scales: Tensor
+    bias: Tensor
+    group_size: int | None = None
+    is_integer: bool = False
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Packed:
+    """`arrays` are each panel's first row, each slice's first step, the heads, the indices and the values."""
+
+    dtype: str
+    form: str
+    inputs: int
+    outputs: int
+    arrays: tuple[Array, ...]
+
+    def arguments(self, adds: bool) -> list[int]:
+        """Those of the kernel."""
+        return [-(-self.outputs // SLICE), len(self.arrays[0]), adds, *(array.ctypes.data for array in self.arrays)]
+
+
+def pack(matrix: Matrix) -> Packed:
+    """In the form that takes the least time."""
+    outputs, inputs = matrix.values.shape
+    panel = _panel_size(matrix)
+    if matrix.is_integer:
+        dtype, values = "int8", matrix.values.numpy()
+    elif matrix.values.dtype == torch.float32:
+        dtype, values = "float32", matrix.values.numpy()
+    else:  # bfloat16 holds every int8 code
+        dtype, values = "bfloat16", matrix.values.bfloat16().view(torch.uint16).numpy()
+    values = np.pad(values, ((0, -outputs % SLICE), (0, -inputs % panel)))
+    values = np.ascontiguousarray(values.reshape(len(values), -1, panel).swapaxes(0, 1))  # panel, output, input
+
+    form = _fastest_form(values, matrix.is_integer)
+    rows = np.broadcast_to(np.arange(values.shape[1]), values.shape[:2])
+    if form == "picked":
+        lengths, indices, steps = _picked(values)
+    else:
+        words, units = _quads(values) if matrix.is_integer else (values, np.arange(panel))
+        if form == "shared":
+            lengths, indices, (steps,) = _shared(words, units)
+        else:
+            rows, lengths, indices, steps = _scattered(words, units)
+
+    first_inputs = np.arange(len(values)) * panel
+    arrays = (
+        (1 + first_inputs // 4 if matrix.is_integer else first_inputs).astype(np.int32),
+        np.concatenate([[0], lengths.cumsum()]).astype(np.int32),
+        _heads(matrix, values, first_inputs, rows),
+        (indices * INDEX_UNIT).astype(np.uint16),
+        steps,
+    )
+    return Packed(dtype=dtype, form=form, inputs=inputs, outputs=outputs, arrays=tuple(map(np.ascontiguousarray, arrays)))
+
+
+def _panel_size(matrix: Matrix) -> int:
+    """Whole octets, and within one group of scales."""
+    largest = PANEL * (4 if matrix.is_integer else 1)
+    inputs = matrix.values.shape[1]
+    if matrix.scales.shape[1] > 1:
+        return min(matrix.group_size or inputs, 1 << largest.bit_length() - 1)
+    panels = -(-inputs // largest)
+    return -(-inputs // (8 * panels)) * 8
+
+
+def _fastest_form(values: Array, is_integer: bool) -> str:
+    is_stored = (values.view(np.int32) if is_integer else values) != 0
+    costs = {
+        "shared": SLICE * float(np.count_nonzero(_sliced(is_stored).any(2))),
+        "scattered": np.count_nonzero(is_stored) * (_SCATTERED_INTEGER if is_integer else _SCATTERED_FLOAT),
+    }
+    if is_integer:
+        in_octets = ((values != 0).view(np.uint64) * np.uint64(0x0101010101010101) >> np.uint64(56)).astype(np.uint8)
+        costs["picked"] = SLICE * _PICKED * float(((_sliced(in_octets).max(2) + 3) // 4).sum())
+    return min(costs, key=costs.__getitem__)
+
+
+def _sliced(array: Array) -> Array:
+    return array.reshape(len(array), -1, SLICE, array.shape[2])
+
+
+def _quads(codes: Array) -> tuple[Array, Array]:
+    """The words of four weights for each panel and output, and the row that each goes with.
+
+    Without VNNI, x86 adds two products in 16 bits, which saturate if the weights add up to over 128. The second of
+    such a pair moves to a word of its own, so that the result is exact.
+    """
+    units = np.arange(codes.shape[2] // 4)
+    if not SATURATES:
+        return codes.view(np.int32), units
+    moved = np.zeros_like(codes)
+    moved[..., 1::2] = codes[..., 1::2] * (np.abs(codes[..., ::2].astype(np.int16) + codes[..., 1::2]) > 128)
+    return np.concatenate([codes - moved, moved], 2).view(np.int32), np.tile(units, 2)
+
+
+def _shared(words: Array, units: Array, *more: Array) -> tuple[Array, Array, list[Array]]:
+    """Each slice's count of steps, each step's index, and its values of `words` and of any `more` arrays."""
+    is_stored = (_sliced(words) != 0).any(2)
+    indices = np.broadcast_to(units, is_stored.shape)[is_stored]
+    return is_stored.sum(2), indices, [_sliced(each).swapaxes(2, 3)[is_stored] for each in (words, *more)]
+
+
+def _scattered(words: Array, units: Array) -> tuple[Array, Array, Array, Array]:
+    """Each panel's order of outputs, each slice's count of steps, and the steps' indices and values."""
+    counts = np.count_nonzero(words, axis=2)
+    rows = np.argsort(counts + np.arange(words.shape[1]) // BAND * (words.shape[2] + 1), axis=1, kind="stable")
+    counts = np.take_along_axis(counts, rows, 1).ravel()
+    lengths = counts.reshape(-1, SLICE).max(1)
+    words = words[np.arange(len(words))[:, None], rows].reshape(len(counts), -1)
+    row, column = words.nonzero()
+    step = (lengths.cumsum() - lengths)[row // SLICE] + np.arange(len(row)) - (counts.cumsum() - counts)[row]
+    indices = np.zeros((lengths.sum(), SLICE), np.int32)
+    steps = np.zeros_like(indices, words.dtype)
+    indices[step, row % SLICE] = units[column]
+    steps[step, row % SLICE] = words[row, column]
+    return rows, lengths, indices, steps
+
+
+def _picked(codes: Array) -> tuple[Array, Array, Array]:
+    """An octet's four largest weights are a step, and any others a second one."""
+    octets = codes.reshape(*codes.shape[:2], -1, 8)
+    keys = (127 - np.abs(octets.astype(np.int16))) * 8 + np.arange(8, dtype=np.int16)
+    positions = (np.sort(keys)[..., _LARGEST_WITH_SMALLEST] & 7).astype(np.uint8, order="C")  # so that few saturate
+    words, units = _quads(np.take_along_axis(octets, positions, 3).reshape(codes.shape))
+    lengths, indices, (words, where) = _shared(words, units & -2, positions.reshape(codes.shape).view(np.int32)[..., units])
+    return lengths, indices, np.stack([words[:, ::2], words[:, 1::2], where[:, ::2] | where[:, 1::2] << 4], 2)
+
+
+def _heads(matrix: Matrix, values: Array, first_inputs: Array, rows: Array) -> Array:
+    spare = (0, 0), (0, values.shape[1] - len(matrix.values))
+    groups = first_inputs // (matrix.group_size or matrix.values.shape[1]) * (matrix.scales.shape[1] > 1)
+    scales = np.pad(matrix.scales.numpy().T[groups], spare)
+    biases = np.pad(matrix.bias.numpy()[None], ((0, len(values) - 1), spare[1]))
+    offsets = -128 * values.sum(2, dtype=np.int32) if matrix.is_integer else np.zeros(values.shape[:2], np.int32)
+    fields = [np.take_along_axis(field.view(np.int32), rows, 1) for field in (offsets, scales, biases)]
+    return np.stack([field.reshape(-1, SLICE) for field in (rows.astype(np.int32), *fields)], 1)
