@@ -35,16 +35,6 @@ def broadcast(builder: Any, pointer: Any, stride: Any, count: int, width: int) -
     return [part for value in values for part in [registers.everywhere(builder, value, kind)] * (width // LANES)]
 
 
-@operation(lambda *_: types.void)
-def scatter(builder: Any, table: Any, indices: Any, vector: Any, width: int) -> None:
-    """Write each run of `width` lanes of `vector` to the row of `table` that `indices` names."""
-    per_row = width // LANES
-    numbers = [builder.load(builder.gep(indices, [I64(k)])) for k in range(len(vector) // per_row)]
-    for k, number in enumerate(numbers):
-        offset = builder.mul(builder.zext(number, I64), I64(width))
-        registers.store(builder, table, offset, vector[k * per_row : (k + 1) * per_row])
-
-
 @operation(lambda a, b: a)
 def minimum(builder: Any, a: Any, b: Any) -> Any:
     """Return the smaller of `a` and `b` in each lane."""

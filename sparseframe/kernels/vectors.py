@@ -126,8 +126,11 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 def outer(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Return `sums` plus the products of the first register of `a` with each of `b`, then of the second, and so on."""
     name = f"llvm.fmuladd.v{LANES}f32"
-    pairs = [(first, second) for first in a for second in b]
-    return [registers.call(builder, name, total.type, *pair, total) for pair, total in zip(pairs, sums, strict=True)]
+    pairs = [(first, second) for first in range(len(a)) for second in range(len(b))]
+    # The shorter side stays in registers while the longer one passes through, which leaves the most for the sums.
+    order = sorted(pairs, key=lambda pair: pair[len(a) < len(b)])
+    results = {(j, k): registers.call(builder, name, a[j].type, a[j], b[k], sums[j * len(b) + k]) for j, k in order}
+    return [results[pair] for pair in pairs]
 
 
 @operation(lambda a, b, count: Vector(a.dtype, count * LANES))

@@ -19,15 +19,17 @@ import torch
 from torch import Tensor
 
 from sparseframe.kernels.low_precision import SATURATES
-from sparseframe.layers.fused.kernels.tables import BAND, INDEX_UNIT, PANEL, SLICE
+from sparseframe.layers.fused.kernels.tables import BAND, INDEX_UNIT, PANEL, SLICES
 
 Array = np.ndarray[Any, Any]
 
 # The time of one output's share of a step, beside that in the shared form.
 _SCATTERED_FLOAT = 1.4
 _SCATTERED_INTEGER = 1.15
-_PICKED = 1.3 if SATURATES else 1.9
-_LARGEST_WITH_SMALLEST = [0, 3, 1, 2, 4, 7, 5, 6]
+_PICKED = 1.35 if SATURATES else 1.9
+
+# For each byte of flags: the positions of those that are set, and then the others, as eight bytes.
+_NON_ZEROS_FIRST = np.array([sorted(range(8), key=lambda k: ~flags >> k & 1) for flags in range(256)], np.uint8).view(np.uint64).ravel()
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -53,7 +55,8 @@ class Packed:
 
     def arguments(self, adds: bool) -> list[int]:
         """Those of the kernel."""
-        return [-(-self.outputs // SLICE), len(self.arrays[0]), adds, *(array.ctypes.data for array in self.arrays)]
+        slices = (len(self.arrays[1]) - 1) // len(self.arrays[0])
+        return [slices, len(self.arrays[0]), adds, *(array.ctypes.data for array in self.arrays)]
 
 
 def pack(matrix: Matrix) -> Packed:
@@ -66,7 +69,7 @@ def pack(matrix: Matrix) -> Packed:
         dtype, values = "float32", matrix.values.numpy()
     else:  # bfloat16 holds every int8 code
         dtype, values = "bfloat16", matrix.values.bfloat16().view(torch.uint16).numpy()
-    values = np.pad(values, ((0, -outputs % SLICE), (0, -inputs % panel)))
+    values = np.pad(values, ((0, -outputs % max(SLICES.values())), (0, -inputs % panel)))
     values = np.ascontiguousarray(values.reshape(len(values), -1, panel).swapaxes(0, 1))  # panel, output, input
 
     form = _fastest_form(values, matrix.is_integer)
@@ -76,7 +79,7 @@ def pack(matrix: Matrix) -> Packed:
     else:
         words, units = _quads(values) if matrix.is_integer else (values, np.arange(panel))
         if form == "shared":
-            lengths, indices, (steps,) = _shared(words, units)
+            lengths, indices, (steps,) = _shared(SLICES[form], words, units)
         else:
             rows, lengths, indices, steps = _scattered(words, units)
 
@@ -84,7 +87,7 @@ def pack(matrix: Matrix) -> Packed:
     arrays = (
         (1 + first_inputs // 4 if matrix.is_integer else first_inputs).astype(np.int32),
         np.concatenate([[0], lengths.cumsum()]).astype(np.int32),
-        _heads(matrix, values, first_inputs, rows),
+        _heads(matrix, values, first_inputs, rows, SLICES[form]),
         (indices * INDEX_UNIT).astype(np.uint16),
         steps,
     )
@@ -104,17 +107,16 @@ def _panel_size(matrix: Matrix) -> int:
 def _fastest_form(values: Array, is_integer: bool) -> str:
     is_stored = (values.view(np.int32) if is_integer else values) != 0
     costs = {
-        "shared": SLICE * float(np.count_nonzero(_sliced(is_stored).any(2))),
+        "shared": SLICES["shared"] * float(np.count_nonzero(_sliced(is_stored, SLICES["shared"]).any(2))),
         "scattered": np.count_nonzero(is_stored) * (_SCATTERED_INTEGER if is_integer else _SCATTERED_FLOAT),
     }
     if is_integer:
-        in_octets = ((values != 0).view(np.uint64) * np.uint64(0x0101010101010101) >> np.uint64(56)).astype(np.uint8)
-        costs["picked"] = SLICE * _PICKED * float(((_sliced(in_octets).max(2) + 3) // 4).sum())
+        costs["picked"] = 4 * _PICKED * float(((_sliced(_counts(values), 4).max(2) + 3) // 4).sum())
     return min(costs, key=costs.__getitem__)
 
 
-def _sliced(array: Array) -> Array:
-    return array.reshape(len(array), -1, SLICE, array.shape[2])
+def _sliced(array: Array, size: int) -> Array:
+    return array.reshape(len(array), -1, size, array.shape[2])
 
 
 def _quads(codes: Array) -> tuple[Array, Array]:
@@ -131,44 +133,61 @@ def _quads(codes: Array) -> tuple[Array, Array]:
     return np.concatenate([codes - moved, moved], 2).view(np.int32), np.tile(units, 2)
 
 
-def _shared(words: Array, units: Array, *more: Array) -> tuple[Array, Array, list[Array]]:
+def _shared(size: int, words: Array, units: Array, *more: Array) -> tuple[Array, Array, list[Array]]:
     """Each slice's count of steps, each step's index, and its values of `words` and of any `more` arrays."""
-    is_stored = (_sliced(words) != 0).any(2)
+    is_stored = (_sliced(words, size) != 0).any(2)
     indices = np.broadcast_to(units, is_stored.shape)[is_stored]
-    return is_stored.sum(2), indices, [_sliced(each).swapaxes(2, 3)[is_stored] for each in (words, *more)]
+    return is_stored.sum(2), indices, [_sliced(each, size).swapaxes(2, 3)[is_stored] for each in (words, *more)]
 
 
 def _scattered(words: Array, units: Array) -> tuple[Array, Array, Array, Array]:
     """Each panel's order of outputs, each slice's count of steps, and the steps' indices and values."""
+    size = SLICES["scattered"]
     counts = np.count_nonzero(words, axis=2)
     rows = np.argsort(counts + np.arange(words.shape[1]) // BAND * (words.shape[2] + 1), axis=1, kind="stable")
     counts = np.take_along_axis(counts, rows, 1).ravel()
-    lengths = counts.reshape(-1, SLICE).max(1)
+    lengths = counts.reshape(-1, size).max(1)
     words = words[np.arange(len(words))[:, None], rows].reshape(len(counts), -1)
     row, column = words.nonzero()
-    step = (lengths.cumsum() - lengths)[row // SLICE] + np.arange(len(row)) - (counts.cumsum() - counts)[row]
-    indices = np.zeros((lengths.sum(), SLICE), np.int32)
+    step = (lengths.cumsum() - lengths)[row // size] + np.arange(len(row)) - (counts.cumsum() - counts)[row]
+    indices = np.zeros((lengths.sum(), size), np.int32)
     steps = np.zeros_like(indices, words.dtype)
-    indices[step, row % SLICE] = units[column]
-    steps[step, row % SLICE] = words[row, column]
+    indices[step, row % size] = units[column]
+    steps[step, row % size] = words[row, column]
     return rows, lengths, indices, steps
 
 
 def _picked(codes: Array) -> tuple[Array, Array, Array]:
-    """An octet's four largest weights are a step, and any others a second one."""
+    """An octet's first four non-zeros are a step, and any others a second one."""
     octets = codes.reshape(*codes.shape[:2], -1, 8)
-    keys = (127 - np.abs(octets.astype(np.int16))) * 8 + np.arange(8, dtype=np.int16)
-    positions = (np.sort(keys)[..., _LARGEST_WITH_SMALLEST] & 7).astype(np.uint8, order="C")  # so that few saturate
-    words, units = _quads(np.take_along_axis(octets, positions, 3).reshape(codes.shape))
-    lengths, indices, (words, where) = _shared(words, units & -2, positions.reshape(codes.shape).view(np.int32)[..., units])
-    return lengths, indices, np.stack([words[:, ::2], words[:, 1::2], where[:, ::2] | where[:, 1::2] << 4], 2)
+    positions = _NON_ZEROS_FIRST[np.packbits(octets != 0, axis=None, bitorder="little")].view(np.uint8)
+    halves = positions.reshape(-1, 2, 4)[:, : 1 + bool((_counts(codes) > 4).any())]
+    chosen = octets.ravel()[np.arange(0, octets.size, 8, dtype=np.int32)[:, None, None] + halves]
+    # The highest weight is paired with the lowest, so that hardly any pair saturates.
+    keys = chosen.astype(np.int16) * 8 + halves
+    keys = np.stack(_highest_with_lowest(*(keys[..., k] for k in range(4))), -1).reshape(*codes.shape[:2], -1)
+    words, units = _quads((keys >> 3).astype(np.int8))
+    where = (keys & 7).astype(np.uint8).view(np.int32)[..., units]
+    lengths, indices, (words, where) = _shared(4, words, units // halves.shape[1] * 2, where)
+    return lengths, indices, np.concatenate([words, where[:, :2] | where[:, 2:] << 4], 1)
 
 
-def _heads(matrix: Matrix, values: Array, first_inputs: Array, rows: Array) -> Array:
+def _counts(codes: Array) -> Array:
+    """Those of the non-zeros in each octet."""
+    return ((codes != 0).view(np.uint64) * np.uint64(0x0101010101010101) >> np.uint64(56)).astype(np.uint8)
+
+
+def _highest_with_lowest(a: Array, b: Array, c: Array, d: Array) -> list[Array]:
+    lows = np.minimum(a, b), np.minimum(c, d)
+    highs = np.maximum(a, b), np.maximum(c, d)
+    return [np.minimum(*lows), np.maximum(*highs), np.maximum(*lows), np.minimum(*highs)]
+
+
+def _heads(matrix: Matrix, values: Array, first_inputs: Array, rows: Array, size: int) -> Array:
     spare = (0, 0), (0, values.shape[1] - len(matrix.values))
     groups = first_inputs // (matrix.group_size or matrix.values.shape[1]) * (matrix.scales.shape[1] > 1)
     scales = np.pad(matrix.scales.numpy().T[groups], spare)
     biases = np.pad(matrix.bias.numpy()[None], ((0, len(values) - 1), spare[1]))
     offsets = -128 * values.sum(2, dtype=np.int32) if matrix.is_integer else np.zeros(values.shape[:2], np.int32)
     fields = [np.take_along_axis(field.view(np.int32), rows, 1) for field in (offsets, scales, biases)]
-    return np.stack([field.reshape(-1, SLICE) for field in (rows.astype(np.int32), *fields)], 1)
+    return np.stack([field.reshape(-1, size) for field in (rows.astype(np.int32), *fields)], 1)

@@ -71,14 +71,12 @@ class Stack:
         if is_watched() or not uses_kernels():
             return None
         known = self._compiled = self._compiled or Compiled(self.blocks)
-        if known.watch.is_observed() or (torch.is_grad_enabled() and known.watch.takes_gradients()):
-            return None
-        if known.watch.has_changed():
-            self._compiled = None
-            self._compiled = known = Compiled(self.blocks)
-            if known.watch.is_observed() or (torch.is_grad_enabled() and known.watch.takes_gradients()):
-                return None
-        return known
+        state = known.watch.state()
+        if state == "changed":
+            self._compiled = None  # so that the old packed weights are freed first
+            known = self._compiled = Compiled(self.blocks)
+            state = known.watch.state()
+        return known if state == "same" else None
 
 
 class _Call:

@@ -1,7 +1,7 @@
 """Operations on a tile's int8 codes, and on the weights that they are multiplied with.
 
 Codes are stored with 128 added. A row of quads has four features of each token in a lane. Two rows of octets have
-eight features of each token in two lanes, so that a shuffle can pick four of them for each of two outputs.
+eight features of each token in two lanes, so that a shuffle can pick four of them for each of four outputs.
 """
 
 from typing import Any
@@ -12,11 +12,12 @@ from numba import types
 from sparseframe.kernels import LANES, registers
 from sparseframe.kernels.low_precision import CODE_ROUNDER, LEAST_PEAK, byte_dot, bytes_picked
 from sparseframe.kernels.registers import I32, I64, Vector, operation, shuffle
-from sparseframe.layers.fused.kernels.tables import SLICE, WIDEST
+from sparseframe.layers.fused.kernels.tables import WIDEST
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(I32, LANES)
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
+_HALVES = [[q + h + k for q in range(0, LANES, 4) for k in (0, LANES, 1, LANES + 1)] for h in (0, 2)]  # interleaved
 _LESS_ROUNDERS = 0x74C00000  # cancels the bits of CODE_ROUNDER in the four shifted codes
 
 
@@ -50,33 +51,42 @@ def quads(builder: Any, rows: Any, factors: Any) -> Any:
 @operation(lambda first, second: Vector(first.dtype, 2 * first.width))
 def octets(builder: Any, first: Any, second: Any) -> Any:
     """Return two rows of quads as two rows of octets."""
-    orders = [[q + h + k for q in range(0, LANES, 4) for k in (0, LANES, 1, LANES + 1)] for h in (0, 2)]
-    return [shuffle(builder, *pair, order) for pair in zip(first, second, strict=True) for order in orders]
+    return [shuffle(builder, *pair, order) for pair in zip(first, second, strict=True) for order in _HALVES]
 
 
 @operation(lambda sums: sums)
 def by_output(builder: Any, sums: Any) -> Any:
-    """Return the sums that `dot_octets` has made, with one row for each output."""
-    orders = [[q + h + k for q in range(0, LANES, 4) for k in (0, 2, LANES, LANES + 2)] for h in (0, 1)]
-    per_pair = 2 * len(sums) // SLICE
-    return [
-        shuffle(builder, sums[k], sums[k + 1], order)
-        for first in range(0, len(sums), per_pair)
-        for order in orders
-        for k in range(first, first + per_pair, 2)
-    ]
+    """Return the sums that `dot_octets` has made, with one row for each of the four outputs."""
+    groups = [sums[k : k + 4] for k in range(0, len(sums), 4)]
+    for _ in range(2):
+        groups = [[shuffle(builder, own[k], own[k + 2], order) for k in range(2) for order in _HALVES] for own in groups]
+    return [own[output] for output in range(4) for own in groups]
 
 
-@operation(lambda source, indices, count, width, rows: Vector(types.float32, count * width * rows))
-def indexed_rows(builder: Any, source: Any, indices: Any, count: int, width: int, rows: int) -> Any:
-    """Return `rows` rows of `source` from each of the `count` stored `indices` on."""
+@operation(lambda source, indices, count, width, size: Vector(types.float32, count * size))
+def indexed_rows(builder: Any, source: Any, indices: Any, count: int, width: int, size: int) -> Any:
+    """Return `size` values of `source`, whose rows are `width` wide, from each of `count` stored `indices` on."""
     start = builder.bitcast(source, ir.IntType(8).as_pointer())
     results = []
     for k in range(count):
         index = builder.zext(builder.load(builder.gep(indices, [I64(k)])), I64)
         row = builder.gep(start, [builder.mul(index, I64(8 * width // WIDEST))])
-        results += registers.load(builder, builder.bitcast(row, source.type), I64(0), rows * width)
+        results += registers.load(builder, builder.bitcast(row, source.type), I64(0), size)
     return results
+
+
+@operation(lambda table, numbers, count, width, size: Vector(types.float32, count * size))
+def numbered_rows(builder: Any, table: Any, numbers: Any, count: int, width: int, size: int) -> Any:
+    """Return the first `size` values of the rows `numbers[:count]` of a table that is `width` wide."""
+    return [part for at in _offsets(builder, numbers, count, width) for part in registers.load(builder, table, at, size)]
+
+
+@operation(lambda *_: types.void)
+def store_rows(builder: Any, table: Any, numbers: Any, count: int, width: int, vector: Any) -> None:
+    """Write what `numbered_rows` would read."""
+    per_row = len(vector) // count
+    for k, at in enumerate(_offsets(builder, numbers, count, width)):
+        registers.store(builder, table, at, vector[k * per_row : (k + 1) * per_row])
 
 
 @operation(lambda sums, codes, weights: sums)
@@ -88,20 +98,22 @@ def dot_quads(builder: Any, sums: Any, codes: Any, weights: Any) -> Any:
 
 @operation(lambda sums, codes, words: sums)
 def dot_octets(builder: Any, sums: Any, codes: Any, words: Any) -> Any:
-    """Return `sums` plus the products of two rows of octets with the weights of a slice.
+    """Return `sums` plus the products of octets with a step's weights. Each four lanes of `sums` are one token's.
 
-    Each pair of outputs has three `words`: four weights for each, and their positions in the low and high nibbles.
+    A step is six `words`: four weights for each of four outputs, and then their positions. Those of the first two
+    outputs are in the low nibbles.
     """
-    pairs = ir.VectorType(I64, LANES // 2)
+    (weights,) = registers.load(builder, words, I64(0), 4)
+    weights = builder.bitcast(shuffle(builder, weights, weights, (k % 4 for k in range(LANES))), _BYTES)
+    longs = ir.VectorType(I64, LANES // 2)
+    nibbles = builder.load(builder.bitcast(builder.gep(words, [I64(4)]), I64.as_pointer()), align=4)
+    first = builder.lshr(registers.everywhere(builder, nibbles, longs), longs([0, 4] * (LANES // 4)))
+    first = builder.bitcast(first, _BYTES)
+    tokens = first, builder.or_(first, _BYTES([8] * 4 * LANES))
     results = []
-    for pair in range(SLICE // 2):
-        both = builder.load(builder.bitcast(builder.gep(words, [I64(3 * pair)]), I64.as_pointer()), align=4)
-        weights = builder.bitcast(registers.everywhere(builder, both, pairs), _BYTES)
-        nibbles = registers.everywhere(builder, builder.load(builder.gep(words, [I64(3 * pair + 2)])), _WORDS)
-        positions = builder.lshr(nibbles, _WORDS([0, 4] * (LANES // 2)))
-        positions = builder.or_(positions, _WORDS([0, 0, 0x08080808, 0x08080808] * (LANES // 4)))  # the second token's
-        for part in codes:
-            picked = bytes_picked(builder, builder.bitcast(part, _BYTES), builder.bitcast(positions, _BYTES))
+    for part in codes:
+        for positions in tokens:
+            picked = bytes_picked(builder, builder.bitcast(part, _BYTES), positions)
             results.append(byte_dot(builder, sums[len(results)], picked, weights))
     return results
 
@@ -114,3 +126,8 @@ def plus_integers(builder: Any, sums: Any, offsets: Any) -> Any:
 def _bounded(builder: Any, peak: Any) -> Any:
     least = _FLOATS([LEAST_PEAK] * LANES)
     return builder.select(builder.fcmp_ordered(">", least, peak), least, peak)
+
+
+def _offsets(builder: Any, numbers: Any, count: int, width: int) -> list[Any]:
+    loaded = [builder.load(builder.gep(numbers, [I64(k)])) for k in range(count)]
+    return [builder.mul(builder.zext(number, I64), I64(width)) for number in loaded]

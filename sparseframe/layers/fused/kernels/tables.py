@@ -6,7 +6,9 @@ WIDTHS = tuple(width for width in (4 * LANES, 2 * LANES, LANES) if width <= 32)
 """The tokens in a tile. 768 int8 features of 32 tokens fill three quarters of a small L1 cache."""
 
 WIDEST = WIDTHS[0]
-SLICE = 4 if LANES == 16 else 2  # outputs whose sums are in registers together
+SLICES = {"shared": 4 if LANES == 16 else 2, "scattered": 4 if LANES == 16 else 2, "picked": 4}
+"""For each form of a packed weight, the outputs whose sums are in registers together."""
+
 BAND = 128  # outputs, in whole numbers of which threads share a matmul
 PANEL = 192  # rows of the input that a pass of a matmul reads, each of one float or four codes for each token
 INDEX_UNIT = WIDEST // 2  # a row's index is stored times this, so that x86 can scale it to any width's bytes

@@ -1,0 +1,112 @@
+"""The dense int8 runtimes that a user would take in our place: `pip install ".[peers]"`.
+
+Each peer is a function from a thread count to a runner, which takes a batch and returns the model's first output.
+"""
+
+import copy
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}  # read at import
+
+import nncf
+import onnx
+import onnxruntime
+import openvino
+import torch
+from onnxruntime import quantization
+from onnxruntime.transformers import optimizer
+
+from sparseframe.kernels.processor import HAS_VNNI
+
+
+class _Traceable(torch.nn.Module):
+    """A copy with that attention, which takes the batch's tensors in order and returns only the first output."""
+
+    def __init__(self, model, attention, batch):
+        super().__init__()
+        self.model = copy.deepcopy(model)
+        self.model.set_attn_implementation(attention)
+        self.names = list(batch)
+        self.eval()
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
+
+
+def _fused_graph(model, batch, path):
+    """The optimizer knows attention only in its eager form."""
+    is_text = "input_ids" in batch
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            _Traceable(model, "eager", batch),
+            tuple(batch.values()),
+            path,
+            input_names=list(batch),
+            dynamic_axes={name: {0: "sequences", 1: "positions"} if is_text else {0: "pictures"} for name in batch},
+            opset_version=17,
+            dynamo=False,
+        )
+    config = model.config
+    kind = "bert" if is_text else "vit"
+    graph = optimizer.optimize_model(str(path), kind, config.num_attention_heads, config.hidden_size, opt_level=0)
+    counts = graph.get_fused_operator_statistics()
+    attentions = counts["Attention"] + counts["MultiHeadAttention"]
+    if attentions != config.num_hidden_layers:
+        print(f"ONNX Runtime fused {attentions} of {config.num_hidden_layers} attentions.")
+    graph.save_model_to_file(str(path))
+
+
+def onnx_runtime(model, batch):
+    """Fused attention, GELU and norms, and dynamic int8."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        _fused_graph(model, batch, path)
+        quantization.quantize_dynamic(
+            path,
+            path,
+            op_types_to_quantize=["MatMul", "Attention"],
+            per_channel=True,
+            reduce_range=not HAS_VNNI,  # or its products saturate
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+        content = path.read_bytes()
+
+    def on(threads):
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads
+        settings.add_session_config_entry("session.force_spinning_stop", "1")  # which would slow the next contender
+        session = onnxruntime.InferenceSession(content, settings, providers=["CPUExecutionProvider"])
+        dtypes = {each.name: each.type[7:-1].replace("float", "float32") for each in session.get_inputs()}
+
+        def run(batch):
+            return session.run(None, {name: batch[name].numpy().astype(dtype) for name, dtype in dtypes.items()})[0]
+
+        return run
+
+    return on
+
+
+def open_vino(model, batch):
+    """Static int8 by NNCF, calibrated on `batch`."""
+    shapes = [[-1, -1] if tensor.dim() == 2 else [-1, *tensor.shape[1:]] for tensor in batch.values()]
+    with warnings.catch_warnings(action="ignore"):
+        graph = openvino.convert_model(_Traceable(model, "sdpa", batch), example_input=(*batch.values(),), input=shapes)
+    for port, name in zip(graph.inputs, batch, strict=True):
+        port.get_tensor().set_names({name})
+    data = nncf.Dataset([{name: tensor.numpy() for name, tensor in batch.items()}])
+    graph = nncf.quantize(graph, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=1)
+
+    def on(threads):
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,
+        }
+        request = openvino.Core().compile_model(graph, "CPU", settings).create_infer_request()
+        return lambda batch: request.infer({name: t.numpy() for name, t in batch.items()}, share_inputs=True)[0]
+
+    return on
