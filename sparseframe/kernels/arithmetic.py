@@ -1,5 +1,6 @@
 """More float arithmetic on vectors, for the host's own kernels: what norms, softmax and activations need."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ _EXPONENT_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, a
 
 # Minimax fits, lowest power first. The first is 2**x from -0.5 to 0.5, with a relative error of 1e-7.
 _POWER_OF_TWO = (1.0, 0.693146978, 0.24022242, 0.0555073376, 0.009671518, 0.00132647425)
+_ROUGH_POWER_OF_TWO = (0.99992807, 0.69326099, 0.24261112, 0.05517167)  # with one of 8e-5
 # The base-2 logarithm of the normal distribution's tail beyond x. GELU is then right to 6e-7.
 _LOG_TAIL = (-1.0, -1.15102275, -0.459531756, -0.0522095023, 0.00722390537, -0.000491615009)
 
@@ -33,12 +35,6 @@ def broadcast(builder: Any, pointer: Any, stride: Any, count: int, width: int) -
     kind = ir.VectorType(pointer.type.pointee, LANES)
     values = [builder.load(builder.gep(pointer, [builder.mul(stride, I64(k))])) for k in range(count)]
     return [part for value in values for part in [registers.everywhere(builder, value, kind)] * (width // LANES)]
-
-
-@operation(lambda a, b: a)
-def minimum(builder: Any, a: Any, b: Any) -> Any:
-    """Return the smaller of `a` and `b` in each lane."""
-    return [builder.select(builder.fcmp_ordered("<", *pair), *pair) for pair in zip(a, b, strict=True)]
 
 
 @operation(lambda a, b: a)
@@ -63,6 +59,25 @@ def square_root(builder: Any, vector: Any) -> Any:
 def power_of_two(builder: Any, vector: Any) -> Any:
     """Return `2 ** vector`, for exponents up to 127. It is exactly zero from -127 down, and NaN stays NaN."""
     return [_power_of_two(builder, part) for part in vector]
+
+
+@operation(lambda vector: vector)
+def rough_power_of_two(builder: Any, vector: Any) -> Any:
+    """Return `power_of_two(vector)`, to the precision that bfloat16 needs."""
+    return [_power_of_two(builder, part, _ROUGH_POWER_OF_TWO) for part in vector]
+
+
+@operation(lambda vector, linear, cubic: vector)
+def times_sigmoid(builder: Any, vector: Any, linear: Any, cubic: Any) -> Any:
+    """Return `x * sigmoid(linear * x + cubic * x**3)` for each lane. The factors are float64."""
+    scaled = [builder.fmul(factor, factor.type(-math.log2(math.e))) for factor in (linear, cubic)]
+    linear, cubic = (registers.everywhere(builder, builder.fptrunc(each, _FLOATS.element), _FLOATS) for each in scaled)
+    results = []
+    for x in vector:
+        exponent = builder.fmul(x, _fma(builder, builder.fmul(x, x), cubic, linear))
+        bounded = builder.select(builder.fcmp_ordered("<", exponent, _constant(126)), exponent, _constant(126))
+        results.append(builder.fdiv(x, builder.fadd(_constant(1), _power_of_two(builder, bounded))))
+    return results
 
 
 @operation(lambda vector: vector)
@@ -110,9 +125,9 @@ def _polynomial(builder: Any, coefficients: Sequence[float], register: Any) -> A
     return total
 
 
-def _power_of_two(builder: Any, register: Any) -> Any:
+def _power_of_two(builder: Any, register: Any, coefficients: Sequence[float] = _POWER_OF_TWO) -> Any:
     bounded = _at_least(builder, register, -127)
     rounded = builder.fadd(bounded, _constant(_EXPONENT_ROUNDER))
     fraction = builder.fsub(bounded, builder.fsub(rounded, _constant(_EXPONENT_ROUNDER)))
     whole = builder.bitcast(builder.shl(builder.bitcast(rounded, _WORDS), _WORDS([23] * LANES)), _FLOATS)
-    return builder.fmul(_polynomial(builder, _POWER_OF_TWO, fraction), whole)
+    return builder.fmul(_polynomial(builder, coefficients, fraction), whole)

@@ -43,6 +43,8 @@ def _described(tensor: Tensor, axes: int) -> list[int]:
 def _run(program: Program, tokens: Tokens, threads: int, ends: list[int], operands: list[int]) -> None:
     whole_tiles, rest = divmod(len(tokens.sequences) - 1, tables.WIDEST)
     last_width = min(width for width in tables.WIDTHS if width > rest)
+    if whole_tiles and program.uses_amx:
+        last_width = tables.WIDEST  # so that it can be in a group
     program.compile(last_width)
     if whole_tiles:
         program.compile(tables.WIDEST)
@@ -52,11 +54,11 @@ def _run(program: Program, tokens: Tokens, threads: int, ends: list[int], operan
     kept_bytes = row_bytes * program.kept_rows
     kept = _memory.reserve(kept_bytes + row_bytes * program.passing_rows * shares_tiles)
     memory = kept, program.kept_rows, (kept + kept_bytes) * shares_tiles, program.passing_rows
-    call = array("q", (*ends, *tokens.fields, *memory, program.table.ctypes.data, tasks.ctypes.data, runner.YIELD))
+    call = array("q", (*ends, *tokens.fields, *memory, program.table.ctypes.data, tasks.ctypes.data, runner.YIELD, last_width))
     call.extend([0] * (tables.OPERANDS - len(call)) + operands)
 
-    scratch = max(attention.scratch_floats(tokens.longest), program.scratch_rows * tables.WIDEST)
-    scratch += program.passing_rows * tables.WIDEST * (not shares_tiles)
+    scratch = max(attention.scratch_floats(tokens.longest), program.scratch_floats)
+    scratch += program.passing_rows * tables.WIDEST * (tables.GROUP if program.uses_amx else 1) * (not shares_tiles)
     _job(len(tasks), threads, 1 << scratch.bit_length())(call.buffer_info()[0])
 
 

@@ -1,12 +1,17 @@
 """Packs a weight for the fused matmul.
 
 The inputs are cut into panels that fit the L1 cache, and the outputs into slices of a few. A slice of a panel is a run
-of steps. Each step has one value for each output: a float, or a word of four int8 weights. There are three forms:
+of steps. Each step has one value for each output: a float, or a word of four int8 weights. Vectors have three forms:
 
 - shared: a step has one index, and all of the slice's outputs read that row. It suits dense weights and tall blocks.
 - scattered: each output has its own index. Outputs are sorted by length within bands, so that a slice has little
   padding and the loop's end is predicted.
 - picked, for int8: a step has one index of eight inputs, and each output picks any four of them. It suits 2:4.
+
+AMX has two more, for int8. A step is 64 inputs of each of 32 outputs, and a slice starts at a cache line:
+
+- whole: every weight is there.
+- masked: only the non-zeros are, and in place of indices there is a bit for each weight.
 
 Each slice also has a head, with each output's number, integer offset, scale and bias.
 """
@@ -19,7 +24,8 @@ import torch
 from torch import Tensor
 
 from sparseframe.kernels.low_precision import SATURATES
-from sparseframe.layers.fused.kernels.tables import BAND, INDEX_UNIT, PANEL, SLICES
+from sparseframe.layers.fused.kernels.amx import HAS_AMX
+from sparseframe.layers.fused.kernels.tables import AMX_PANEL, BAND, INDEX_UNIT, PANEL, SLICES
 
 Array = np.ndarray[Any, Any]
 
@@ -27,6 +33,8 @@ Array = np.ndarray[Any, Any]
 _SCATTERED_FLOAT = 1.4
 _SCATTERED_INTEGER = 1.15
 _PICKED = 1.35 if SATURATES else 1.9
+_AMX_BEATS = 0.08  # vectors, once that share of the quads is stored
+_MASKS_PAY = 0.6  # while no more than that share of the weights is stored
 
 # For each byte of flags: the positions of those that are set, and then the others, as eight bytes.
 _NON_ZEROS_FIRST = np.array([sorted(range(8), key=lambda k: ~flags >> k & 1) for flags in range(256)], np.uint8).view(np.uint64).ravel()
@@ -50,31 +58,41 @@ class Packed:
     dtype: str
     form: str
     inputs: int
-    outputs: int
+    panel: int
     arrays: tuple[Array, ...]
 
-    def arguments(self, adds: bool) -> list[int]:
-        """Those of the kernel."""
+    @property
+    def is_for_amx(self) -> bool:
+        return self.form in ("whole", "masked")
+
+    def arguments(self) -> list[int]:
+        """The first ones of the kernel."""
         slices = (len(self.arrays[1]) - 1) // len(self.arrays[0])
-        return [slices, len(self.arrays[0]), adds, *(array.ctypes.data for array in self.arrays)]
+        return [slices, len(self.arrays[0]), self.panel, *(array.ctypes.data for array in self.arrays)]
 
 
 def pack(matrix: Matrix) -> Packed:
     """In the form that takes the least time."""
-    outputs, inputs = matrix.values.shape
-    panel = _panel_size(matrix)
     if matrix.is_integer:
         dtype, values = "int8", matrix.values.numpy()
     elif matrix.values.dtype == torch.float32:
         dtype, values = "float32", matrix.values.numpy()
     else:  # bfloat16 holds every int8 code
         dtype, values = "bfloat16", matrix.values.bfloat16().view(torch.uint16).numpy()
-    values = np.pad(values, ((0, -outputs % max(SLICES.values())), (0, -inputs % panel)))
-    values = np.ascontiguousarray(values.reshape(len(values), -1, panel).swapaxes(0, 1))  # panel, output, input
+    panel = _panel_size(matrix, PANEL * (4 if matrix.is_integer else 1), 8)
+    panels = _in_panels(values, panel, SLICES["picked"])
+    if HAS_AMX and matrix.is_integer and np.count_nonzero(panels.view(np.int32)) > _AMX_BEATS * values.size / 4:
+        panel = _panel_size(matrix, AMX_PANEL, 64)
+        panels = _in_panels(values, panel, SLICES["whole"])
+        form = "masked" if np.count_nonzero(values) <= _MASKS_PAY * values.size else "whole"
+    else:
+        form = _fastest_form(panels, matrix.is_integer)
+    values = panels
 
-    form = _fastest_form(values, matrix.is_integer)
     rows = np.broadcast_to(np.arange(values.shape[1]), values.shape[:2])
-    if form == "picked":
+    if form in ("whole", "masked"):
+        lengths, indices, steps = _for_amx(values, form == "masked")
+    elif form == "picked":
         lengths, indices, steps = _picked(values)
     else:
         words, units = _quads(values) if matrix.is_integer else (values, np.arange(panel))
@@ -88,20 +106,35 @@ def pack(matrix: Matrix) -> Packed:
         (1 + first_inputs // 4 if matrix.is_integer else first_inputs).astype(np.int32),
         np.concatenate([[0], lengths.cumsum()]).astype(np.int32),
         _heads(matrix, values, first_inputs, rows, SLICES[form]),
-        (indices * INDEX_UNIT).astype(np.uint16),
+        indices,
         steps,
     )
-    return Packed(dtype=dtype, form=form, inputs=inputs, outputs=outputs, arrays=tuple(map(np.ascontiguousarray, arrays)))
+    inputs = matrix.values.shape[1]
+    panel += -panel % 64 * (form in ("whole", "masked"))
+    return Packed(dtype=dtype, form=form, inputs=inputs, panel=panel, arrays=tuple(map(_aligned, arrays)))
 
 
-def _panel_size(matrix: Matrix) -> int:
-    """Whole octets, and within one group of scales."""
-    largest = PANEL * (4 if matrix.is_integer else 1)
+def _aligned(array: Array) -> Array:
+    """A copy that starts at a cache line, with one to spare after it."""
+    memory = torch.empty(array.nbytes + 64, dtype=torch.uint8, device="cpu").numpy()
+    copied = memory[: array.nbytes].view(array.dtype).reshape(array.shape)
+    copied[...] = array
+    return copied
+
+
+def _in_panels(values: Array, panel: int, size: int) -> Array:
+    """By panel, output and input, with zeros to fill the last panel and the last slice of that `size`."""
+    values = np.pad(values, ((0, -len(values) % size), (0, -values.shape[1] % panel)))
+    return np.ascontiguousarray(values.reshape(len(values), -1, panel).swapaxes(0, 1))
+
+
+def _panel_size(matrix: Matrix, largest: int, unit: int) -> int:
+    """Whole units, unless a group of scales is smaller."""
     inputs = matrix.values.shape[1]
     if matrix.scales.shape[1] > 1:
         return min(matrix.group_size or inputs, 1 << largest.bit_length() - 1)
     panels = -(-inputs // largest)
-    return -(-inputs // (8 * panels)) * 8
+    return -(-inputs // (unit * panels)) * unit
 
 
 def _fastest_form(values: Array, is_integer: bool) -> str:
@@ -136,7 +169,7 @@ def _quads(codes: Array) -> tuple[Array, Array]:
 def _shared(size: int, words: Array, units: Array, *more: Array) -> tuple[Array, Array, list[Array]]:
     """Each slice's count of steps, each step's index, and its values of `words` and of any `more` arrays."""
     is_stored = (_sliced(words, size) != 0).any(2)
-    indices = np.broadcast_to(units, is_stored.shape)[is_stored]
+    indices = np.broadcast_to((units * INDEX_UNIT).astype(np.uint16), is_stored.shape)[is_stored]
     return is_stored.sum(2), indices, [_sliced(each, size).swapaxes(2, 3)[is_stored] for each in (words, *more)]
 
 
@@ -150,9 +183,9 @@ def _scattered(words: Array, units: Array) -> tuple[Array, Array, Array, Array]:
     words = words[np.arange(len(words))[:, None], rows].reshape(len(counts), -1)
     row, column = words.nonzero()
     step = (lengths.cumsum() - lengths)[row // size] + np.arange(len(row)) - (counts.cumsum() - counts)[row]
-    indices = np.zeros((lengths.sum(), size), np.int32)
+    indices = np.zeros((lengths.sum(), size), np.uint16)
     steps = np.zeros_like(indices, words.dtype)
-    indices[step, row % size] = units[column]
+    indices[step, row % size] = units[column] * INDEX_UNIT
     steps[step, row % size] = words[row, column]
     return rows, lengths, indices, steps
 
@@ -170,6 +203,23 @@ def _picked(codes: Array) -> tuple[Array, Array, Array]:
     where = (keys & 7).astype(np.uint8).view(np.int32)[..., units]
     lengths, indices, (words, where) = _shared(4, words, units // halves.shape[1] * 2, where)
     return lengths, indices, np.concatenate([words, where[:, :2] | where[:, 2:] << 4], 1)
+
+
+def _for_amx(codes: Array, has_masks: bool) -> tuple[Array, Array, Array]:
+    """Each slice's count of cache lines, the masks and the values."""
+    size = SLICES["whole"]
+    codes = np.pad(codes, ((0, 0), (0, 0), (0, -codes.shape[2] % 64)))
+    slices = codes.reshape(-1, size, codes.shape[2] // 64, 64).swapaxes(1, 2).reshape(-1, size * codes.shape[2])
+    if not has_masks:
+        return np.full(len(slices), slices.shape[1] // 64), np.zeros(0, np.uint8), slices
+    is_stored = slices != 0
+    masks = np.packbits(is_stored, axis=None, bitorder="little")
+    runs = [own.compress(flags) for own, flags in zip(slices, is_stored, strict=True)]
+    lengths = np.array([-(-len(run) // 64) for run in runs])
+    values = np.zeros(64 * lengths.sum(), np.int8)
+    for run, start in zip(runs, 64 * (lengths.cumsum() - lengths), strict=True):
+        values[start : start + len(run)] = run
+    return lengths, masks, values
 
 
 def _counts(codes: Array) -> Array:

@@ -68,6 +68,10 @@ class Attention:
     def key_heads(self) -> int:
         return len(self.key.rows) // self.depth
 
+    @property
+    def value_depth(self) -> int:
+        return len(self.value.rows) // self.key_heads
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class Mlp:

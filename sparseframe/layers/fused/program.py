@@ -3,14 +3,14 @@
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
 import numpy as np
 from torch import Tensor
 
-from sparseframe.layers.fused.kernels import attention, matmul, rowwise, tables
+from sparseframe.layers.fused.kernels import amx, amx_attention, amx_matmul, attention, matmul, rowwise, tables
 from sparseframe.layers.fused.packing import Array, Packed
 from sparseframe.layers.fused.plan import Attention, Mlp, Norm, Projection, Sublayer
 
@@ -32,6 +32,7 @@ class _Step:
     arguments: Sequence[int]
     sharing: Literal["none", "waits", "follows"]
     reads_other_tiles: bool = False
+    takes_group: bool = False
 
 
 class Program:
@@ -45,14 +46,15 @@ class Program:
         self._free = 0
         self.attentions = 0
         self.passing_rows = 0
-        self.scratch_rows = 0
+        self.scratch_floats = 0
+        self.uses_amx = False
 
         self.inputs = packed(sublayers[0].projections()[0]).inputs
         self.outputs = len(sublayers[-1].output.rows)
         mixers = [each.mixer for each in sublayers if isinstance(each.mixer, Attention)]
         self._stream = _Buffer(0, True)
         self._stream_rows = _rounded_up(max(self.inputs, *(len(each.output.rows) for each in sublayers)))
-        self._projection_rows = _rounded_up(max((len(p.rows) for m in mixers for p in (m.query, m.value)), default=0))
+        self._projection_rows = max((each.heads * _rounded_up(max(each.depth, each.value_depth)) for each in mixers), default=0)
         self.kept_rows = self._stream_rows + 5 * self._projection_rows + attention.MOST_TOGETHER
 
         self._add(rowwise.transfer, (False,), self._stream, self._stream, [self.inputs], "waits")
@@ -62,7 +64,8 @@ class Program:
 
         self.table = np.zeros((len(self._steps), tables.STEP_FIELDS), np.int64)
         for row, step in zip(self.table, self._steps, strict=True):
-            row[tables.SOURCE : tables.OWN + len(step.arguments)] = *step.source, *step.target, *step.arguments
+            fields = *step.source, *step.target, step.takes_group, *step.arguments
+            row[tables.SOURCE : tables.SOURCE + len(fields)] = fields
         self._compiled: set[int] = set()
         self.tasks = functools.lru_cache(64)(functools.partial(_tasks, self._steps))
 
@@ -82,7 +85,7 @@ class Program:
             x = self._add_attention(sublayer.mixer, x)
         elif sublayer.mixer is not None:
             x = self._add_mlp(sublayer.mixer, x)
-        self._add_matmuls(x, {self._stream: sublayer.output}, sublayer.gain, sublayer.is_residual)
+        self._add_matmuls(x, {self._stream: sublayer.output}, gain=sublayer.gain, adds=sublayer.is_residual)
         if sublayer.after is not None:
             self._add_norm(sublayer.after, self._stream)
 
@@ -94,46 +97,74 @@ class Program:
     def _add_mlp(self, mlp: Mlp, x: _Buffer) -> _Buffer:
         neurons = len(mlp.up.rows)
         projections = {self._passing(neurons): each for each in (mlp.gate, mlp.up) if each is not None}
-        self._add_matmuls(x, projections)
-        buffers = list(projections)
-        arguments = [neurons, mlp.gate is not None]
-        self._add(rowwise.activation, (mlp.activation,), buffers[0], buffers[-1], arguments, "follows")
-        return buffers[-1]
+        self._add_matmuls(x, projections, activation=mlp.activation)
+        return list(projections)[-1]
 
     def _add_attention(self, mixer: Attention, x: _Buffer) -> _Buffer:
         # Keys and values alternate between two places, since other tiles may still be reading the last block's.
         number = self.attentions
         self.attentions += 1
         places = (0, 1, 2) if number % 2 else (0, 3, 4)
-        query, key, value = (_Buffer(self._stream_rows + k * self._projection_rows, True) for k in places)
-        self._add_matmuls(x, {query: mixer.query, key: mixer.key, value: mixer.value})
+        kept = [_Buffer(self._stream_rows + k * self._projection_rows, True) for k in places]
+        projections = mixer.query, mixer.key, mixer.value
+        is_bfloat16 = amx.HAS_AMX and all(self._packed(each).dtype == "int8" for each in projections)
+        mixed = self._passing(mixer.heads * mixer.value_depth)
+        floats = [self._passing(len(each.rows)) for each in projections] if is_bfloat16 else kept
+        self._add_matmuls(x, dict(zip(floats, projections, strict=True)))
         if mixer.rotary is not None:
-            self.scratch_rows = max(self.scratch_rows, 2 * mixer.rotary.turned)
+            self.scratch_floats = max(self.scratch_floats, 2 * mixer.rotary.turned * tables.WIDEST)
             rotary = [mixer.depth, mixer.rotary.turned, mixer.rotary.gap, number]
-            self._add(attention.rotation, (), query, query, [mixer.heads, *rotary], "waits")
-            self._add(attention.rotation, (), key, key, [mixer.key_heads, *rotary], "follows")
-        value_depth = len(mixer.value.rows) // mixer.key_heads
-        mixed = self._passing(mixer.heads * value_depth)
-        shape = [mixer.heads, mixer.heads // mixer.key_heads, mixer.depth, value_depth]
-        arguments = [*shape, key.row, value.row, _bits(mixer.scale), number]
-        self._steps.append(_Step(attention.attention, query, mixed, arguments, "waits", reads_other_tiles=True))
+            self._add(attention.rotation, (), floats[0], floats[0], [mixer.heads, *rotary], "waits")
+            self._add(attention.rotation, (), floats[1], floats[1], [mixer.key_heads, *rotary], "follows")
+        if is_bfloat16:
+            self._add_conversions(mixer, floats, kept)
+        shape = [mixer.heads, mixer.heads // mixer.key_heads, mixer.depth, mixer.value_depth]
+        arguments = [*shape, kept[1].row, kept[2].row, _bits(mixer.scale), number]
+        kernel = amx_attention.amx_attention if is_bfloat16 else attention.attention
+        self._add(kernel, (), kept[0], mixed, arguments, "waits", reads_other_tiles=True)
         return mixed
 
+    def _add_conversions(self, mixer: Attention, sources: list[_Buffer], targets: list[_Buffer]) -> None:
+        self.uses_amx = True
+        roles = {
+            "queries": [mixer.heads, mixer.depth, _bits(mixer.scale * attention.LOG2_E)],
+            "keys": [mixer.key_heads, mixer.depth, _bits(1)],
+            "values": [mixer.key_heads, mixer.value_depth, _bits(1)],
+        }
+        for (role, arguments), source, target in zip(roles.items(), sources, targets, strict=True):
+            sharing = "waits" if role == "queries" else "follows"
+            self._add(amx_attention.conversion, (role,), source, target, arguments, sharing)
+
     def _add_matmuls(
-        self, x: _Buffer, projections: dict[_Buffer, Projection], gain: Tensor | None = None, adds: bool = False
+        self,
+        x: _Buffer,
+        projections: dict[_Buffer, Projection],
+        *,
+        gain: Tensor | None = None,
+        adds: bool = False,
+        activation: str | None = None,
     ) -> None:
+        """The `activation` is for the last projection, which is then multiplied by the first if that is another."""
         weights = [self._packed(projection, gain) for projection in projections.values()]
         sources = [self._codes(x, weight) if weight.dtype == "int8" else x for weight in weights]
         for k, (weight, source, target) in enumerate(zip(weights, sources, projections, strict=True)):
-            constants = weight.dtype, weight.form
-            self._add(matmul.matmul, constants, source, target, weight.arguments(adds), "follows" if k else "waits")
+            kind, *factors = matmul.ACTIVATIONS[activation if k == len(weights) - 1 else None]
+            gate = next(iter(projections)).row - target.row if kind else 0
+            arguments = [*weight.arguments(), adds, target.is_kept, gate, kind, *map(_bits, factors)]
+            fields = source, target, arguments, "follows" if k else "waits"
+            if weight.is_for_amx:
+                self.uses_amx = True
+                self.scratch_floats = max(self.scratch_floats, amx_matmul.SCRATCH_FLOATS)
+                self._add(amx_matmul.amx_matmul, (weight.form == "masked",), *fields, takes_group=True)
+            else:
+                self._add(matmul.matmul, (weight.dtype, weight.form), *fields)
         self._alive += weights
 
     def _codes(self, x: _Buffer, weight: Packed) -> _Buffer:
         """`x` rounded for that weight, once for all that read it alike."""
         key = x, weight.form == "picked"
         if key not in self._rounded:
-            self._rounded[key] = self._passing(1 + _rounded_up(weight.inputs) // 4)
+            self._rounded[key] = self._passing(1 + weight.inputs // 4 + tables.AMX_PANEL // 4)  # a last panel's spare
             self._add(rowwise.rounding, key[1:], x, self._rounded[key], [weight.inputs], "none")
         return self._rounded[key]
 
@@ -143,13 +174,13 @@ class Program:
         self.passing_rows = max(self.passing_rows, self._free)
         return buffer
 
-    def _add(self, kernel: Callable[..., Any], constants: tuple[Any, ...], *fields: Any) -> None:
-        self._steps.append(_Step(lambda width: kernel(width, *constants), *fields))
+    def _add(self, kernel: Callable[..., Any], constants: tuple[Any, ...], *fields: Any, **flags: bool) -> None:
+        self._steps.append(_Step(lambda width: kernel(width, *constants), *fields, **flags))
 
 
 def _rounded_up(rows: int) -> int:
     """Kernels read whole octets, and write whole slices."""
-    return -(-rows // 8) * 8
+    return -(-rows // 32) * 32
 
 
 def _bits(number: float) -> int:
@@ -168,9 +199,17 @@ def _tasks(steps: Sequence[_Step], whole_tiles: int, last_width: int, threads: i
             return steps[at].reads_other_tiles
         return steps[at].sharing == "waits" or (steps[at].sharing == "none" and steps[at - 1].sharing != "none")
 
+    def groups(run: Sequence[_Step]) -> Iterator[tuple[int, int]]:
+        count = tiles
+        if any(step.takes_group for step in run):
+            count = -(-tiles // tables.GROUP)
+            count = count if shares else min(tiles, count + -count % threads)
+        return itertools.pairwise(tiles * k // count for k in range(count + 1))
+
     rows: list[tuple[int, ...]] = []
     for first, end in itertools.pairwise([0, *filter(starts_stage, range(1, len(steps))), len(steps)]):
         parts = threads if shares and steps[first].sharing != "none" else 1
         done = len(rows)
-        rows += [(first, end, tile, part, parts, done) for tile in range(tiles) for part in range(parts)]
+        for tile, end_tile in groups(steps[first:end]):
+            rows += [(first, end, tile, end_tile - tile, part, parts, done) for part in range(parts)]
     return np.array(rows, np.int64), shares

@@ -10,7 +10,7 @@ from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, step_kernel, table_at, width_of
 from sparseframe.layers.fused.plan import MASKED
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 _SUMS = 24 if LANES == 16 else 12  # registers
 
 MOST_TOGETHER = 8
@@ -19,7 +19,40 @@ MOST_TOGETHER = 8
 
 def scratch_floats(keys: int) -> int:
     """For the scores and the biases of a sequence with that many keys."""
-    return 2 * (keys + MOST_TOGETHER) * tables.WIDEST
+    return 2 * (keys + 2 * tables.WIDEST) * tables.WIDEST
+
+
+@subroutine
+def heads_of(heads: int, task: Offsets) -> range:
+    return range(heads * task[tables.PART] // task[tables.PARTS], heads * (task[tables.PART] + 1) // task[tables.PARTS])
+
+
+@subroutine
+def bias_of(call: Offsets, number: int) -> Offsets:
+    return advance(call, tables.OPERANDS + number * tables.OPERAND_FIELDS + tables.BIAS)
+
+
+@subroutine
+def gather_biases(
+    biases: Floats, width: int, bias: Offsets, call: Offsets, tile: int, sequence: int, head: int
+) -> tuple[int, int]:
+    """Fill the row of each of the sequence's keys. Return the first that any of the tile's queries sees, and the end."""
+    starts, position_of = table_at(call[tables.STARTS]), table_at(call[tables.POSITION_OF])
+    start = starts[sequence]
+    end = start + table_at(call[tables.KEYS])[sequence]
+    first = tile * tables.WIDEST
+    low, high = end, start
+    for at in range(start * width, end * width):
+        biases[at] = 0
+    for query in range(max(first, start), min(first + width, call[tables.TOKENS], starts[sequence + 1])):
+        row = sequence * bias[1] + head * bias[2] + position_of[query] * bias[3]
+        for key in range(start, end):
+            value = floats_at(bias[0])[row + position_of[key] * bias[4]]
+            biases[key * width + query - first] = value
+            if not value <= MASKED:
+                low = min(low, key)
+                high = max(high, key + 1)
+    return low, high
 
 
 @subroutine
@@ -37,41 +70,27 @@ def attention(width: int) -> Callable[..., None]:
     together = min(MOST_TOGETHER, _SUMS * LANES // width)
     size = together * width
 
-    def attend(
-        source: Floats, target: Floats, own: Offsets, call: Offsets, tile: int, part: int, parts: int, scratch: Floats
-    ) -> None:
+    def attend(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
         heads, sharing, depth, value_depth = own[0], own[1], own[2], own[3]
         key_row, value_row = own[4], own[5]
         scale = filled(number_at(own, 6), width)
-        bias = advance(call, tables.OPERANDS + own[7] * tables.OPERAND_FIELDS + tables.BIAS)
-        starts = table_at(call[tables.STARTS])
-        sequence_of, position_of = table_at(call[tables.SEQUENCE_OF]), table_at(call[tables.POSITION_OF])
+        bias = bias_of(call, own[7])
+        starts, sequence_of = table_at(call[tables.STARTS]), table_at(call[tables.SEQUENCE_OF])
         first = tile * tables.WIDEST
         end = min(first + width, call[tables.TOKENS])
-        first_head = heads * part // parts
+        own_heads = heads_of(heads, task)
 
         for sequence in range(sequence_of[first], sequence_of[end - 1] + 1):
             start = starts[sequence]
             keys = table_at(call[tables.KEYS])[sequence]
             first_lane = max(0, start - first)
-            end_lane = min(end, starts[sequence + 1]) - first
             sums_out = scratch
-            scores = advance(scratch, size)
+            scores = advance(scratch, size - start * width)  # by token, like the biases
             biases = advance(scores, (keys + together) * width)
             low, high = start, start + keys  # the keys that any query may see
-            for head in range(first_head, heads * (part + 1) // parts):
-                if bias[0] and (bias[2] or head == first_head):
-                    low, high = start + keys, start
-                    for key in range(keys):
-                        store(biases, key * width, zeros(width))
-                    for lane in range(first_lane, end_lane):
-                        row = sequence * bias[1] + head * bias[2] + position_of[first + lane] * bias[3]
-                        for key in range(start, start + keys):
-                            value = floats_at(bias[0])[row + position_of[key] * bias[4]]
-                            biases[(key - start) * width + lane] = value
-                            if not value <= MASKED:
-                                low = min(low, key)
-                                high = max(high, key + 1)
+            for head in own_heads:
+                if bias[0] and (bias[2] or head == own_heads.start):
+                    low, high = gather_biases(biases, width, bias, call, tile, sequence, head)
 
                 queries = advance(source, head * depth * width)
                 key = low
@@ -82,19 +101,19 @@ def attention(width: int) -> Callable[..., None]:
                         for k in range(depth):
                             factors = broadcast(advance(rows, k * stride + at), 1, together, LANES)
                             sums = outer(factors, load(queries, k * width, width), sums)
-                        store(scores, (at - start) * width, sums)
+                        store(scores, at * width, sums)
                     key = stop
 
                 top = filled(-3e38, width)
-                for at in range((low - start) * width, (high - start) * width, width):
+                for at in range(low * width, high * width, width):
                     score = times(load(scores, at, width), scale)
                     if bias[0]:
                         score = add(score, load(biases, at, width))
                     store(scores, at, score)
                     top = maximum(top, score)
                 total = filled(1e-30, width)
-                for at in range((low - start) * width, (high - start) * width, width):
-                    weight = power_of_two(times(minus(load(scores, at, width), top), filled(_LOG2_E, width)))
+                for at in range(low * width, high * width, width):
+                    weight = power_of_two(times(minus(load(scores, at, width), top), filled(LOG2_E, width)))
                     store(scores, at, weight)
                     total = add(total, weight)
                 inverse = divided(filled(1.0, width), total)
@@ -106,7 +125,7 @@ def attention(width: int) -> Callable[..., None]:
                         rows, stride, stop = _rows_of(call, key, value_row + head // sharing * value_depth + feature)
                         for at in range(key, min(high, stop)):
                             factors = broadcast(advance(rows, at), stride, together, LANES)
-                            sums = outer(factors, load(scores, (at - start) * width, width), sums)
+                            sums = outer(factors, load(scores, at * width, width), sums)
                         key = stop
                     store(sums_out, 0, sums)
                     for k in range(min(together, value_depth - feature)):
@@ -121,9 +140,7 @@ def attention(width: int) -> Callable[..., None]:
 def rotation(width: int) -> Callable[..., None]:
     """Rotary positions, in place on the target's heads. Features turn in pairs that lie `gap` apart."""
 
-    def rotate(
-        source: Floats, target: Floats, own: Offsets, call: Offsets, tile: int, part: int, parts: int, scratch: Floats
-    ) -> None:
+    def rotate(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
         heads, depth, turned, gap = own[0], own[1], own[2], own[3]
         operands = advance(call, tables.OPERANDS + own[4] * tables.OPERAND_FIELDS)
         first = tile * tables.WIDEST
@@ -136,7 +153,7 @@ def rotation(width: int) -> Callable[..., None]:
                 for feature in range(turned):
                     scratch[(number * turned + feature) * width + lane] = floats_at(table[0])[row + feature]
         sines = advance(scratch, turned * width)
-        for head in range(heads * part // parts, heads * (part + 1) // parts):
+        for head in heads_of(heads, task):
             rows = advance(target, head * depth * width)
             for pair in range(turned // 2):
                 one = (pair // gap * 2 * gap + pair % gap) * width

@@ -1,6 +1,8 @@
 """The matmul of a tile with a packed weight. `packing.py` describes the order in memory."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -17,11 +19,13 @@ from sparseframe.kernels import (
     load,
     prefetch,
     repeat,
+    subroutine,
     times,
     widen,
     zeros,
 )
-from sparseframe.kernels.arithmetic import broadcast
+from sparseframe.kernels.arithmetic import broadcast, gelu, relu, times_sigmoid
+from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.codes import (
     by_output,
     dot_octets,
@@ -31,14 +35,34 @@ from sparseframe.layers.fused.kernels.codes import (
     plus_integers,
     store_rows,
 )
-from sparseframe.layers.fused.kernels.runner import floats_at, pointer_to, share_of, step_kernel
+from sparseframe.layers.fused.kernels.runner import floats_at, number_at, pointer_to, share_of, step_kernel
 from sparseframe.layers.fused.kernels.tables import SLICES, WIDEST
 
 _SUMS = 8  # registers
 _BYTES_AHEAD = 2048  # a narrow tile would wait for its weights
-_integers_at = pointer_to(types.CPointer(types.int32))
+integers_at = pointer_to(types.CPointer(types.int32))
 _indices_at = pointer_to(types.CPointer(types.uint16))
-_VALUES_AT = {name: pointer_to(POINTERS[name]) for name in ("float32", "bfloat16")} | {"int8": _integers_at}
+_VALUES_AT = {name: pointer_to(POINTERS[name]) for name in ("float32", "bfloat16")} | {"int8": integers_at}
+
+_NONE, _RELU, _GELU, _SIGMOID = range(4)
+ACTIVATIONS = {
+    None: (_NONE, 0.0, 0.0),
+    "relu": (_RELU, 0.0, 0.0),
+    "gelu": (_GELU, 0.0, 0.0),
+    "gelu_tanh": (_SIGMOID, math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
+    "quick_gelu": (_SIGMOID, 1.702, 0.0),
+    "silu": (_SIGMOID, 1.0, 0.0),
+}
+"""A matmul's arguments for each: a kind, and the factors of `times_sigmoid`."""
+
+
+@subroutine
+def activated(x: Any, own: Offsets) -> Any:
+    if own[tables.ACTIVATION] == _GELU:
+        return gelu(x)
+    if own[tables.ACTIVATION] == _RELU:
+        return relu(x)
+    return times_sigmoid(x, number_at(own, tables.ACTIVATION + 1), number_at(own, tables.ACTIVATION + 2))
 
 
 @step_kernel
@@ -56,15 +80,16 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
     values_at = _VALUES_AT[dtype]
     ahead = _BYTES_AHEAD // (2 if dtype == "bfloat16" else 4)
 
-    def multiply(
-        source: Floats, target: Floats, own: Offsets, call: Offsets, tile: int, part: int, parts: int, scratch: Floats
-    ) -> None:
-        slices, panels, adds = own[0], own[1], own[2]
-        firsts, starts = _integers_at(own[3]), _integers_at(own[4])
-        heads, numbers = _integers_at(own[5]), floats_at(own[5])
-        indices, values = _indices_at(own[6]), values_at(own[7])
-        first, end = share_of(slices * outputs, part, parts)
+    def multiply(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+        slices, panels = own[tables.SLICE_COUNT], own[tables.PANEL_COUNT]
+        firsts, starts = integers_at(own[tables.FIRSTS]), integers_at(own[tables.STARTS_OF_SLICES])
+        heads, numbers = integers_at(own[tables.HEADS]), floats_at(own[tables.HEADS])
+        indices, values = _indices_at(own[tables.INDICES]), values_at(own[tables.VALUES])
+        gate = own[tables.GATE] * width
+        first, end = share_of(slices * outputs, task)
         for panel in range(panels):
+            adds = panel > 0 or own[tables.ADDS] != 0
+            activates = panel == panels - 1 and own[tables.ACTIVATION] != _NONE
             rows = advance(source, firsts[panel] * width)
             for number in range(panel * slices + first // outputs, panel * slices + end // outputs):
                 head = 4 * outputs * number
@@ -95,8 +120,13 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
                     scales = broadcast(advance(numbers, head + 2 * outputs), 1, outputs, span)
                     results = fma(products, scales, broadcast(advance(numbers, head + 3 * outputs), 1, outputs, span))
                     columns = advance(target, token)
-                    if adds or panel:
+                    if adds:
                         results = add(results, numbered_rows(columns, advance(heads, head), outputs, width, span))
+                    if activates:
+                        results = activated(results, own)
+                        if gate:
+                            gates = numbered_rows(advance(columns, gate), advance(heads, head), outputs, width, span)
+                            results = times(results, gates)
                     store_rows(columns, advance(heads, head), outputs, width, results)
 
     return multiply

@@ -1,23 +1,15 @@
-"""The steps that work on each token by itself: reading, writing, norms, activations and rounding."""
+"""The steps that work on each token by itself: reading, writing, norms and rounding."""
 
-import math
 from collections.abc import Callable
 
 from sparseframe.kernels import Floats, Offsets, add, advance, fma, load, store, times, zeros
-from sparseframe.kernels.arithmetic import divided, filled, gelu, minimum, minus, power_of_two, relu, square_root
+from sparseframe.kernels.arithmetic import divided, filled, minus, square_root
 from sparseframe.kernels.low_precision import larger_sizes
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.codes import factors_for, octets, quads, steps_for
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, share_of, step_kernel, table_at
 
 _LINE = 16  # floats in a cache line
-_LOG2_E = math.log2(math.e)
-# These activations are x * sigmoid(a * x + b * x**3).
-_SIGMOIDS = {
-    "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
-    "quick_gelu": (1.702, 0.0),
-    "silu": (1.0, 0.0),
-}
 
 
 @step_kernel
@@ -25,16 +17,14 @@ def transfer(width: int, writes: bool) -> Callable[..., None]:
     """Reads a tile's tokens from the call's input, with zeros in the spare lanes, or `writes` them to its output."""
     field = tables.OUTPUT if writes else tables.INPUT
 
-    def transfer_tile(
-        source: Floats, target: Floats, own: Offsets, call: Offsets, tile: int, part: int, parts: int, scratch: Floats
-    ) -> None:
+    def transfer_tile(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
         features = own[0]
         first = tile * tables.WIDEST
         count = min(width, call[tables.TOKENS] - first)
         sequences = advance(table_at(call[tables.SEQUENCE_OF]), first)
         positions = advance(table_at(call[tables.POSITION_OF]), first)
-        end = features * (part + 1) // parts
-        for start in range(features * part // parts, end, _LINE):
+        first_feature, end = share_of(features, task)
+        for start in range(first_feature, end, _LINE):
             stop = min(end, start + _LINE)
             if not writes and count < width:
                 for feature in range(start, stop):
@@ -55,9 +45,7 @@ def transfer(width: int, writes: bool) -> Callable[..., None]:
 def norm(width: int) -> Callable[..., None]:
     """Layer norm, or RMS norm if the mean is left in."""
 
-    def normalize(
-        source: Floats, target: Floats, own: Offsets, call: Offsets, tile: int, part: int, parts: int, scratch: Floats
-    ) -> None:
+    def normalize(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
         features, centres = own[0], own[1]
         weight, bias = floats_at(own[3]), floats_at(own[4])
         share = filled(1 / features, width)
@@ -79,40 +67,10 @@ def norm(width: int) -> Callable[..., None]:
 
 
 @step_kernel
-def activation(width: int, name: str) -> Callable[..., None]:
-    """In place on the target. With a gate, the result is multiplied by the source."""
-    is_relu = name == "relu"
-    is_gelu = name == "gelu"
-    linear, cubic = (-_LOG2_E * factor for factor in _SIGMOIDS.get(name, (0, 0)))
-
-    def activate(
-        source: Floats, target: Floats, own: Offsets, call: Offsets, tile: int, part: int, parts: int, scratch: Floats
-    ) -> None:
-        features, is_gated = own[0], own[1]
-        first, end = share_of(features, part, parts)
-        for feature in range(first, end):
-            x = load(target, feature * width, width)
-            if is_relu:
-                y = relu(x)
-            elif is_gelu:
-                y = gelu(x)
-            else:
-                exponent = times(x, fma(times(x, x), filled(cubic, width), filled(linear, width)))
-                y = divided(x, add(filled(1.0, width), power_of_two(minimum(exponent, filled(126.0, width)))))
-            if is_gated:
-                y = times(y, load(source, feature * width, width))
-            store(target, feature * width, y)
-
-    return activate
-
-
-@step_kernel
 def rounding(width: int, as_octets: bool) -> Callable[..., None]:
     """Writes a row with each token's step, and then the codes. It reads whole octets: the rest has no weights."""
 
-    def round_tile(
-        source: Floats, target: Floats, own: Offsets, call: Offsets, tile: int, part: int, parts: int, scratch: Floats
-    ) -> None:
+    def round_tile(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
         features = own[0]
         peaks = zeros(width)
         for feature in range(features):

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core.datamodel import default_manager
 
-from sparseframe.kernels import LANES, Floats, Kernel, Offsets, advance, subroutine
+from sparseframe.kernels import Floats, Kernel, Offsets, advance, subroutine
 from sparseframe.kernels.compiler import compile_kernel
 from sparseframe.kernels.registers import I64, operation
 from sparseframe.layers.fused.kernels import tables
@@ -23,7 +23,7 @@ _SPINS = 20_000  # after which a thread lets others run: the one that it waits f
 def step_kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Any]:
     """Compile the body that `build` returns, once for each of its arguments.
 
-    A body takes `source`, `target`, its `own` arguments, the `call`, its `tile`, its `part` of `parts`, and `scratch`.
+    A body takes `source`, `target`, its `own` arguments, the `call`, the `task`, its `tile`, and `scratch`.
     """
     return functools.cache(lambda *constants: compile_kernel(build(*constants)))
 
@@ -44,18 +44,16 @@ table_at = pointer_to(Offsets)
 
 @subroutine
 def width_of(call: Offsets, tile: int) -> int:
-    """The least width that holds the tile's tokens. Only the last tile can be narrow."""
-    width = tables.WIDEST
-    while width > LANES and call[tables.TOKENS] - tile * tables.WIDEST <= width // 2:
-        width //= 2
-    return width
+    is_last = (tile + 1) * tables.WIDEST >= call[tables.TOKENS]
+    return call[tables.LAST_WIDTH] if is_last else tables.WIDEST
 
 
 @subroutine
-def share_of(outputs: int, part: int, parts: int) -> tuple[int, int]:
-    """The first of a part's outputs, and the end. Steps that share by this can follow each other without a wait."""
+def share_of(outputs: int, task: Offsets) -> tuple[int, int]:
+    """The first of the task's outputs, and the end. Steps that share by this can follow each other without a wait."""
+    part, parts = task[tables.PART], task[tables.PARTS]
     bands = (outputs + tables.BAND - 1) // tables.BAND
-    return bands * part // parts * tables.BAND, min(outputs, bands * (part + 1) // parts * tables.BAND)
+    return min(outputs, bands * part // parts * tables.BAND), min(outputs, bands * (part + 1) // parts * tables.BAND)
 
 
 @operation(lambda pointer, offset: types.float64)
@@ -81,10 +79,9 @@ def _call_plain(builder: Any, function: Any) -> None:
 
 @operation(lambda *_: types.void)
 def _call_step(
-    builder: Any, function: Any, source: Any, target: Any, own: Any, call: Any, task: Any, scratch: Any
+    builder: Any, function: Any, source: Any, target: Any, own: Any, call: Any, task: Any, tile: Any, scratch: Any
 ) -> None:
-    share = [builder.load(builder.gep(task, [I64(field)])) for field in (tables.TILE, tables.PART, tables.PARTS)]
-    arguments = [source, target, own, call, *share, scratch]
+    arguments = [source, target, own, call, task, tile, scratch]
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
 
@@ -102,20 +99,28 @@ def runner() -> Kernel:
             if spins > _SPINS and call[tables.YIELD]:
                 _call_plain(call[tables.YIELD])
 
-        first = task[tables.TILE] * tables.WIDEST
-        width = width_of(call, task[tables.TILE])
-        variant = (width < tables.WIDEST) + (2 * width < tables.WIDEST)
-        kept = advance(floats_at(call[tables.KEPT]), first * call[tables.KEPT_ROWS])
-        if call[tables.PASSING]:
-            passing = advance(floats_at(call[tables.PASSING]), first * call[tables.PASSING_ROWS])
-        else:
-            passing = scratch
-            scratch = advance(scratch, tables.WIDEST * call[tables.PASSING_ROWS])
-        for at in range(task[tables.FIRST_STEP], task[tables.END_STEP]):
-            step = advance(table_at(call[tables.STEPS]), at * tables.STEP_FIELDS)
-            source = advance(kept if step[tables.SOURCE_IS_KEPT] else passing, step[tables.SOURCE] * width)
-            target = advance(kept if step[tables.TARGET_IS_KEPT] else passing, step[tables.TARGET] * width)
-            _call_step(step[variant], source, target, advance(step, tables.OWN), call, task, scratch)
+        passing, first_passing = floats_at(call[tables.PASSING]), 0
+        if not call[tables.PASSING]:
+            passing, first_passing = scratch, task[tables.FIRST_TILE]
+            scratch = advance(scratch, task[tables.TILES] * tables.WIDEST * call[tables.PASSING_ROWS])
+        steps = table_at(call[tables.STEPS])
+        first = task[tables.FIRST_STEP]
+        while first < task[tables.END_STEP]:
+            takes_group = steps[first * tables.STEP_FIELDS + tables.TAKES_GROUP]
+            end = first + 1  # a tile goes through as many steps as it can, while it is in the cache
+            while end < task[tables.END_STEP] and steps[end * tables.STEP_FIELDS + tables.TAKES_GROUP] == takes_group:
+                end += 1
+            for tile in range(task[tables.FIRST_TILE], task[tables.FIRST_TILE] + (1 if takes_group else task[tables.TILES])):
+                width = width_of(call, tile)
+                variant = (width < tables.WIDEST) + (2 * width < tables.WIDEST)
+                kept = advance(floats_at(call[tables.KEPT]), tile * tables.WIDEST * call[tables.KEPT_ROWS])
+                passed = advance(passing, (tile - first_passing) * tables.WIDEST * call[tables.PASSING_ROWS])
+                for at in range(first, end):
+                    step = advance(steps, at * tables.STEP_FIELDS)
+                    source = advance(kept if step[tables.SOURCE_IS_KEPT] else passed, step[tables.SOURCE] * width)
+                    target = advance(kept if step[tables.TARGET_IS_KEPT] else passed, step[tables.TARGET] * width)
+                    _call_step(step[variant], source, target, advance(step, tables.OWN), call, task, tile, scratch)
+            first = end
         _release(done)
 
     return Kernel(run_steps)

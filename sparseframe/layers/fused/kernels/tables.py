@@ -6,20 +6,28 @@ WIDTHS = tuple(width for width in (4 * LANES, 2 * LANES, LANES) if width <= 32)
 """The tokens in a tile. 768 int8 features of 32 tokens fill three quarters of a small L1 cache."""
 
 WIDEST = WIDTHS[0]
-SLICES = {"shared": 4 if LANES == 16 else 2, "scattered": 4 if LANES == 16 else 2, "picked": 4}
+SLICES = {"shared": 4 if LANES == 16 else 2, "scattered": 4 if LANES == 16 else 2, "picked": 4, "whole": 32, "masked": 32}
 """For each form of a packed weight, the outputs whose sums are in registers together."""
 
 BAND = 128  # outputs, in whole numbers of which threads share a matmul
 PANEL = 192  # rows of the input that a pass of a matmul reads, each of one float or four codes for each token
+AMX_PANEL = 1024  # inputs, for which a slice's weights fit the L1 cache
+GROUP = 4  # tiles that AMX multiplies with each weight that it has fetched
 INDEX_UNIT = WIDEST // 2  # a row's index is stored times this, so that x86 can scale it to any width's bytes
 
-# A step: its function for each width, two buffers, and then its own arguments. A buffer is a first row, and whether
-# that lies in the memory that the tile keeps from block to block, or in that for passing values.
-SOURCE, SOURCE_IS_KEPT, TARGET, TARGET_IS_KEPT, OWN = range(3, 8)
-STEP_FIELDS = 20
+# A step: its function for each width, two buffers, whether it takes all of a task's tiles at once, and then its own
+# arguments. A buffer is a first row, and whether that lies in the memory that the tile keeps from block to block, or
+# in that for passing values.
+SOURCE, SOURCE_IS_KEPT, TARGET, TARGET_IS_KEPT, TAKES_GROUP, OWN = range(3, 9)
+STEP_FIELDS = 24
 
-# A task: a run of steps, its tile, its share of each step, and how many tasks must be done before it starts.
-FIRST_STEP, END_STEP, TILE, PART, PARTS, WAITS_FOR, TASK_FIELDS = range(7)
+# A matmul's own arguments: the sizes and arrays of its weight, and then what becomes of the results. The gate's rows
+# lie that many after the target's, and zero means none. The activation takes three fields.
+SLICE_COUNT, PANEL_COUNT, PANEL_INPUTS, FIRSTS, STARTS_OF_SLICES, HEADS, INDICES, VALUES = range(8)
+ADDS, WRITES_KEPT, GATE, ACTIVATION = range(8, 12)
+
+# A task: a run of steps, a run of tiles, its share of each step, and how many tasks must be done before it starts.
+FIRST_STEP, END_STEP, FIRST_TILE, TILES, PART, PARTS, WAITS_FOR, TASK_FIELDS = range(8)
 
 # A call. The input and the output are each an address, and then the strides of a sequence and of a position.
 INPUT = 0
@@ -36,6 +44,7 @@ PASSING_ROWS = 14
 STEPS = 15
 TASKS = 16
 YIELD = 17  # a C function that lets another thread run, or zero
+LAST_WIDTH = 18  # that of the last tile, which alone can be narrow
 DONE = 28  # on a cache line of its own
 OPERANDS = 40
 

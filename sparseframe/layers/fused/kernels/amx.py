@@ -1,0 +1,133 @@
+"""Intel's AMX, which multiplies matrices of 16 rows of 64 bytes in one instruction.
+
+Its right factor has four int8 or two bfloat16 values of a token in each lane, which is how a tile's codes lie anyway.
+The operations here work on a product of 32 rows and a tile's `width`, which stays in AMX's first four registers.
+"""
+
+import ctypes
+import sys
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+
+from sparseframe.kernels import registers
+from sparseframe.kernels.processor import TARGET
+from sparseframe.kernels.registers import I32, I64, Vector, operation
+
+ROWS = 32
+"""Those of a product, and of its left factor, whose rows are a cache line each."""
+
+LINE = 16  # words in a cache line
+
+_FEATURES = {"+amx-int8", "+amx-bf16", "+avx512bf16", "+avx512vbmi2"}
+_ASK_FOR_REGISTERS = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+_SHAPES = bytes([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [16] * 8 + [0] * 8)  # eight registers at their full size
+_BYTE = ir.IntType(8)
+_BYTES = ir.VectorType(_BYTE, 64)
+_FLOATS = ir.VectorType(ir.FloatType(), LINE)
+
+HAS_AMX = (
+    sys.platform == "linux"
+    and _FEATURES <= set(TARGET[2].split(","))
+    and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_REGISTERS)) == 0
+)
+"""Whether the processor has it, and Linux lets this process use it."""
+
+if HAS_AMX:
+    binding.initialize_native_asmparser()
+
+
+@operation(lambda: types.void)
+def configure(builder: Any) -> None:
+    """Each step does so anew, since torch may have given the registers other shapes on this thread."""
+    _run(builder, "ldtilecfg ($0)", cgutils.global_constant(builder, "amx_shapes", cgutils.make_bytearray(_SHAPES)))
+
+
+@operation(lambda: types.void)
+def release(builder: Any) -> None:
+    """Spare Linux from saving the registers at each switch of threads."""
+    _run(builder, "tilerelease")
+
+
+@operation(lambda width: types.void)
+def clear_product(builder: Any, width: int) -> None:
+    for half, column in _quarters(width):
+        _run(builder, f"tilezero %tmm{2 * half + column}")
+
+
+@operation(lambda *_: types.void)
+def add_product(builder: Any, left: Any, right: Any, width: int, is_integer: int) -> None:
+    """Add that of 32 lines at `left` and 16 rows at `right`: int8 weights and codes, or else bfloat16."""
+    multiply = "tdpbsud" if is_integer else "tdpbf16ps"
+    load_right = "tileloaddt1" if is_integer else "tileloadd"  # codes pass through, and leave the weights in the cache
+    for half, column in _quarters(width):
+        if column == 0:
+            _run(builder, f"tileloadd {1024 * half}($0,$1), %tmm{4 + half}", left, I64(64))
+        if half == 0:
+            _run(builder, f"{load_right} {64 * column}($0,$1), %tmm{6 + column}", right, I64(4 * width))
+        _run(builder, f"{multiply} %tmm{6 + column}, %tmm{4 + half}, %tmm{2 * half + column}")
+
+
+@operation(lambda *_: types.void)
+def store_product(builder: Any, target: Any, width: int) -> None:
+    for half, column in _quarters(width):
+        offset = 4 * LINE * (width * half + column)
+        _run(builder, f"tilestored %tmm{2 * half + column}, {offset}($0,$1)", target, I64(4 * width))
+
+
+@operation(lambda masks, values, target: values)
+def expand(builder: Any, masks: Any, values: Any, target: Any) -> Any:
+    """Write 32 lines, with the next bytes of `values` where their `masks` have ones. Return where the rest starts."""
+    for row in range(ROWS):
+        mask = builder.load(builder.gep(masks, [I64(row)]))
+        packed = builder.load(builder.bitcast(values, _BYTES.as_pointer()), align=1)
+        # The form of the instruction that reads memory is slower, so this hides the load from LLVM.
+        packed = builder.asm(ir.FunctionType(_BYTES, [_BYTES]), "", "=v,0", [packed], False)
+        flags = builder.bitcast(mask, ir.VectorType(ir.IntType(1), 64))
+        line = registers.call(builder, "llvm.x86.avx512.mask.expand.v64i8", _BYTES, packed, _BYTES(None), flags)
+        registers.store(builder, target, I64(row * LINE), [builder.bitcast(line, _FLOATS)])
+        values = builder.gep(values, [builder.ctpop(mask)])
+    return values
+
+
+@operation(lambda *_: types.void)
+def prefetch_lines(builder: Any, pointer: Any, count: Any) -> None:
+    """Start fetching `count` lines into the L2 cache."""
+    start = builder.bitcast(pointer, _BYTES.as_pointer())
+    with cgutils.for_range(builder, count) as loop:
+        address = builder.bitcast(builder.gep(start, [loop.index]), cgutils.voidptr_t)
+        registers.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
+@operation(lambda first, second: first)
+def bfloat16_pairs(builder: Any, first: Any, second: Any) -> Any:
+    """Return each lane of `first` and of `second`, rounded to bfloat16, as the bits of one lane."""
+    order = [k // 2 + k % 2 * LINE for k in range(2 * LINE)]
+    runs = [_bfloat16_run(builder, *pair) for pair in zip(first, second, strict=True)]
+    return [builder.bitcast(registers.shuffle(builder, run, run, order), _FLOATS) for run in runs]
+
+
+@operation(lambda row: Vector(types.float32, LINE))
+def finite_bfloat16(builder: Any, row: Any) -> Any:
+    """Return the bits of a line of bfloat16 values, with zeros after a narrow row and for what is not finite."""
+    finite = []
+    for part in row:
+        is_finite = builder.fcmp_ordered("==", builder.fsub(part, part), _FLOATS(None))
+        finite.append(builder.select(is_finite, part, _FLOATS(None)))
+    return [builder.bitcast(_bfloat16_run(builder, *[*finite, _FLOATS(None)][:2]), _FLOATS)]
+
+
+def _bfloat16_run(builder: Any, first: Any, second: Any) -> Any:
+    kind = ir.FunctionType(ir.VectorType(ir.IntType(16), 2 * LINE), [_FLOATS, _FLOATS])  # llvmlite has no bfloat16
+    return builder.asm(kind, "vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", [first, second], False)
+
+
+def _quarters(width: int) -> list[tuple[int, int]]:
+    return [(half, column) for half in range(2) for column in range(width // LINE)]
+
+
+def _run(builder: Any, instruction: str, *operands: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    builder.asm(kind, instruction, "r," * len(operands) + "~{memory}", operands, True)
