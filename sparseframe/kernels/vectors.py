@@ -185,7 +185,7 @@ def repeat(builder: Any, vector: Any, times: int) -> Any:
 @operation(lambda table, indices, count, width: Vector(table.dtype, count * width))
 def gather(builder: Any, table: Any, indices: Any, count: int, width: int) -> Any:
     """Return the rows `indices[:count]` of a `table` that is `width` wide. The indices are unsigned."""
-    return _rows(builder, table, _numbers(builder, indices, count), width)
+    return _rows(builder, table, read_indices(builder, indices, count), width)
 
 
 @operation(lambda table, words, shift, bits, count, width: Vector(table.dtype, count * width))
@@ -200,7 +200,7 @@ def scatter_add(builder: Any, table: Any, indices: Any, vector: Any, width: int)
     """Add each run of `width` lanes of `vector` to the row of `table` that `indices` names. Rows may repeat."""
     parts = regroup(builder, vector, min(width, LANES))
     per_row = max(1, width // LANES)
-    for k, number in enumerate(_numbers(builder, indices, len(parts) // per_row)):
+    for k, number in enumerate(read_indices(builder, indices, len(parts) // per_row)):
         pairs = zip(_rows(builder, table, [number], width), parts[k * per_row :], strict=False)
         registers.store(builder, table, builder.mul(number, I64(width)), [builder.fadd(*pair) for pair in pairs])
 
@@ -245,7 +245,7 @@ def _rows(builder: Any, table: Any, numbers: list[Any], width: int) -> list[Any]
     return [part for row in rows for part in registers.load(builder, row, I64(0), width)]
 
 
-def _numbers(builder: Any, indices: Any, count: int) -> list[Any]:
+def read_indices(builder: Any, indices: Any, count: int) -> list[Any]:
     # Loads are what limits a gather, so up to four indices are read as one little-endian word and taken apart.
     index = indices.type.pointee
     together = min(count, 4)

@@ -65,10 +65,15 @@ class Packed:
     def is_for_amx(self) -> bool:
         return self.form in ("whole", "masked")
 
+    @property
+    def order(self) -> str:
+        """That in which it reads int8 codes."""
+        return "lines" if self.is_for_amx else "octets" if self.form == "picked" else "quads"
+
     def arguments(self) -> list[int]:
         """The first ones of the kernel."""
         slices = (len(self.arrays[1]) - 1) // len(self.arrays[0])
-        return [slices, len(self.arrays[0]), self.panel, *(array.ctypes.data for array in self.arrays)]
+        return [slices, len(self.arrays[0]), self.inputs, self.panel, *(array.ctypes.data for array in self.arrays)]
 
 
 def pack(matrix: Matrix) -> Packed:

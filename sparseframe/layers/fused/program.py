@@ -42,7 +42,7 @@ class Program:
         self._packed = packed
         self._steps: list[_Step] = []
         self._alive: list[object] = []  # all that the steps have the address of
-        self._rounded: dict[tuple[_Buffer, bool], _Buffer] = {}
+        self._rounded: dict[tuple[_Buffer, str], _Buffer] = {}
         self._free = 0
         self.attentions = 0
         self.passing_rows = 0
@@ -95,8 +95,7 @@ class Program:
         self._add(rowwise.norm, (), self._stream, target, arguments, "none")
 
     def _add_mlp(self, mlp: Mlp, x: _Buffer) -> _Buffer:
-        neurons = len(mlp.up.rows)
-        projections = {self._passing(neurons): each for each in (mlp.gate, mlp.up) if each is not None}
+        projections = {self._passing(len(each.rows)): each for each in (mlp.gate, mlp.up) if each is not None}
         self._add_matmuls(x, projections, activation=mlp.activation)
         return list(projections)[-1]
 
@@ -105,35 +104,37 @@ class Program:
         number = self.attentions
         self.attentions += 1
         places = (0, 1, 2) if number % 2 else (0, 3, 4)
-        kept = [_Buffer(self._stream_rows + k * self._projection_rows, True) for k in places]
-        projections = mixer.query, mixer.key, mixer.value
-        is_bfloat16 = amx.HAS_AMX and all(self._packed(each).dtype == "int8" for each in projections)
-        mixed = self._passing(mixer.heads * mixer.value_depth)
-        floats = [self._passing(len(each.rows)) for each in projections] if is_bfloat16 else kept
-        self._add_matmuls(x, dict(zip(floats, projections, strict=True)))
-        if mixer.rotary is not None:
-            self.scratch_floats = max(self.scratch_floats, 2 * mixer.rotary.turned * tables.WIDEST)
-            rotary = [mixer.depth, mixer.rotary.turned, mixer.rotary.gap, number]
-            self._add(attention.rotation, (), floats[0], floats[0], [mixer.heads, *rotary], "waits")
-            self._add(attention.rotation, (), floats[1], floats[1], [mixer.key_heads, *rotary], "follows")
-        if is_bfloat16:
-            self._add_conversions(mixer, floats, kept)
+        query, key, value = (_Buffer(self._stream_rows + k * self._projection_rows, True) for k in places)
+        mixed = self._passing(self._projection_rows)
+        projections = {query: mixer.query, key: mixer.key, value: mixer.value}
+        if amx.HAS_AMX and all(self._packed(each).dtype == "int8" for each in projections.values()):
+            self.uses_amx = True
+            kernel = amx_attention.amx_attention
+            conversions = {
+                "queries": [mixer.heads, mixer.depth, _bits(mixer.scale * attention.LOG2_E)],
+                "keys": [mixer.key_heads, mixer.depth, _bits(1)],
+                "values": [mixer.key_heads, mixer.value_depth, _bits(1)],
+            }
+            for (role, arguments), (target, projection) in zip(conversions.items(), projections.items(), strict=True):
+                self._add_matmuls(x, {mixed: projection})  # one at a time, so that the floats stay in the cache
+                if role != "values":
+                    self._add_rotation(mixer, mixed, arguments[0], number)
+                self._add(amx_attention.conversion, (role,), mixed, target, arguments, "waits")
+        else:
+            kernel = attention.attention
+            self._add_matmuls(x, projections)
+            self._add_rotation(mixer, query, mixer.heads, number)
+            self._add_rotation(mixer, key, mixer.key_heads, number)
         shape = [mixer.heads, mixer.heads // mixer.key_heads, mixer.depth, mixer.value_depth]
-        arguments = [*shape, kept[1].row, kept[2].row, _bits(mixer.scale), number]
-        kernel = amx_attention.amx_attention if is_bfloat16 else attention.attention
-        self._add(kernel, (), kept[0], mixed, arguments, "waits", reads_other_tiles=True)
+        arguments = [*shape, key.row, value.row, _bits(mixer.scale), number]
+        self._add(kernel, (), query, mixed, arguments, "waits", reads_other_tiles=True)
         return mixed
 
-    def _add_conversions(self, mixer: Attention, sources: list[_Buffer], targets: list[_Buffer]) -> None:
-        self.uses_amx = True
-        roles = {
-            "queries": [mixer.heads, mixer.depth, _bits(mixer.scale * attention.LOG2_E)],
-            "keys": [mixer.key_heads, mixer.depth, _bits(1)],
-            "values": [mixer.key_heads, mixer.value_depth, _bits(1)],
-        }
-        for (role, arguments), source, target in zip(roles.items(), sources, targets, strict=True):
-            sharing = "waits" if role == "queries" else "follows"
-            self._add(amx_attention.conversion, (role,), source, target, arguments, sharing)
+    def _add_rotation(self, mixer: Attention, buffer: _Buffer, heads: int, number: int) -> None:
+        if mixer.rotary is not None:
+            self.scratch_floats = max(self.scratch_floats, 2 * mixer.rotary.turned * tables.WIDEST)
+            arguments = [heads, mixer.depth, mixer.rotary.turned, mixer.rotary.gap, number]
+            self._add(attention.rotation, (), buffer, buffer, arguments, "waits")
 
     def _add_matmuls(
         self,
@@ -162,7 +163,7 @@ class Program:
 
     def _codes(self, x: _Buffer, weight: Packed) -> _Buffer:
         """`x` rounded for that weight, once for all that read it alike."""
-        key = x, weight.form == "picked"
+        key = x, weight.order
         if key not in self._rounded:
             self._rounded[key] = self._passing(1 + weight.inputs // 4 + tables.AMX_PANEL // 4)  # a last panel's spare
             self._add(rowwise.rounding, key[1:], x, self._rounded[key], [weight.inputs], "none")

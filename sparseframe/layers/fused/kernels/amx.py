@@ -51,30 +51,32 @@ def release(builder: Any) -> None:
     _run(builder, "tilerelease")
 
 
-@operation(lambda width: types.void)
-def clear_product(builder: Any, width: int) -> None:
-    for half, column in _quarters(width):
-        _run(builder, f"tilezero %tmm{2 * half + column}")
+@operation(lambda *_: types.void)
+def add_product(builder: Any, left: Any, right: Any, gap: Any, width: int, is_integer: int) -> None:
+    """Add that of 32 lines at `left` and 16 at `right`: int8 weights and codes, or else bfloat16.
+
+    The lines for a wide tile's second 16 tokens start `gap` words after those for its first.
+    """
+    _multiply(builder, left, right, gap, width, is_integer, None)
 
 
 @operation(lambda *_: types.void)
-def add_product(builder: Any, left: Any, right: Any, width: int, is_integer: int) -> None:
-    """Add that of 32 lines at `left` and 16 rows at `right`: int8 weights and codes, or else bfloat16."""
-    multiply = "tdpbsud" if is_integer else "tdpbf16ps"
-    load_right = "tileloaddt1" if is_integer else "tileloadd"  # codes pass through, and leave the weights in the cache
-    for half, column in _quarters(width):
-        if column == 0:
-            _run(builder, f"tileloadd {1024 * half}($0,$1), %tmm{4 + half}", left, I64(64))
-        if half == 0:
-            _run(builder, f"{load_right} {64 * column}($0,$1), %tmm{6 + column}", right, I64(4 * width))
-        _run(builder, f"{multiply} %tmm{6 + column}, %tmm{4 + half}, %tmm{2 * half + column}")
+def start_product(builder: Any, left: Any, right: Any, gap: Any, width: int, is_integer: int, target: Any) -> None:
+    """Store the product at `target`, and start the next one. AMX then never waits for all four stores."""
+    _multiply(builder, left, right, gap, width, is_integer, target)
 
 
 @operation(lambda *_: types.void)
 def store_product(builder: Any, target: Any, width: int) -> None:
     for half, column in _quarters(width):
-        offset = 4 * LINE * (width * half + column)
-        _run(builder, f"tilestored %tmm{2 * half + column}, {offset}($0,$1)", target, I64(4 * width))
+        _store(builder, target, width, half, column)
+
+
+@operation(lambda *_: types.void)
+def store_lines(builder: Any, target: Any, gap: Any, row: Any) -> None:
+    """Write a row as part of a right factor."""
+    for column, part in enumerate(row):
+        registers.store(builder, target, gap if column else I64(0), [part])
 
 
 @operation(lambda masks, values, target: values)
@@ -122,6 +124,26 @@ def finite_bfloat16(builder: Any, row: Any) -> Any:
 def _bfloat16_run(builder: Any, first: Any, second: Any) -> Any:
     kind = ir.FunctionType(ir.VectorType(ir.IntType(16), 2 * LINE), [_FLOATS, _FLOATS])  # llvmlite has no bfloat16
     return builder.asm(kind, "vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", [first, second], False)
+
+
+def _multiply(builder: Any, left: Any, right: Any, gap: Any, width: int, is_integer: int, target: Any) -> None:
+    multiply = "tdpbsud" if is_integer else "tdpbf16ps"
+    load_right = "tileloaddt1" if is_integer else "tileloadd"  # codes pass through, and leave the weights in the cache
+    for half, column in _quarters(width):
+        if column == 0:
+            _run(builder, f"tileloadd {1024 * half}($0,$1), %tmm{4 + half}", left, I64(64))
+        if half == 0:
+            lines = builder.gep(right, [gap]) if column else right
+            _run(builder, f"{load_right} ($0,$1), %tmm{6 + column}", lines, I64(64))
+        if target is not None:
+            _store(builder, target, width, half, column)
+            _run(builder, f"tilezero %tmm{2 * half + column}")
+        _run(builder, f"{multiply} %tmm{6 + column}, %tmm{4 + half}, %tmm{2 * half + column}")
+
+
+def _store(builder: Any, target: Any, width: int, half: int, column: int) -> None:
+    offset = 4 * LINE * (width * half + column)
+    _run(builder, f"tilestored %tmm{2 * half + column}, {offset}($0,$1)", target, I64(4 * width))
 
 
 def _quarters(width: int) -> list[tuple[int, int]]:

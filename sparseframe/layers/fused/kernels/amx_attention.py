@@ -13,6 +13,8 @@ from sparseframe.layers.fused.kernels.amx import LINE, ROWS
 from sparseframe.layers.fused.kernels.attention import LOG2_E, bias_of, gather_biases, heads_of
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, step_kernel, table_at
 
+_GAP = LINE * LINE
+
 
 @step_kernel
 def conversion(width: int, role: str) -> Callable[..., None]:
@@ -39,8 +41,10 @@ def conversion(width: int, role: str) -> Callable[..., None]:
                     if is_values:
                         store(converted, row * LINE, amx.finite_bfloat16(first))
                         store(converted, (row + 1) * LINE, amx.finite_bfloat16(second))
+                    elif is_keys:
+                        store(scratch, row // 2 * width, amx.bfloat16_pairs(first, second))
                     else:
-                        store(scratch if is_keys else converted, row // 2 * width, amx.bfloat16_pairs(first, second))
+                        amx.store_lines(advance(converted, row // 2 * LINE), _GAP, amx.bfloat16_pairs(first, second))
                 if is_keys:
                     for token in range(0, width, 4):
                         transpose_strip(advance(scratch, token), width, advance(converted, token * LINE), LINE, LINE)
@@ -72,48 +76,55 @@ def amx_attention(width: int) -> Callable[..., None]:
             first_lane = max(0, start - first)
             scores = advance(scratch, (2 * ROWS - start) * width)  # by token, like the biases
             biases = advance(scores, (keys + ROWS) * width)
+            weights = advance(biases, (start + keys + ROWS) * width - start * width // 2)  # with two keys in a lane
             low, high = start, start + keys  # the keys that any query may see
             for head in own_heads:
                 if bias[0] and (bias[2] or head == own_heads.start):
                     low, high = gather_biases(biases, width, bias, call, tile, sequence, head)
+                if low >= high:
+                    low = high = start | 1  # one tile of hidden keys, which gives zeros
                 lowest = low & -ROWS
-                highest = (high + ROWS - 1) & -ROWS if low < high else lowest
+                highest = (high + ROWS - 1) & -ROWS
 
+                queries = advance(source, head * lines * LINE * width)
                 for key in range(lowest, highest, ROWS):
-                    amx.clear_product(width)
-                    for line in range(lines):
-                        left = advance(all_keys, key * kept_rows + (head // sharing * lines + line) * LINE * width)
-                        amx.add_product(left, advance(source, (head * lines + line) * LINE * width), width, False)
-                    amx.store_product(advance(scores, key * width), width)
+                    left = advance(all_keys, key * kept_rows + head // sharing * lines * LINE * width)
+                    amx.start_product(left, queries, _GAP, width, False, advance(scores, (key - ROWS) * width))
+                    for at in range(LINE * width, lines * LINE * width, LINE * width):
+                        amx.add_product(advance(left, at), advance(queries, at), _GAP, width, False)
+                amx.store_product(advance(scores, (highest - ROWS) * width), width)
 
                 if bias[0]:
                     for at in range(low * width, high * width, width):
                         store(scores, at, fma(load(biases, at, width), filled(LOG2_E, width), load(scores, at, width)))
-                for key in range(lowest, min(low, highest)):
+                for key in range(lowest, low):
                     store(scores, key * width, filled(-math.inf, width))
-                for key in range(max(high, lowest), highest):
+                for key in range(high, highest):
                     store(scores, key * width, filled(-math.inf, width))
                 top = filled(-3e38, width)
                 for at in range(lowest * width, highest * width, 2 * width):
                     top = maximum(top, maximum(load(scores, at, width), load(scores, at + width, width)))
-                weights = advance(scores, lowest * width // 2)  # two in a lane, over the scores
                 total = filled(1e-30, width)
-                for at in range(lowest * width, highest * width, 2 * width):
-                    one = rough_power_of_two(minus(load(scores, at, width), top))
-                    two = rough_power_of_two(minus(load(scores, at + width, width), top))
-                    store(weights, at // 2, amx.bfloat16_pairs(one, two))
+                for key in range(lowest, highest, 2):
+                    one = rough_power_of_two(minus(load(scores, key * width, width), top))
+                    two = rough_power_of_two(minus(load(scores, (key + 1) * width, width), top))
+                    pairs = advance(weights, (key & -ROWS) * width // 2 + (key & ROWS - 1) // 2 * LINE)
+                    amx.store_lines(pairs, _GAP, amx.bfloat16_pairs(one, two))
                     total = add(total, add(one, two))
                 inverse = divided(filled(1.0, width), total)
 
-                for line in range(value_lines):
-                    amx.clear_product(width)
-                    for key in range(lowest, highest, ROWS):
+                for line in range(value_lines + 1):  # each finishes the one before it
+                    if line == value_lines:
+                        amx.store_product(scratch, width)
+                    for key in range(lowest, highest if line < value_lines else lowest, ROWS):
                         left = advance(all_values, key * kept_rows + (head // sharing * value_lines + line) * ROWS * LINE)
-                        amx.add_product(left, advance(weights, key * width // 2), width, False)
-                    amx.store_product(scratch, width)
-                    for row in range(min(ROWS, value_depth - line * ROWS)):
-                        at = (head * value_depth + line * ROWS + row) * width
-                        mixed = times(load(scratch, row * width, width), inverse)
+                        if key == lowest:
+                            amx.start_product(left, advance(weights, key * width // 2), _GAP, width, False, scratch)
+                        else:
+                            amx.add_product(left, advance(weights, key * width // 2), _GAP, width, False)
+                    for feature in range(max(0, line - 1) * ROWS, min(line * ROWS, value_depth)):
+                        at = (head * value_depth + feature) * width
+                        mixed = times(load(scratch, (feature & ROWS - 1) * width, width), inverse)
                         if first_lane:
                             mixed = from_lane(first_lane, mixed, load(target, at, width))
                         store(target, at, mixed)

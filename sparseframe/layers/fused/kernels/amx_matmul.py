@@ -13,6 +13,7 @@ from sparseframe.layers.fused.kernels import amx, tables
 from sparseframe.layers.fused.kernels.amx import LINE, ROWS
 from sparseframe.layers.fused.kernels.codes import plus_integers
 from sparseframe.layers.fused.kernels.matmul import activated, integers_at
+from sparseframe.layers.fused.kernels.rowwise import gap_of
 from sparseframe.layers.fused.kernels.runner import pointer_to, share_of, step_kernel, table_at
 
 _STEP = ROWS * LINE  # words of weights
@@ -30,6 +31,7 @@ def amx_matmul(width: int, has_masks: bool) -> Callable[..., None]:
         slices, panels = own[tables.SLICE_COUNT], own[tables.PANEL_COUNT]
         firsts, starts = integers_at(own[tables.FIRSTS]), integers_at(own[tables.STARTS_OF_SLICES])
         steps = own[tables.PANEL_INPUTS] // 64
+        gap = gap_of(own[tables.INPUTS])
         tiles = task[tables.TILES]
         source_stride = tables.WIDEST * call[tables.PASSING_ROWS]
         target_stride = tables.WIDEST * call[tables.KEPT_ROWS] if own[tables.WRITES_KEPT] else source_stride
@@ -39,7 +41,7 @@ def amx_matmul(width: int, has_masks: bool) -> Callable[..., None]:
         expanded = advance(scratch, ROWS * width)
         rows_per_step = -(-ROWS // max(1, steps - 1))
 
-        # Of the product that waits in `sums`. The last round only finishes it.
+        # Of the last product, which the next one's start puts in `sums`. The last round only finishes it.
         unfinished = ROWS
         head, token_steps, results = integers_at(0), source, target
         adds = activates = False
@@ -52,17 +54,21 @@ def amx_matmul(width: int, has_masks: bool) -> Callable[..., None]:
             masks = advance(table_at(own[tables.INDICES]), number * steps * ROWS)
             codes = source
             if later:
-                codes = advance(source, member * source_stride + firsts[panel] * width)
+                codes = advance(source, member * source_stride + width + (firsts[panel] - 1) * LINE)
                 if member == 0:
                     values = advance(_bytes_at(own[tables.VALUES]), 64 * starts[number])
                     coming = advance(_bytes_at(own[tables.VALUES]), 64 * starts[number + 1])
                     lines = -((starts[number] - starts[number + 1]) // (steps * tiles))
-                amx.clear_product(width)
+            else:
+                amx.store_product(sums, width)
             weights = expanded if has_masks else retyped(values, scratch)
 
             for step in range(-_LEAD if has_masks and member == 0 else 0, steps):
                 if later and step >= 0:
-                    amx.add_product(advance(weights, step * _STEP), advance(codes, step * LINE * width), width, True)
+                    if step:
+                        amx.add_product(advance(weights, step * _STEP), advance(codes, step * LINE * LINE), gap, width, True)
+                    else:
+                        amx.start_product(weights, codes, gap, width, True, sums)
                     amx.prefetch_lines(coming, lines)
                     coming = advance(coming, 64 * lines)
                 if has_masks and later and member == 0 and step + _LEAD < steps:
@@ -86,7 +92,6 @@ def amx_matmul(width: int, has_masks: bool) -> Callable[..., None]:
                     unfinished += rows_per_step
 
             if later:
-                amx.store_product(sums, width)
                 unfinished = 0
                 head = advance(integers_at(own[tables.HEADS]), 4 * ROWS * number)
                 token_steps = advance(source, member * source_stride)

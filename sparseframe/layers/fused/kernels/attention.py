@@ -18,8 +18,8 @@ MOST_TOGETHER = 8
 
 
 def scratch_floats(keys: int) -> int:
-    """For the scores and the biases of a sequence with that many keys."""
-    return 2 * (keys + 2 * tables.WIDEST) * tables.WIDEST
+    """For the scores, the biases and the weights of a sequence with that many keys."""
+    return 3 * (keys + 2 * tables.WIDEST) * tables.WIDEST
 
 
 @subroutine

@@ -12,6 +12,7 @@ from numba import types
 from sparseframe.kernels import LANES, registers
 from sparseframe.kernels.low_precision import CODE_ROUNDER, LEAST_PEAK, byte_dot, bytes_picked
 from sparseframe.kernels.registers import I32, I64, Vector, operation, shuffle
+from sparseframe.kernels.vectors import read_indices
 from sparseframe.layers.fused.kernels.tables import WIDEST
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -68,8 +69,11 @@ def indexed_rows(builder: Any, source: Any, indices: Any, count: int, width: int
     """Return `size` values of `source`, whose rows are `width` wide, from each of `count` stored `indices` on."""
     start = builder.bitcast(source, ir.IntType(8).as_pointer())
     results = []
-    for k in range(count):
-        index = builder.zext(builder.load(builder.gep(indices, [I64(k)])), I64)
+    if LANES == 16:  # where loads are the limit, and not the count of instructions
+        numbers = read_indices(builder, indices, count)
+    else:
+        numbers = [builder.zext(builder.load(builder.gep(indices, [I64(k)])), I64) for k in range(count)]
+    for index in numbers:
         row = builder.gep(start, [builder.mul(index, I64(8 * width // WIDEST))])
         results += registers.load(builder, builder.bitcast(row, source.type), I64(0), size)
     return results

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from sparseframe.kernels import Floats, Offsets, add, advance, fma, load, store, times, zeros
+from sparseframe.kernels import Floats, Offsets, add, advance, fma, load, store, subroutine, times, zeros
 from sparseframe.kernels.arithmetic import divided, filled, minus, square_root
 from sparseframe.kernels.low_precision import larger_sizes
 from sparseframe.layers.fused.kernels import tables
+from sparseframe.layers.fused.kernels.amx import store_lines
 from sparseframe.layers.fused.kernels.codes import factors_for, octets, quads, steps_for
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, share_of, step_kernel, table_at
 
@@ -66,9 +67,20 @@ def norm(width: int) -> Callable[..., None]:
     return normalize
 
 
+@subroutine
+def gap_of(features: int) -> int:
+    """The words that codes for AMX take for 16 tokens. It reads a little past the last of them."""
+    return (features + 7) // 8 * 2 * _LINE
+
+
 @step_kernel
-def rounding(width: int, as_octets: bool) -> Callable[..., None]:
-    """Writes a row with each token's step, and then the codes. It reads whole octets: the rest has no weights."""
+def rounding(width: int, order: str) -> Callable[..., None]:
+    """Writes a row with each token's step, and then the codes: as "quads", "octets", or "lines" of quads for AMX.
+
+    It reads whole octets: the rest has no weights.
+    """
+    as_octets = order == "octets"
+    as_lines = order == "lines"
 
     def round_tile(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
         features = own[0]
@@ -81,7 +93,11 @@ def rounding(width: int, as_octets: bool) -> Callable[..., None]:
             first = quads(advance(source, feature * width), factors)
             second = quads(advance(source, (feature + 4) * width), factors)
             codes = advance(target, (1 + feature // 4) * width)
-            if as_octets:
+            if as_lines:
+                lines = advance(target, width + feature // 4 * _LINE)
+                store_lines(lines, gap_of(features), first)
+                store_lines(advance(lines, _LINE), gap_of(features), second)
+            elif as_octets:
                 store(codes, 0, octets(first, second))
             else:
                 store(codes, 0, first)

@@ -12,19 +12,19 @@ SLICES = {"shared": 4 if LANES == 16 else 2, "scattered": 4 if LANES == 16 else 
 BAND = 128  # outputs, in whole numbers of which threads share a matmul
 PANEL = 192  # rows of the input that a pass of a matmul reads, each of one float or four codes for each token
 AMX_PANEL = 1024  # inputs, for which a slice's weights fit the L1 cache
-GROUP = 4  # tiles that AMX multiplies with each weight that it has fetched
+GROUP = 8  # tiles that AMX multiplies with each weight that it has fetched
 INDEX_UNIT = WIDEST // 2  # a row's index is stored times this, so that x86 can scale it to any width's bytes
 
 # A step: its function for each width, two buffers, whether it takes all of a task's tiles at once, and then its own
 # arguments. A buffer is a first row, and whether that lies in the memory that the tile keeps from block to block, or
 # in that for passing values.
 SOURCE, SOURCE_IS_KEPT, TARGET, TARGET_IS_KEPT, TAKES_GROUP, OWN = range(3, 9)
-STEP_FIELDS = 24
+STEP_FIELDS = 25
 
 # A matmul's own arguments: the sizes and arrays of its weight, and then what becomes of the results. The gate's rows
 # lie that many after the target's, and zero means none. The activation takes three fields.
-SLICE_COUNT, PANEL_COUNT, PANEL_INPUTS, FIRSTS, STARTS_OF_SLICES, HEADS, INDICES, VALUES = range(8)
-ADDS, WRITES_KEPT, GATE, ACTIVATION = range(8, 12)
+SLICE_COUNT, PANEL_COUNT, INPUTS, PANEL_INPUTS, FIRSTS, STARTS_OF_SLICES, HEADS, INDICES, VALUES = range(9)
+ADDS, WRITES_KEPT, GATE, ACTIVATION = range(9, 13)
 
 # A task: a run of steps, a run of tiles, its share of each step, and how many tasks must be done before it starts.
 FIRST_STEP, END_STEP, FIRST_TILE, TILES, PART, PARTS, WAITS_FOR, TASK_FIELDS = range(8)
