@@ -33,7 +33,7 @@ Array = np.ndarray[Any, Any]
 _SCATTERED_FLOAT = 1.4
 _SCATTERED_INTEGER = 1.15
 _PICKED = 1.35 if SATURATES else 1.9
-_AMX_BEATS = 0.08  # vectors, once that share of the quads is stored
+_AMX_BEATS = 0.125  # vectors, once that share of the quads is stored
 _MASKS_PAY = 0.6  # while no more than that share of the weights is stored
 
 # For each byte of flags: the positions of those that are set, and then the others, as eight bytes.

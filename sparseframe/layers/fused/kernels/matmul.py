@@ -39,7 +39,8 @@ from sparseframe.layers.fused.kernels.runner import floats_at, number_at, pointe
 from sparseframe.layers.fused.kernels.tables import SLICES, WIDEST
 
 _SUMS = 8  # registers
-_BYTES_AHEAD = 2048  # a narrow tile would wait for its weights
+_BYTES_AHEAD = 2048
+_WAITS_FOR_MEMORY = LANES == 16  # even in a wide tile; with narrower vectors the count of instructions is the limit
 integers_at = pointer_to(types.CPointer(types.int32))
 _indices_at = pointer_to(types.CPointer(types.uint16))
 _VALUES_AT = {name: pointer_to(POINTERS[name]) for name in ("float32", "bfloat16")} | {"int8": integers_at}
@@ -93,12 +94,16 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
             rows = advance(source, firsts[panel] * width)
             for number in range(panel * slices + first // outputs, panel * slices + end // outputs):
                 head = 4 * outputs * number
+                if _WAITS_FOR_MEMORY:
+                    for output in range(outputs):
+                        for token in range(0, width, LANES):
+                            prefetch(target, heads[head + output] * width + token)
                 for token in range(0, width, span):
                     sums = integer_zeros(size) if is_integer else zeros(size)
                     for at in range(np.int64(starts[number]), np.int64(starts[number + 1])):
                         where = advance(indices, at * indices_per_step)
                         weights = advance(values, at * values_per_step)
-                        if width < WIDEST:
+                        if width < WIDEST or _WAITS_FOR_MEMORY:
                             prefetch(weights, ahead)
                         if is_picked:
                             codes = indexed_rows(advance(rows, 2 * token), where, 1, width, octet_span)
