@@ -7,12 +7,12 @@ import argparse
 import copy
 import functools
 
-import peers
 import torch
 import transformers
-from harness import against, print_machine, print_table
 
+import peers
 import sparseframe as sf
+from harness import against, print_machine, print_table
 from sparseframe.evaluation.timing import median_seconds, with_onednn
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -205,5 +205,7 @@ def bytes_picked(builder: Any, table: Any, positions: Any) -> Any:
     positions = builder.and_(positions, positions.type([15] * count))
     picked = positions.type(ir.Undefined)
     for k in map(I32, range(count)):
-        picked = builder.insert_element(picked, builder.extract_element(table, builder.extract_element(positions, k)), k)
+        picked = builder.insert_element(
+            picked, builder.extract_element(table, builder.extract_element(positions, k)), k
+        )
     return picked

@@ -99,7 +99,9 @@ class Role:
         if self.axes == "mqk":
             tensor = tensor.unflatten(0, (sequences, -1))
         else:
-            tensor = tensor[tuple(slice(None) if axis in self.axes else None for axis in ("b", "h", "q", "kr"[not self.is_bias]))]
+            tensor = tensor[
+                tuple(slice(None) if axis in self.axes else None for axis in ("b", "h", "q", "kr"[not self.is_bias]))
+            ]
         if self.kind in ("keeps", "hides"):
             return tensor != 0 if self.kind == "keeps" else tensor == 0
         return (tensor if self.is_bias else tensor[:, 0]).clone(memory_format=torch.contiguous_format)
@@ -110,7 +112,9 @@ def possible_roles(arguments: Arguments, sequences: int, length: int) -> Iterato
     tensors = {number: leaf for number, leaf in enumerate(arguments.leaves) if number and isinstance(leaf, Tensor)}
     for roles in itertools.product(*(list(_roles(tensor, sequences, length)) for tensor in tensors.values())):
         angles = [role for role in roles if role.kind in ("cosines", "sines")]
-        if not angles or (sorted(role.kind for role in angles) == ["cosines", "sines"] and angles[0].sizes[-1] == angles[1].sizes[-1]):
+        if not angles or (
+            sorted(role.kind for role in angles) == ["cosines", "sines"] and angles[0].sizes[-1] == angles[1].sizes[-1]
+        ):
             yield dict(zip(tensors, roles, strict=True))
 
 

@@ -18,7 +18,9 @@ def guessed_arguments(module: nn.Module) -> Arguments | None:
     widths = [sizes_of(layer)[0] for layer in module.modules() if is_linear(layer)]
     with suppress(TypeError, ValueError):  # a forward without a signature
         parameters = list(inspect.signature(module.forward).parameters.values())[1:]
-        required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        required = [
+            p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
         for width in dict.fromkeys(widths):
             arguments = Arguments([zero_outputs(0, (*PROBE_SHAPE, width))], dict.fromkeys(required))
             with suppress(Exception):

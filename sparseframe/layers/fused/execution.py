@@ -37,7 +37,10 @@ def execute(program: Program, x: Tensor, operands: Sequence[Operands], y: Tensor
 
 def _described(tensor: Tensor, axes: int) -> list[int]:
     """Its address and strides, with zero for an axis that is broadcast."""
-    return [tensor.data_ptr(), *(stride * (size > 1) for size, stride in zip(tensor.shape[:axes], tensor.stride(), strict=False))]
+    return [
+        tensor.data_ptr(),
+        *(stride * (size > 1) for size, stride in zip(tensor.shape[:axes], tensor.stride(), strict=False)),
+    ]
 
 
 def _run(program: Program, tokens: Tokens, threads: int, ends: list[int], operands: list[int]) -> None:
@@ -54,7 +57,9 @@ def _run(program: Program, tokens: Tokens, threads: int, ends: list[int], operan
     kept_bytes = row_bytes * program.kept_rows
     kept = _memory.reserve(kept_bytes + row_bytes * program.passing_rows * shares_tiles)
     memory = kept, program.kept_rows, (kept + kept_bytes) * shares_tiles, program.passing_rows
-    call = array("q", (*ends, *tokens.fields, *memory, program.table.ctypes.data, tasks.ctypes.data, runner.YIELD, last_width))
+    call = array(
+        "q", (*ends, *tokens.fields, *memory, program.table.ctypes.data, tasks.ctypes.data, runner.YIELD, last_width)
+    )
     call.extend([0] * (tables.OPERANDS - len(call)) + operands)
 
     scratch = max(attention.scratch_floats(tokens.longest), program.scratch_floats)

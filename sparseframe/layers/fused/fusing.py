@@ -71,7 +71,11 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
             stacks[originals[owner]] = Stack(
                 [originals[block] for block in usable],
                 [originals[mlp] for each in usable.values() for mlp in each.mlps],
-                {originals.get(up, up): originals.get(down, down) for each in usable.values() for up, down in each.pairs},
+                {
+                    originals.get(up, up): originals.get(down, down)
+                    for each in usable.values()
+                    for up, down in each.pairs
+                },
             )
     return Fusion(stacks, tuple(reports))
 
@@ -149,7 +153,9 @@ def _tried(block: nn.Module, name: str, calls: ExampleCalls) -> _Tried:
         if arguments is None:
             raise Unrecognised("it takes arguments that only a call can show, and is tried again then")
         form = recognise(block, arguments, arguments.leaves[0].shape)
-        if len({id(each.linear.holder) for sublayer in form.sublayers for each in sublayer.projections()}) < _matrices(block):
+        if len({id(each.linear.holder) for sublayer in form.sublayers for each in sublayer.projections()}) < _matrices(
+            block
+        ):
             raise Unrecognised("some of its layers, as for cross-attention, take arguments that the kernels do not")
     except Unrecognised as error:
         fused, note = "mlp" if mlps or pairs else None, str(error)
@@ -175,7 +181,9 @@ def _mlps(module: nn.Module) -> Iterator[nn.Module]:
 def _pairs(block: nn.Module, arguments: Arguments) -> Iterator[tuple[nn.Module, nn.Module]]:
     """The layers between which lies one of torch's activations, and nothing else."""
     generator = torch.Generator().manual_seed(0)
-    trace = Trace(block, lambda number, shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu"))
+    trace = Trace(
+        block, lambda number, shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    )
     with suppress(Exception):  # then it has none
         trace.run(lambda copy: arguments.call(copy, {}))
     for up, down in itertools.pairwise(trace.matmuls):

@@ -37,7 +37,11 @@ _AMX_BEATS = 0.125  # vectors, once that share of the quads is stored
 _MASKS_PAY = 0.6  # while no more than that share of the weights is stored
 
 # For each byte of flags: the positions of those that are set, and then the others, as eight bytes.
-_NON_ZEROS_FIRST = np.array([sorted(range(8), key=lambda k: ~flags >> k & 1) for flags in range(256)], np.uint8).view(np.uint64).ravel()
+_NON_ZEROS_FIRST = (
+    np.array([sorted(range(8), key=lambda k: ~flags >> k & 1) for flags in range(256)], np.uint8)
+    .view(np.uint64)
+    .ravel()
+)
 
 
 @attrs.frozen(kw_only=True, eq=False)

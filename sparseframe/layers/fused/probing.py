@@ -22,7 +22,13 @@ from sparseframe.model.torch_private import redispatch
 
 _SOFTMAX = {functional.softmax, torch.softmax, Tensor.softmax}
 _NORMS = {functional.layer_norm, functional.rms_norm, torch.layer_norm, torch.rms_norm}
-_ACTIVATIONS = {functional.gelu: "gelu", functional.silu: "silu", functional.relu: "relu", torch.relu: "relu", Tensor.relu: "relu"}
+_ACTIVATIONS = {
+    functional.gelu: "gelu",
+    functional.silu: "silu",
+    functional.relu: "relu",
+    torch.relu: "relu",
+    Tensor.relu: "relu",
+}
 
 Filler = Callable[[int, tuple[int, ...]], Tensor]
 """Makes up an output, from the number of the matmul and its shape."""
@@ -92,7 +98,12 @@ class Trace(TorchFunctionMode):
         return len(state) != len(self._state) or not all(map(operator.is_, state, self._state))
 
     def _attributes(self) -> list[Any]:
-        return [value for module in self.copy.modules() for table in (vars(module), module._buffers) for value in table.values()]
+        return [
+            value
+            for module in self.copy.modules()
+            for table in (vars(module), module._buffers)
+            for value in table.values()
+        ]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

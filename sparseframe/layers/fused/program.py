@@ -54,7 +54,9 @@ class Program:
         mixers = [each.mixer for each in sublayers if isinstance(each.mixer, Attention)]
         self._stream = _Buffer(0, True)
         self._stream_rows = _rounded_up(max(self.inputs, *(len(each.output.rows) for each in sublayers)))
-        self._projection_rows = max((each.heads * _rounded_up(max(each.depth, each.value_depth)) for each in mixers), default=0)
+        self._projection_rows = max(
+            (each.heads * _rounded_up(max(each.depth, each.value_depth)) for each in mixers), default=0
+        )
         self.kept_rows = self._stream_rows + 5 * self._projection_rows + attention.MOST_TOGETHER
 
         self._add(rowwise.transfer, (False,), self._stream, self._stream, [self.inputs], "waits")

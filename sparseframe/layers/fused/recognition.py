@@ -77,7 +77,9 @@ class Form:
     def returned(self, y: Tensor, leaves: Sequence[Any], own: Own) -> Any:
         if self.container is None:
             return y
-        rest = (leaves[each.number] if type(each) is _Leaf else own.results.get(k, each) for k, each in enumerate(self.rest))
+        rest = (
+            leaves[each.number] if type(each) is _Leaf else own.results.get(k, each) for k, each in enumerate(self.rest)
+        )
         return self.container((y, *rest))
 
     def _probed_own(self, length: int) -> Own:
@@ -96,7 +98,10 @@ class Form:
         return attrs.evolve(_own_bias(trace.softmaxes[0], length) if self.attends else Own(), results=results)
 
     def run(self, trace: Trace, x: Tensor, given: Mapping[int, Tensor]) -> Any:
-        replaced = {**given, 0: (x if self.is_batch_first else x.transpose(0, 1)).clone(memory_format=torch.contiguous_format)}
+        replaced = {
+            **given,
+            0: (x if self.is_batch_first else x.transpose(0, 1)).clone(memory_format=torch.contiguous_format),
+        }
         try:
             return trace.run(lambda copy: self.arguments.call(copy, replaced))
         except Exception as error:

@@ -173,7 +173,9 @@ class _Call:
         sizes = self.compiled.pair_sizes(layer, self.stack.pairs[layer])
         if sizes is None or x.shape[-1] != sizes[0]:
             return None
-        return self._promise(UpWork(layer, x.detach().clone(memory_format=torch.contiguous_format), sizes[1], self._promise))
+        return self._promise(
+            UpWork(layer, x.detach().clone(memory_format=torch.contiguous_format), sizes[1], self._promise)
+        )
 
     def _down(self, layer: nn.Module, x: Any) -> Tensor | None:
         work = x.work if type(x) is Pending else None

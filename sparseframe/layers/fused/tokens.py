@@ -67,7 +67,9 @@ def without_padding(
     if not any(biases):
         return every_token(sequences, length), [None] * len(biases)
     distinct = {id(bias): bias for own in biases for bias in own}
-    seen = {key: bias.numpy() if bias.dtype == torch.bool else ~(bias.numpy() <= MASKED) for key, bias in distinct.items()}
+    seen = {
+        key: bias.numpy() if bias.dtype == torch.bool else ~(bias.numpy() <= MASKED) for key, bias in distinct.items()
+    }
     real = {key: _real(each, length) for key, each in seen.items()}
     everything = np.ones((sequences, length), bool)
     groups = {tuple(map(id, own)) for own in biases}

@@ -30,7 +30,7 @@ _FLOATS = ir.VectorType(ir.FloatType(), LINE)
 
 HAS_AMX = (
     sys.platform == "linux"
-    and _FEATURES <= set(TARGET[2].split(","))
+    and set(TARGET[2].split(",")) >= _FEATURES
     and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_REGISTERS)) == 0
 )
 """Whether the processor has it, and Linux lets this process use it."""

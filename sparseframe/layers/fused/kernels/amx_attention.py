@@ -25,7 +25,9 @@ def conversion(width: int, role: str) -> Callable[..., None]:
     is_values = role == "values"
     is_keys = role == "keys"
 
-    def convert(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def convert(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         heads, depth = own[0], own[1]
         factor = filled(number_at(own, 2), width)
         lines = -(-depth // ROWS)
@@ -56,7 +58,9 @@ def conversion(width: int, role: str) -> Callable[..., None]:
 def amx_attention(width: int) -> Callable[..., None]:
     """The source is the queries, scaled for powers of two. All tiles are equally wide."""
 
-    def attend(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def attend(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         heads, sharing, depth, value_depth = own[0], own[1], own[2], own[3]
         all_keys = advance(floats_at(call[tables.KEPT]), own[4] * width)
         all_values = advance(floats_at(call[tables.KEPT]), own[5] * width)
@@ -117,7 +121,9 @@ def amx_attention(width: int) -> Callable[..., None]:
                     if line == value_lines:
                         amx.store_product(scratch, width)
                     for key in range(lowest, highest if line < value_lines else lowest, ROWS):
-                        left = advance(all_values, key * kept_rows + (head // sharing * value_lines + line) * ROWS * LINE)
+                        left = advance(
+                            all_values, key * kept_rows + (head // sharing * value_lines + line) * ROWS * LINE
+                        )
                         if key == lowest:
                             amx.start_product(left, advance(weights, key * width // 2), _GAP, width, False, scratch)
                         else:

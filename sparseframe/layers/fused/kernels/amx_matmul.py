@@ -27,7 +27,9 @@ SCRATCH_FLOATS = ROWS * (tables.WIDEST + tables.AMX_PANEL // 4)
 def amx_matmul(width: int, has_masks: bool) -> Callable[..., None]:
     """The source's first row holds each token's step, and the codes follow."""
 
-    def multiply(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def multiply(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         slices, panels = own[tables.SLICE_COUNT], own[tables.PANEL_COUNT]
         firsts, starts = integers_at(own[tables.FIRSTS]), integers_at(own[tables.STARTS_OF_SLICES])
         steps = own[tables.PANEL_INPUTS] // 64
@@ -66,7 +68,9 @@ def amx_matmul(width: int, has_masks: bool) -> Callable[..., None]:
             for step in range(-_LEAD if has_masks and member == 0 else 0, steps):
                 if later and step >= 0:
                     if step:
-                        amx.add_product(advance(weights, step * _STEP), advance(codes, step * LINE * LINE), gap, width, True)
+                        amx.add_product(
+                            advance(weights, step * _STEP), advance(codes, step * LINE * LINE), gap, width, True
+                        )
                     else:
                         amx.start_product(weights, codes, gap, width, True, sums)
                     amx.prefetch_lines(coming, lines)
@@ -78,7 +82,9 @@ def amx_matmul(width: int, has_masks: bool) -> Callable[..., None]:
                 if step > 0 or step == steps - 1:
                     numbers = retyped(head, scratch)
                     for row in range(unfinished, min(ROWS, unfinished + rows_per_step)):
-                        total = plus_integers(load(sums, row * width, width), broadcast(advance(head, ROWS + row), 1, 1, width))
+                        total = plus_integers(
+                            load(sums, row * width, width), broadcast(advance(head, ROWS + row), 1, 1, width)
+                        )
                         scale = broadcast(advance(numbers, 2 * ROWS + row), 1, 1, width)
                         bias = broadcast(advance(numbers, 3 * ROWS + row), 1, 1, width)
                         result = fma(times(widen(total), load(token_steps, 0, width)), scale, bias)

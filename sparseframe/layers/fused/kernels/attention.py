@@ -70,7 +70,9 @@ def attention(width: int) -> Callable[..., None]:
     together = min(MOST_TOGETHER, _SUMS * LANES // width)
     size = together * width
 
-    def attend(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def attend(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         heads, sharing, depth, value_depth = own[0], own[1], own[2], own[3]
         key_row, value_row = own[4], own[5]
         scale = filled(number_at(own, 6), width)
@@ -140,7 +142,9 @@ def attention(width: int) -> Callable[..., None]:
 def rotation(width: int) -> Callable[..., None]:
     """Rotary positions, in place on the target's heads. Features turn in pairs that lie `gap` apart."""
 
-    def rotate(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def rotate(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         heads, depth, turned, gap = own[0], own[1], own[2], own[3]
         operands = advance(call, tables.OPERANDS + own[4] * tables.OPERAND_FIELDS)
         first = tile * tables.WIDEST

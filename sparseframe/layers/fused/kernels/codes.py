@@ -60,7 +60,9 @@ def by_output(builder: Any, sums: Any) -> Any:
     """Return the sums that `dot_octets` has made, with one row for each of the four outputs."""
     groups = [sums[k : k + 4] for k in range(0, len(sums), 4)]
     for _ in range(2):
-        groups = [[shuffle(builder, own[k], own[k + 2], order) for k in range(2) for order in _HALVES] for own in groups]
+        groups = [
+            [shuffle(builder, own[k], own[k + 2], order) for k in range(2) for order in _HALVES] for own in groups
+        ]
     return [own[output] for output in range(4) for own in groups]
 
 
@@ -82,7 +84,9 @@ def indexed_rows(builder: Any, source: Any, indices: Any, count: int, width: int
 @operation(lambda table, numbers, count, width, size: Vector(types.float32, count * size))
 def numbered_rows(builder: Any, table: Any, numbers: Any, count: int, width: int, size: int) -> Any:
     """Return the first `size` values of the rows `numbers[:count]` of a table that is `width` wide."""
-    return [part for at in _offsets(builder, numbers, count, width) for part in registers.load(builder, table, at, size)]
+    return [
+        part for at in _offsets(builder, numbers, count, width) for part in registers.load(builder, table, at, size)
+    ]
 
 
 @operation(lambda *_: types.void)

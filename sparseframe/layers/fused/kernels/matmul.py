@@ -81,7 +81,9 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
     values_at = _VALUES_AT[dtype]
     ahead = _BYTES_AHEAD // (2 if dtype == "bfloat16" else 4)
 
-    def multiply(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def multiply(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         slices, panels = own[tables.SLICE_COUNT], own[tables.PANEL_COUNT]
         firsts, starts = integers_at(own[tables.FIRSTS]), integers_at(own[tables.STARTS_OF_SLICES])
         heads, numbers = integers_at(own[tables.HEADS]), floats_at(own[tables.HEADS])

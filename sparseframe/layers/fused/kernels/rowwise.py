@@ -18,7 +18,9 @@ def transfer(width: int, writes: bool) -> Callable[..., None]:
     """Reads a tile's tokens from the call's input, with zeros in the spare lanes, or `writes` them to its output."""
     field = tables.OUTPUT if writes else tables.INPUT
 
-    def transfer_tile(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def transfer_tile(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         features = own[0]
         first = tile * tables.WIDEST
         count = min(width, call[tables.TOKENS] - first)
@@ -46,7 +48,9 @@ def transfer(width: int, writes: bool) -> Callable[..., None]:
 def norm(width: int) -> Callable[..., None]:
     """Layer norm, or RMS norm if the mean is left in."""
 
-    def normalize(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def normalize(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         features, centres = own[0], own[1]
         weight, bias = floats_at(own[3]), floats_at(own[4])
         share = filled(1 / features, width)
@@ -82,7 +86,9 @@ def rounding(width: int, order: str) -> Callable[..., None]:
     as_octets = order == "octets"
     as_lines = order == "lines"
 
-    def round_tile(source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats) -> None:
+    def round_tile(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
         features = own[0]
         peaks = zeros(width)
         for feature in range(features):

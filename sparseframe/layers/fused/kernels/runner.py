@@ -110,7 +110,9 @@ def runner() -> Kernel:
             end = first + 1  # a tile goes through as many steps as it can, while it is in the cache
             while end < task[tables.END_STEP] and steps[end * tables.STEP_FIELDS + tables.TAKES_GROUP] == takes_group:
                 end += 1
-            for tile in range(task[tables.FIRST_TILE], task[tables.FIRST_TILE] + (1 if takes_group else task[tables.TILES])):
+            for tile in range(
+                task[tables.FIRST_TILE], task[tables.FIRST_TILE] + (1 if takes_group else task[tables.TILES])
+            ):
                 width = width_of(call, tile)
                 variant = (width < tables.WIDEST) + (2 * width < tables.WIDEST)
                 kept = advance(floats_at(call[tables.KEPT]), tile * tables.WIDEST * call[tables.KEPT_ROWS])

@@ -6,7 +6,13 @@ WIDTHS = tuple(width for width in (4 * LANES, 2 * LANES, LANES) if width <= 32)
 """The tokens in a tile. 768 int8 features of 32 tokens fill three quarters of a small L1 cache."""
 
 WIDEST = WIDTHS[0]
-SLICES = {"shared": 4 if LANES == 16 else 2, "scattered": 4 if LANES == 16 else 2, "picked": 4, "whole": 32, "masked": 32}
+SLICES = {
+    "shared": 4 if LANES == 16 else 2,
+    "scattered": 4 if LANES == 16 else 2,
+    "picked": 4,
+    "whole": 32,
+    "masked": 32,
+}
 """For each form of a packed weight, the outputs whose sums are in registers together."""
 
 BAND = 128  # outputs, in whole numbers of which threads share a matmul
