@@ -8,6 +8,7 @@ from .compression.compress import Compress as Compress
 from .compression.compress import compress as compress
 from .compression.quantize import Quantize as Quantize
 from .compression.quantize import quantize as quantize
+from .compression.warming import warm_up as warm_up
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
 from .errors import PatternError as PatternError

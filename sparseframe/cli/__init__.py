@@ -13,7 +13,7 @@ import sparseframe
 from sparseframe.cli import listing
 from sparseframe.cli.console import quieten_transformers, reporting, show
 from sparseframe.cli.progress import ProgressBars
-from sparseframe.errors import QualityError
+from sparseframe.errors import ConfigError, QualityError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.text import as_json
 
@@ -162,6 +162,22 @@ def bench(path: Path, json: bool, traceback: bool, **options: Any) -> None:
 
         found = bench_folder(path.expanduser(), progress=progress, **options)
     show(found, json)
+
+
+@main.command("warm-up")
+@click.argument("path", type=Path)
+@_factory_option
+@_traceback_option
+def warm_up(path: Path, factory: str | None, traceback: bool) -> None:
+    """Compile every kernel that the checkpoint in PATH can need on this processor, into the cache on disk."""
+    quieten_transformers()
+    with reporting(traceback), ProgressBars(log=False) as progress:
+        from sparseframe.pipeline.sources import load_checkpoint
+
+        if not sparseframe.uses_kernels():
+            raise ConfigError("the kernels are turned off, by SPARSEFRAME_KERNELS or NUMBA_DISABLE_JIT")
+        sparseframe.warm_up(load_checkpoint(path.expanduser(), factory, progress).model, progress=progress)
+    click.echo(f"Compiled the kernels for {path}.")
 
 
 @main.command()

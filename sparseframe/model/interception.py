@@ -31,7 +31,7 @@ def release(module: nn.Module) -> None:
 
 def call_plainly(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """The call that was intercepted, with its hooks."""
-    return type(module)._call_impl(module, *args, **kwargs)  # type: ignore[no-untyped-call]
+    return type(module)._call_impl(module, *args, **kwargs)
 
 
 def _replica(module: nn.Module) -> nn.Module:

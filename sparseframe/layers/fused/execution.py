@@ -37,10 +37,8 @@ def execute(program: Program, x: Tensor, operands: Sequence[Operands], y: Tensor
 
 def _described(tensor: Tensor, axes: int) -> list[int]:
     """Its address and strides, with zero for an axis that is broadcast."""
-    return [
-        tensor.data_ptr(),
-        *(stride * (size > 1) for size, stride in zip(tensor.shape[:axes], tensor.stride(), strict=False)),
-    ]
+    sizes_and_strides = zip(tensor.shape[:axes], tensor.stride(), strict=False)
+    return [tensor.data_ptr(), *(stride * (size > 1) for size, stride in sizes_and_strides)]
 
 
 def _run(program: Program, tokens: Tokens, threads: int, ends: list[int], operands: list[int]) -> None:
@@ -57,9 +55,8 @@ def _run(program: Program, tokens: Tokens, threads: int, ends: list[int], operan
     kept_bytes = row_bytes * program.kept_rows
     kept = _memory.reserve(kept_bytes + row_bytes * program.passing_rows * shares_tiles)
     memory = kept, program.kept_rows, (kept + kept_bytes) * shares_tiles, program.passing_rows
-    call = array(
-        "q", (*ends, *tokens.fields, *memory, program.table.ctypes.data, tasks.ctypes.data, runner.YIELD, last_width)
-    )
+    work = program.table.ctypes.data, tasks.ctypes.data, runner.YIELD, last_width
+    call = array("q", (*ends, *tokens.fields, *memory, *work))
     call.extend([0] * (tables.OPERANDS - len(call)) + operands)
 
     scratch = max(attention.scratch_floats(tokens.longest), program.scratch_floats)

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from sparseframe.layers.fused.arguments import Arguments
 from sparseframe.layers.fused.examples import ExampleCalls, guessed_arguments
+from sparseframe.layers.fused.matching import spread_values
 from sparseframe.layers.fused.obstacles import obstacle
 from sparseframe.layers.fused.probing import Trace
 from sparseframe.layers.fused.recognition import Unrecognised, recognise
@@ -153,15 +154,14 @@ def _tried(block: nn.Module, name: str, calls: ExampleCalls) -> _Tried:
         if arguments is None:
             raise Unrecognised("it takes arguments that only a call can show, and is tried again then")
         form = recognise(block, arguments, arguments.leaves[0].shape)
-        if len({id(each.linear.holder) for sublayer in form.sublayers for each in sublayer.projections()}) < _matrices(
-            block
-        ):
+        used = {id(each.linear.holder) for sublayer in form.sublayers for each in sublayer.projections()}
+        if len(used) < _matrices(block):
             raise Unrecognised("some of its layers, as for cross-attention, take arguments that the kernels do not")
     except Unrecognised as error:
-        fused, note = "mlp" if mlps or pairs else None, str(error)
+        report = BlockReport(name=name, fused="mlp" if mlps or pairs else None, note=str(error))
     else:
-        fused, note = "block" if form.attends else "mlp", None
-    return _Tried(BlockReport(name=name, fused=fused, note=note), True, mlps, pairs)
+        report = BlockReport(name=name, fused="block" if form.attends else "mlp")
+    return _Tried(report, True, mlps, pairs)
 
 
 def _mlps(module: nn.Module) -> Iterator[nn.Module]:
@@ -181,12 +181,10 @@ def _mlps(module: nn.Module) -> Iterator[nn.Module]:
 def _pairs(block: nn.Module, arguments: Arguments) -> Iterator[tuple[nn.Module, nn.Module]]:
     """The layers between which lies one of torch's activations, and nothing else."""
     generator = torch.Generator().manual_seed(0)
-    trace = Trace(
-        block, lambda number, shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    )
+    trace = Trace(block, lambda number, shape: spread_values(shape, generator))
     with suppress(Exception):  # then it has none
         trace.run(lambda copy: arguments.call(copy, {}))
     for up, down in itertools.pairwise(trace.matmuls):
-        if up.linear.layer is not None and down.linear.layer is not None:
-            if any(torch.equal(up.output, x) and torch.equal(y, down.input) for x, y in trace.activations):
-                yield up.linear.layer, down.linear.layer
+        is_mlp = any(torch.equal(up.output, x) and torch.equal(y, down.input) for x, y in trace.activations)
+        if is_mlp and up.linear.layer is not None and down.linear.layer is not None:
+            yield up.linear.layer, down.linear.layer

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import attrs
 import torch
@@ -90,7 +91,8 @@ class Matcher:
 
     def _mixers(self, inputs: list[Matmul], output: Matmul) -> Iterator[tuple[Attention | Mlp, Matmul]]:
         width = output.input.shape[-1]
-        for mixer, mixed in itertools.chain(_mlps(inputs, width), self._attentions(inputs, width)):
+        guesses: Iterator[tuple[Any, Tensor]] = itertools.chain(_mlps(inputs, width), self._attentions(inputs, width))
+        for mixer, mixed in guesses:
             if (ordered := self._reading(output, mixed)) is not None:
                 yield mixer, ordered
                 return
@@ -135,7 +137,7 @@ def find_norms(trace: Trace, width: int, generator: torch.Generator) -> list[Nor
     signs = torch.ones(1, 2, width, dtype=torch.float32, device="cpu")
     signs[..., ::2] = -1
     x = spread_values((3, 11, width), generator)
-    norms = []
+    norms: list[Norm] = []
     for function, floats in trace.transforms:
         with suppress(Exception):  # it may take something quite different
             bias = function(signs * 0)[0, 0]
@@ -206,9 +208,9 @@ def _splits(inputs: list[Matmul], heads: int, width: int) -> Iterator[Sequence[_
         return
     for parts in choices:
         queries, keys, values = (len(projection.rows) for projection, _ in parts)
-        if queries % heads == 0 and queries % keys == 0 and heads % (queries // keys) == 0:
-            if values * (queries // keys) == width and width % heads == 0:
-                yield parts
+        has_whole_heads = queries % heads == 0 and queries % keys == 0 and heads % (queries // keys) == 0
+        if has_whole_heads and values * (queries // keys) == width and width % heads == 0:
+            yield parts
 
 
 def _turned(heads: Tensor, rotary: Rotary | None, angles: Sequence[Tensor]) -> Tensor:

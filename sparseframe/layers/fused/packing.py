@@ -62,6 +62,7 @@ class Packed:
     dtype: str
     form: str
     inputs: int
+    outputs: int
     panel: int
     arrays: tuple[Array, ...]
 
@@ -118,9 +119,11 @@ def pack(matrix: Matrix) -> Packed:
         indices,
         steps,
     )
-    inputs = matrix.values.shape[1]
+    outputs, inputs = matrix.values.shape
     panel += -panel % 64 * (form in ("whole", "masked"))
-    return Packed(dtype=dtype, form=form, inputs=inputs, panel=panel, arrays=tuple(map(_aligned, arrays)))
+    return Packed(
+        dtype=dtype, form=form, inputs=inputs, outputs=outputs, panel=panel, arrays=tuple(map(_aligned, arrays))
+    )
 
 
 def _aligned(array: Array) -> Array:
@@ -233,7 +236,7 @@ def _for_amx(codes: Array, has_masks: bool) -> tuple[Array, Array, Array]:
 
 def _counts(codes: Array) -> Array:
     """Those of the non-zeros in each octet."""
-    return ((codes != 0).view(np.uint64) * np.uint64(0x0101010101010101) >> np.uint64(56)).astype(np.uint8)
+    return np.asarray(np.bitwise_count((codes != 0).view(np.uint64)))
 
 
 def _highest_with_lowest(a: Array, b: Array, c: Array, d: Array) -> list[Array]:

@@ -1,38 +1,16 @@
-"""Turns sublayers into the steps that the kernels run, and shares those among threads."""
+"""Turns sublayers into the steps that the kernels run."""
 
 import functools
-import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import attrs
-import numpy as np
 from torch import Tensor
 
-from sparseframe.layers.fused.kernels import amx, amx_attention, amx_matmul, attention, matmul, rowwise, tables
-from sparseframe.layers.fused.packing import Array, Packed
-from sparseframe.layers.fused.plan import Attention, Mlp, Norm, Projection, Sublayer
-
-_SHARING_COSTS = 1.15  # times the work of whole tiles, as threads wait for each other and pass values between cores
-
-
-class _Buffer(NamedTuple):
-    row: int
-    is_kept: bool
-
-
-@attrs.frozen(eq=False)
-class _Step:
-    """`sharing` says whether threads can share it, and if so, whether a part needs only that part of the last step."""
-
-    kernel: Callable[[int], Any]
-    source: _Buffer
-    target: _Buffer
-    arguments: Sequence[int]
-    sharing: Literal["none", "waits", "follows"]
-    reads_other_tiles: bool = False
-    takes_group: bool = False
+from sparseframe.layers.fused.kernels import amx, amx_attention, amx_matmul, attention, matmul, rowwise, runner, tables
+from sparseframe.layers.fused.packing import Packed
+from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer
+from sparseframe.layers.fused.steps import Buffer, Step, table_of, tasks_for
 
 
 class Program:
@@ -40,9 +18,9 @@ class Program:
 
     def __init__(self, sublayers: Sequence[Sublayer], packed: Callable[..., Packed]) -> None:
         self._packed = packed
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._alive: list[object] = []  # all that the steps have the address of
-        self._rounded: dict[tuple[_Buffer, str], _Buffer] = {}
+        self._rounded: dict[tuple[Buffer, str], Buffer] = {}
         self._free = 0
         self.attentions = 0
         self.passing_rows = 0
@@ -52,11 +30,10 @@ class Program:
         self.inputs = packed(sublayers[0].projections()[0]).inputs
         self.outputs = len(sublayers[-1].output.rows)
         mixers = [each.mixer for each in sublayers if isinstance(each.mixer, Attention)]
-        self._stream = _Buffer(0, True)
+        self._stream = Buffer(0, True)
         self._stream_rows = _rounded_up(max(self.inputs, *(len(each.output.rows) for each in sublayers)))
-        self._projection_rows = max(
-            (each.heads * _rounded_up(max(each.depth, each.value_depth)) for each in mixers), default=0
-        )
+        heads = [each.heads * _rounded_up(max(each.depth, each.value_depth)) for each in mixers]
+        self._projection_rows = max(heads, default=0)
         self.kept_rows = self._stream_rows + 5 * self._projection_rows + attention.MOST_TOGETHER
 
         self._add(rowwise.transfer, (False,), self._stream, self._stream, [self.inputs], "waits")
@@ -64,17 +41,24 @@ class Program:
             self._add_sublayer(sublayer)
         self._add(rowwise.transfer, (True,), self._stream, self._stream, [self.outputs], "waits")
 
-        self.table = np.zeros((len(self._steps), tables.STEP_FIELDS), np.int64)
-        for row, step in zip(self.table, self._steps, strict=True):
-            fields = *step.source, *step.target, step.takes_group, *step.arguments
-            row[tables.SOURCE : tables.SOURCE + len(fields)] = fields
+        self.table = table_of(self._steps)
         self._compiled: set[int] = set()
-        self.tasks = functools.lru_cache(64)(functools.partial(_tasks, self._steps))
+        self.tasks = functools.lru_cache(64)(functools.partial(tasks_for, self._steps))
+
+    @classmethod
+    def of_matmul(cls, weight: Packed) -> "Program":
+        """For a single layer with int8 inputs."""
+        return cls([Sublayer(output=Projection(Linear(None), range(weight.outputs)))], lambda *_: weight)
 
     def compile(self, width: int) -> None:
         if width not in self._compiled:
             self.table[:, tables.WIDTHS.index(width)] = [step.kernel(width).address for step in self._steps]
             self._compiled.add(width)
+
+    def compile_all(self) -> None:
+        runner.runner()
+        for width in tables.WIDTHS:
+            self.compile(width)
 
     def _add_sublayer(self, sublayer: Sublayer) -> None:
         self._free = 0
@@ -91,22 +75,22 @@ class Program:
         if sublayer.after is not None:
             self._add_norm(sublayer.after, self._stream)
 
-    def _add_norm(self, norm: Norm, target: _Buffer) -> None:
+    def _add_norm(self, norm: Norm, target: Buffer) -> None:
         arguments = [len(norm.weight), norm.centres, _bits(norm.epsilon), norm.weight.data_ptr(), norm.bias.data_ptr()]
         self._alive.append(norm)
         self._add(rowwise.norm, (), self._stream, target, arguments, "none")
 
-    def _add_mlp(self, mlp: Mlp, x: _Buffer) -> _Buffer:
+    def _add_mlp(self, mlp: Mlp, x: Buffer) -> Buffer:
         projections = {self._passing(len(each.rows)): each for each in (mlp.gate, mlp.up) if each is not None}
         self._add_matmuls(x, projections, activation=mlp.activation)
         return list(projections)[-1]
 
-    def _add_attention(self, mixer: Attention, x: _Buffer) -> _Buffer:
+    def _add_attention(self, mixer: Attention, x: Buffer) -> Buffer:
         # Keys and values alternate between two places, since other tiles may still be reading the last block's.
         number = self.attentions
         self.attentions += 1
         places = (0, 1, 2) if number % 2 else (0, 3, 4)
-        query, key, value = (_Buffer(self._stream_rows + k * self._projection_rows, True) for k in places)
+        query, key, value = (Buffer(self._stream_rows + k * self._projection_rows, True) for k in places)
         mixed = self._passing(self._projection_rows)
         projections = {query: mixer.query, key: mixer.key, value: mixer.value}
         if amx.HAS_AMX and all(self._packed(each).dtype == "int8" for each in projections.values()):
@@ -132,7 +116,7 @@ class Program:
         self._add(kernel, (), query, mixed, arguments, "waits", reads_other_tiles=True)
         return mixed
 
-    def _add_rotation(self, mixer: Attention, buffer: _Buffer, heads: int, number: int) -> None:
+    def _add_rotation(self, mixer: Attention, buffer: Buffer, heads: int, number: int) -> None:
         if mixer.rotary is not None:
             self.scratch_floats = max(self.scratch_floats, 2 * mixer.rotary.turned * tables.WIDEST)
             arguments = [heads, mixer.depth, mixer.rotary.turned, mixer.rotary.gap, number]
@@ -140,8 +124,8 @@ class Program:
 
     def _add_matmuls(
         self,
-        x: _Buffer,
-        projections: dict[_Buffer, Projection],
+        x: Buffer,
+        projections: dict[Buffer, Projection],
         *,
         gain: Tensor | None = None,
         adds: bool = False,
@@ -163,22 +147,22 @@ class Program:
                 self._add(matmul.matmul, (weight.dtype, weight.form), *fields)
         self._alive += weights
 
-    def _codes(self, x: _Buffer, weight: Packed) -> _Buffer:
+    def _codes(self, x: Buffer, weight: Packed) -> Buffer:
         """`x` rounded for that weight, once for all that read it alike."""
         key = x, weight.order
         if key not in self._rounded:
-            self._rounded[key] = self._passing(1 + weight.inputs // 4 + tables.AMX_PANEL // 4)  # a last panel's spare
+            self._rounded[key] = self._passing(1 + (weight.inputs + tables.AMX_PANEL) // 4)  # AMX reads whole panels
             self._add(rowwise.rounding, key[1:], x, self._rounded[key], [weight.inputs], "none")
         return self._rounded[key]
 
-    def _passing(self, rows: int) -> _Buffer:
-        buffer = _Buffer(self._free, False)
+    def _passing(self, rows: int) -> Buffer:
+        buffer = Buffer(self._free, False)
         self._free += _rounded_up(rows)
         self.passing_rows = max(self.passing_rows, self._free)
         return buffer
 
-    def _add(self, kernel: Callable[..., Any], constants: tuple[Any, ...], *fields: Any, **flags: bool) -> None:
-        self._steps.append(_Step(lambda width: kernel(width, *constants), *fields, **flags))
+    def _add(self, kernel: Callable[..., Any], constants: tuple[Any, ...], *fields: Any, **flags: Any) -> None:
+        self._steps.append(Step(lambda width: kernel(width, *constants), *fields, **flags))
 
 
 def _rounded_up(rows: int) -> int:
@@ -188,31 +172,3 @@ def _rounded_up(rows: int) -> int:
 
 def _bits(number: float) -> int:
     return int(struct.unpack("q", struct.pack("d", number))[0])
-
-
-def _tasks(steps: Sequence[_Step], whole_tiles: int, last_width: int, threads: int) -> tuple[Array, bool]:
-    """The table of tasks, and whether threads share tiles. They do so only if whole ones would leave some idle."""
-    tiles = whole_tiles + 1
-    last = last_width / tables.WIDEST
-    longest = max(-(-whole_tiles // threads), whole_tiles // threads + last)
-    shares = longest * threads > _SHARING_COSTS * (whole_tiles + last)
-
-    def starts_stage(at: int) -> bool:
-        if not shares:
-            return steps[at].reads_other_tiles
-        return steps[at].sharing == "waits" or (steps[at].sharing == "none" and steps[at - 1].sharing != "none")
-
-    def groups(run: Sequence[_Step]) -> Iterator[tuple[int, int]]:
-        count = tiles
-        if any(step.takes_group for step in run):
-            count = -(-tiles // tables.GROUP)
-            count = count if shares else min(tiles, count + -count % threads)
-        return itertools.pairwise(tiles * k // count for k in range(count + 1))
-
-    rows: list[tuple[int, ...]] = []
-    for first, end in itertools.pairwise([0, *filter(starts_stage, range(1, len(steps))), len(steps)]):
-        parts = threads if shares and steps[first].sharing != "none" else 1
-        done = len(rows)
-        for tile, end_tile in groups(steps[first:end]):
-            rows += [(first, end, tile, end_tile - tile, part, parts, done) for part in range(parts)]
-    return np.array(rows, np.int64), shares

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.fused.arguments import Arguments, Role, is_plain
 from sparseframe.layers.fused.compiled import Compiled
+from sparseframe.layers.fused.examples import ExampleCalls, guessed_arguments
 from sparseframe.layers.fused.pending import Pending, Work, settle
 from sparseframe.layers.fused.plan import Operands
 from sparseframe.layers.fused.recognition import Form, Own, Unrecognised, causal_mask
@@ -66,17 +67,32 @@ class Stack:
             _running.call = outer
             call.promised.clear()
 
+    def warm_up(self, calls: ExampleCalls) -> None:
+        """Pack the weights, and compile their kernels for every width."""
+        known, _ = self._current()
+        examples = [(block, calls.of(block)) for block in self.blocks]
+        examples += [(mlp, guessed_arguments(mlp)) for mlp in self.mlps]
+        forms = [known.form(module, each, each.signature(), each.leaves[0].shape) for module, each in examples if each]
+        runs = [tuple(form.sublayers) for form in forms if form is not None]
+        runs += [known.pair(up, "relu", down) for up, down in self.pairs.items() if known.pair_sizes(up, down)]
+        for sublayers in runs:
+            known.program(sublayers).compile_all()
+
     def compiled(self) -> Compiled | None:
         """None if the layers must run this time."""
         if is_watched() or not uses_kernels():
             return None
+        known, state = self._current()
+        return known if state == "same" else None
+
+    def _current(self) -> tuple[Compiled, str]:
         known = self._compiled = self._compiled or Compiled(self.blocks)
         state = known.watch.state()
         if state == "changed":
             self._compiled = None  # so that the old packed weights are freed first
             known = self._compiled = Compiled(self.blocks)
             state = known.watch.state()
-        return known if state == "same" else None
+        return known, state
 
 
 class _Call:
@@ -105,7 +121,7 @@ class _Call:
 
     def _block(self, module: nn.Module, arguments: Arguments) -> Any:
         """Its result, or None if its own forward must run."""
-        x = arguments.leaves[0] if arguments.leaves else None
+        x: Any = arguments.leaves[0] if arguments.leaves else None
         source: Any = x.work if type(x) is Pending and x.work in self.promised else None
         if not isinstance(source, BlockWork):
             settle([x])

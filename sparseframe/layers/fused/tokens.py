@@ -1,6 +1,7 @@
 """Packs a batch's sequences into one run of tokens, without their padding."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -28,7 +29,7 @@ class Tokens:
             yield self
             return
         ends = np.unique(self.starts[np.searchsorted(self.starts, np.linspace(0, len(self.sequences), count + 1))])
-        for first, end in zip(ends, ends[1:], strict=False):
+        for first, end in itertools.pairwise(ends):
             yield Tokens(self.sequences[first:end], self.positions[first:end], self.starts - first, self.keys)
 
     @functools.cached_property
@@ -73,7 +74,9 @@ def without_padding(
     real = {key: _real(each, length) for key, each in seen.items()}
     everything = np.ones((sequences, length), bool)
     groups = {tuple(map(id, own)) for own in biases}
-    is_real = np.any([functools.reduce(np.logical_and, map(real.get, group), everything) for group in groups], 0)
+    is_real = np.any(
+        [functools.reduce(np.logical_and, (real[key] for key in group), everything) for group in groups], 0
+    )
 
     pairs = is_real[:, None, :, None] & is_real[:, None, None, :]
     needed = {key: _additive(bias) for key, bias in distinct.items() if _matters(bias, pairs)}
@@ -88,7 +91,7 @@ def _real(seen: Array, length: int) -> Array:
     """Unless a mask hides only whole tokens from themselves, as one for padding does, all tokens are real."""
     is_key = seen.any((1, 2))
     sees_itself = np.broadcast_to(seen, (*seen.shape[:2], length, length)).diagonal(0, 2, 3).any(1)
-    return is_key if (is_key == sees_itself).all() else np.ones_like(is_key)  # type: ignore[no-any-return]
+    return np.asarray(is_key | (is_key != sees_itself).any())
 
 
 def _matters(bias: Tensor, pairs: Array) -> bool:

@@ -19,10 +19,10 @@ class PackedWeights:
 
     def __call__(self, projection: Projection, gain: Tensor | None = None) -> Packed:
         holder = projection.linear.holder
-        key = id(holder), projection.rows, id(gain)
+        key = id(holder), projection.rows, None if gain is None else gain.numpy().tobytes()
         if key not in self._known:
             with torch.no_grad():
-                self._known[key] = pack(_matrix(projection, gain)), (holder, gain)  # which keeps the ids taken
+                self._known[key] = pack(_matrix(projection, gain)), holder  # which keeps its id taken
         return self._known[key][0]
 
 

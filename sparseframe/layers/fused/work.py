@@ -71,7 +71,7 @@ class UpWork(Work):
         work = self if is_in_place else UpWork(self.layer, self.x, self.shape[-1], self._track)
         work.activation = name
         work._activate = lambda values: func(values, **kwargs)
-        return args[0] if is_in_place else self._track(work)  # type: ignore[no-any-return]
+        return args[0] if is_in_place else self._track(work)
 
 
 def fused(

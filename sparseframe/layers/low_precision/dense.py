@@ -3,7 +3,9 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +32,7 @@ _SCALING = 4  # cycles for each output, after it
 
 
 class DenseLayout(NarrowLayout):
-    """A few rows upcast the weights in registers. More take torch's fastest matmul, on codes or dequantized bands."""
+    """A few rows upcast the weights in registers. More take an int8 matmul, or a float one on dequantized bands."""
 
     name = "dense"
     rounds_inputs = True
@@ -60,7 +62,7 @@ class DenseLayout(NarrowLayout):
 
     def dequantizes(self, rows: int, inputs: int) -> bool:
         """Whether it takes torch's float matmul on dequantized bands for that many rows."""
-        return rows > _FEW_ROWS and not self._is_integer(rows, inputs)
+        return rows > _FEW_ROWS and not self._is_integer(rows, inputs) and not self._is_tiled(rows)
 
     def prepare_narrow(self, packed: PackedWeight, scales: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
@@ -69,6 +71,7 @@ class DenseLayout(NarrowLayout):
         outputs, inputs = packed.shape
         precision = self.precision
         rounds = bool(self.precision.activations)
+        tiled = _TiledMatmul(packed.shape, scales, precision.group_size)
 
         @functools.lru_cache(64)
         def job(rows: int, threads: int) -> Callable[..., None]:
@@ -86,6 +89,9 @@ class DenseLayout(NarrowLayout):
                 result.copy_(integer_matmul(codes, values.view(outputs, inputs).T, out=result.view(torch.int32)))
                 torch.addcmul(bias, result.mul_(scales.T), steps, out=result)
                 return
+            if self._is_tiled(rows):
+                tiled(x.view(rows, 1, inputs), values, bias, y.view(rows, 1, outputs))
+                return
             if rows <= _FEW_ROWS and outputs >= LANES:
                 job(rows, thread_count())(x.data_ptr(), y.data_ptr(), values.data_ptr(), bias.data_ptr())
                 return
@@ -100,3 +106,34 @@ class DenseLayout(NarrowLayout):
     def _is_integer(self, rows: int, inputs: int) -> bool:
         suits = self.precision.activations and not self.precision.group_size and 1 < inputs <= _WIDEST_SUM
         return bool(HAS_INTEGER_MATMUL and suits and rows > _FEW_INTEGER_ROWS)
+
+    def _is_tiled(self, rows: int) -> bool:
+        """`estimate` leaves this way out, since its copy of the weight would undo the gain in memory from pruning."""
+        return bool(self.precision.activations) and self.lanes >= 8 and rows > _FEW_ROWS
+
+
+class _TiledMatmul:
+    """The int8 matmul of the fused blocks, on a copy of the weight that is packed when it is first needed."""
+
+    def __init__(self, shape: Sequence[int], scales: Tensor, group_size: int | None) -> None:
+        self._shape = shape
+        self._scales = scales
+        self._group_size = group_size
+        self._packed: tuple[object, Any] = None, None  # a checksum of the values, and the program
+
+    def __call__(self, x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
+        from sparseframe.layers.fused.execution import execute
+        from sparseframe.layers.fused.packing import Matrix, pack
+        from sparseframe.layers.fused.program import Program
+
+        words, rest = np.split(values.numpy(), [len(values) & -8])
+        checksum = int(words.view(np.uint64).sum()), rest.tobytes()  # torch does not count a write through `.data`
+        known, program = self._packed
+        if checksum != known:
+            no_bias = torch.zeros_like(bias)
+            about = {"scales": self._scales, "bias": no_bias, "group_size": self._group_size, "is_integer": True}
+            program = Program.of_matmul(pack(Matrix(values=values.view(*self._shape), **about)))  # type: ignore[arg-type]
+            program.compile_all()
+            self._packed = checksum, program
+        execute(program, x, (), y)
+        y += bias.detach()

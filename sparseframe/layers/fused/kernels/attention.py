@@ -36,7 +36,7 @@ def bias_of(call: Offsets, number: int) -> Offsets:
 def gather_biases(
     biases: Floats, width: int, bias: Offsets, call: Offsets, tile: int, sequence: int, head: int
 ) -> tuple[int, int]:
-    """Fill the row of each of the sequence's keys. Return the first that any of the tile's queries sees, and the end."""
+    """Fill a row for each of the sequence's keys. Return the first key that any query sees, and the end."""
     starts, position_of = table_at(call[tables.STARTS]), table_at(call[tables.POSITION_OF])
     start = starts[sequence]
     end = start + table_at(call[tables.KEYS])[sequence]
@@ -57,7 +57,7 @@ def gather_biases(
 
 @subroutine
 def _rows_of(call: Offsets, token: int, row: int) -> tuple[Floats, int, int]:
-    """For a token's tile: that row of what it keeps, to be indexed by token; its width; and the next one's first token."""
+    """For a token's tile: that row of what it keeps, to be indexed by token; its width; and the next tile's start."""
     first = token & -tables.WIDEST
     width = width_of(call, first // tables.WIDEST)
     offset = first * call[tables.KEPT_ROWS] + row * width - first

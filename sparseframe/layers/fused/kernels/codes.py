@@ -118,7 +118,7 @@ def dot_octets(builder: Any, sums: Any, codes: Any, words: Any) -> Any:
     first = builder.lshr(registers.everywhere(builder, nibbles, longs), longs([0, 4] * (LANES // 4)))
     first = builder.bitcast(first, _BYTES)
     tokens = first, builder.or_(first, _BYTES([8] * 4 * LANES))
-    results = []
+    results: list[Any] = []
     for part in codes:
         for positions in tokens:
             picked = bytes_picked(builder, builder.bitcast(part, _BYTES), positions)

@@ -15,7 +15,7 @@ from sparseframe.kernels.compiler import compile_kernel
 from sparseframe.kernels.registers import I64, operation
 from sparseframe.layers.fused.kernels import tables
 
-YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if os.name == "posix" else 0
+YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0 if os.name == "posix" else 0
 
 _SPINS = 20_000  # after which a thread lets others run: the one that it waits for may have no core
 
