@@ -16,7 +16,7 @@ from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.reports import Progress, tracked
 
 # A kernel serves one height of tile. These counts reach each height, and each way of serving many rows.
-_ROWS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 256)
+_ROWS = (*range(1, 17), 24, 32, 48, 64, 96, 128, 256)
 
 
 def warm_up(model: nn.Module, *, progress: Progress | None = None) -> None:

@@ -113,17 +113,19 @@ def test_batches_whose_examples_depend_on_each_other_stay_whole(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("settings", [{"layout": "nm"}, {"weights": "bfloat16"}])
 @pytest.mark.parametrize("norm", [None, nn.LayerNorm(32)])
-def test_an_encoder_returns_what_torchs_does_for_padding(tmp_path, settings, norm):
+@pytest.mark.parametrize("fuse", [False, True])
+def test_an_encoder_returns_what_torchs_does_for_padding(tmp_path, settings, norm, fuse):
     dense = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2, norm).eval()
     sf.prune(dense.bfloat16().float(), "2:4")
-    sf.compress(model := copy.deepcopy(dense), **settings)
+    sf.compress(model := copy.deepcopy(dense), **settings, fuse=fuse)
     sf.save(model, tmp_path)
     x, padding = torch.randn(3, 6, 32), torch.arange(6) >= torch.tensor([[6], [2], [4]])
     for each in model, copy.deepcopy(model), sf.load(tmp_path, copy.deepcopy(dense)):
         for grad, mask in (False, padding), (True, padding), (False, padding.flip(1)):
             with torch.set_grad_enabled(grad):
-                expected = dense(x, src_key_padding_mask=mask)
-                torch.testing.assert_close(each(x, src_key_padding_mask=mask), expected, atol=1e-4, rtol=1e-4)
+                found, expected = (own(x, src_key_padding_mask=mask) for own in (each, dense))
+            compared = ~mask if fuse and mask is not padding else ...  # torch skips only the padding on the right
+            torch.testing.assert_close(found[compared], expected[compared], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
