@@ -4,7 +4,9 @@ import copy
 import functools
 import itertools
 import platform
+import random
 import statistics
+import time
 import warnings
 from pathlib import Path
 
@@ -112,6 +114,24 @@ def seconds_per_call(contenders, x, budget, repeats=1):
     with torch.no_grad():
         seconds = median_seconds(calls, budget, 9)
     return {name: seconds[name] / (len(layers) * repeats) for name, (layers, _) in contenders.items()}
+
+
+def steady_seconds(calls, rounds=9):
+    """The median time of each call when it runs again and again, as in a service. The calls take turns.
+
+    A turn starts with a rest, in which the last one's threads stop spinning, and with a call that fills the cache.
+    """
+    times = {name: [] for name in calls}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(calls), len(calls)):
+            time.sleep(0.02)
+            calls[name]()
+            deadline = time.perf_counter() + 0.1
+            while (start := time.perf_counter()) < deadline:
+                calls[name]()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 def check(layer, dense, x, tolerance=1e-5):

@@ -1,9 +1,10 @@
 """The dense int8 runtimes that a user would take in our place: `pip install ".[peers]"`.
 
-Each peer is a function from a thread count to a runner, which takes a batch and returns the model's first output.
+A peer is a function from a thread count to a runner, which takes a batch and returns the model's first output.
 """
 
 import copy
+import functools
 import os
 import tempfile
 import warnings
@@ -59,7 +60,7 @@ def _fused_graph(model, batch, path):
     graph.save_model_to_file(str(path))
 
 
-def onnx_runtime(model, batch):
+def _onnx_runtime(model, batch):
     """Fused attention, GELU and norms, and dynamic int8."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
@@ -89,8 +90,8 @@ def onnx_runtime(model, batch):
     return on
 
 
-def open_vino(model, batch):
-    """Static int8 by NNCF, calibrated on `batch`."""
+def _open_vino(model, batch):
+    """Static int8 by NNCF, calibrated on `batch`. What is not in int8 runs at the `precision`."""
     shapes = [[-1, -1] if tensor.dim() == 2 else [-1, *tensor.shape[1:]] for tensor in batch.values()]
     with warnings.catch_warnings(action="ignore"):
         graph = openvino.convert_model(_Traceable(model, "sdpa", batch), example_input=(*batch.values(),), input=shapes)
@@ -99,10 +100,10 @@ def open_vino(model, batch):
     data = nncf.Dataset([{name: tensor.numpy() for name, tensor in batch.items()}])
     graph = nncf.quantize(graph, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=1)
 
-    def on(threads):
+    def on(precision, threads):
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": precision,
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_CPU_PINNING": False,
         }
@@ -110,3 +111,12 @@ def open_vino(model, batch):
         return lambda batch: request.infer({name: t.numpy() for name, t in batch.items()}, share_inputs=True)[0]
 
     return on
+
+
+def prepared(model, batch):
+    """The peers, by their names."""
+    open_vino = _open_vino(model, batch)
+    found = {"ONNX Runtime": _onnx_runtime(model, batch), "OpenVINO": functools.partial(open_vino, "f32")}
+    if torch.cpu.get_capabilities().get("avx512_bf16"):
+        found["OpenVINO with bfloat16"] = functools.partial(open_vino, "bf16")
+    return found
