@@ -27,6 +27,8 @@ wheel:
 check: test lint docs wheel
 
 benchmarks: $(READY)
+	$(BIN)/pip install --quiet --editable ".[peers]"
+	$(BIN)/python benchmarks/fused.py
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/distilbert.py

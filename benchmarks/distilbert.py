@@ -68,7 +68,7 @@ def measure(pattern, folder):
 
     dense = pretrained()
     sf.prune(dense, pattern)
-    expected, found = (m(**inputs, output_hidden_states=True).hidden_states[-1] for m in (dense, model))
+    expected, found = (m.base_model(**inputs).last_hidden_state for m in (dense, model))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     result["error"] = float((found - expected).abs().max())
     for name, layer in model.named_modules():

@@ -6,6 +6,7 @@ It needs `pip install ".[peers]"`. Each result is checked against the pruned mod
 import argparse
 import copy
 import functools
+import operator
 
 import torch
 import transformers
@@ -97,40 +98,50 @@ def compare(name, rounds):
     print_table([f"{name}, int8", *columns], zip(names, *columns.values(), strict=True))
 
 
-def others(rounds):
-    dense = MODELS["distilbert"][0]()
+def padding(rounds):
     full = batch_of((4, 128))
     padded = full | {"attention_mask": (torch.arange(128) < torch.tensor([[128], [70], [41], [17]])).long()}
-    integer = compressed(dense, "90% 1x4", [padded], **INT8)
-    floors = {"90%": 3.3, "2:4": 1}
-    models = {pattern: compressed(dense, pattern, [padded]) for pattern in floors}
-    models |= {"torch": dense, "oneDNN": with_onednn(dense, lambda model: model(**full)), "full": integer}
-    calls = {name: functools.partial(model, **full) for name, model in models.items()}
-    calls["padded"] = functools.partial(integer, **padded)
-    rows = {}
-    for threads in 1, 2:
-        found = milliseconds(calls, threads, rounds)
-        cell = against(found["padded"] / found["full"], 0.6, at_most=True)
-        rows.setdefault("time of a batch that is half padding, over a full one's", []).append(cell)
-        for pattern, floor in floors.items():
-            cell = against(min(found["torch"], found["oneDNN"]) / found[pattern], floor)
-            rows.setdefault(f"float32 at {pattern}, speed over the faster of torch and oneDNN", []).append(cell)
-    print_table(["DistilBERT, 4 x 128", "1 thread", "2 threads"], [[key, *cells] for key, cells in rows.items()])
+    model = compressed(MODELS["distilbert"][0](), "90% 1x4", [padded], **INT8)
+    calls = {"full": functools.partial(model, **full), "padded": functools.partial(model, **padded)}
+    times = [milliseconds(calls, threads, rounds) for threads in (1, 2)]
+    cells = [against(found["padded"] / found["full"], 0.6, at_most=True) for found in times]
+    print_table(["DistilBERT at 90% 1x4", "1 thread", "2 threads"], [["half padding, over a full batch", *cells]])
+
+
+def float32(rounds):
+    """Over the faster of torch and oneDNN, which no pattern may lose to."""
+    patterns = ["2:4", "80%", "90%"]
+    rows = []
+    for name in "distilbert", "minilm":
+        load, _, shapes = MODELS[name]
+        dense = load()
+        batches = {shape: batch_of(shape) for shape in shapes}
+        models = {pattern: compressed(dense, pattern, batches.values()) for pattern in patterns}
+        for shape, batch in batches.items():
+            baselines = {"torch": dense, "oneDNN": with_onednn(dense, operator.methodcaller("__call__", **batch))}
+            calls = {key: functools.partial(model, **batch) for key, model in (baselines | models).items()}
+            floors = dict.fromkeys(patterns, 1) | ({"90%": 3.3} if (name, shape) == ("distilbert", (4, 128)) else {})
+            for threads in 1, 2:
+                found = milliseconds(calls, threads, rounds)
+                baseline = min(map(found.get, baselines))
+                cells = [against(baseline / found[pattern], floor) for pattern, floor in floors.items()]
+                rows.append([name, " x ".join(map(str, shape)), threads, f"{baseline:.3g}", *cells])
+    print_table(["float32", "input", "threads", "dense, ms", *patterns], rows)
+
+
+CASES = {name: functools.partial(compare, name) for name in MODELS} | {"padding": padding, "float32": float32}
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(MODELS)} and others")
+    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     print_machine()
-    for case in options.cases or [*MODELS, "others"]:
-        if case == "others":
-            others(options.rounds)
-        else:
-            compare(case, options.rounds)
+    for case in options.cases or CASES:
+        CASES[case](options.rounds)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,26 @@
 import math
 from collections.abc import Callable
 
-from sparseframe.kernels import LANES, Floats, Offsets, add, advance, fma, load, maximum, outer, store, times, zeros
+from sparseframe.kernels import (
+    LANES,
+    Floats,
+    Offsets,
+    add,
+    advance,
+    fma,
+    load,
+    maximum,
+    outer,
+    prefetch,
+    store,
+    times,
+    zeros,
+)
 from sparseframe.kernels.arithmetic import broadcast, divided, filled, from_lane, minus, power_of_two
 from sparseframe.kernels.compiler import subroutine
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, step_kernel, table_at, width_of
+from sparseframe.layers.fused.kernels.tables import WAITS_FOR_MEMORY
 from sparseframe.layers.fused.plan import MASKED
 
 LOG2_E = math.log2(math.e)
@@ -101,6 +116,8 @@ def attention(width: int) -> Callable[..., None]:
                     for at in range(key, min(high, stop), together):
                         sums = zeros(size)
                         for k in range(depth):
+                            if WAITS_FOR_MEMORY:  # this head's values
+                                prefetch(rows, (value_row - key_row + k) * stride + at)
                             factors = broadcast(advance(rows, k * stride + at), 1, together, LANES)
                             sums = outer(factors, load(queries, k * width, width), sums)
                         store(scores, at * width, sums)
@@ -125,7 +142,10 @@ def attention(width: int) -> Callable[..., None]:
                     key = low
                     while key < high:
                         rows, stride, stop = _rows_of(call, key, value_row + head // sharing * value_depth + feature)
+                        next_keys = advance(rows, (key_row - value_row + depth) * stride + key)
                         for at in range(key, min(high, stop)):
+                            if WAITS_FOR_MEMORY:
+                                prefetch(next_keys, (at - key) * together)
                             factors = broadcast(advance(rows, at), stride, together, LANES)
                             sums = outer(factors, load(scores, at * width, width), sums)
                         key = stop

@@ -36,11 +36,10 @@ from sparseframe.layers.fused.kernels.codes import (
     store_rows,
 )
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, pointer_to, share_of, step_kernel
-from sparseframe.layers.fused.kernels.tables import SLICES, WIDEST
+from sparseframe.layers.fused.kernels.tables import SLICES, WAITS_FOR_MEMORY, WIDEST
 
 _SUMS = 8  # registers
 _BYTES_AHEAD = 2048
-_WAITS_FOR_MEMORY = LANES == 16  # even in a wide tile; with narrower vectors the count of instructions is the limit
 integers_at = pointer_to(types.CPointer(types.int32))
 _indices_at = pointer_to(types.CPointer(types.uint16))
 _VALUES_AT = {name: pointer_to(POINTERS[name]) for name in ("float32", "bfloat16")} | {"int8": integers_at}
@@ -96,7 +95,7 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
             rows = advance(source, firsts[panel] * width)
             for number in range(panel * slices + first // outputs, panel * slices + end // outputs):
                 head = 4 * outputs * number
-                if _WAITS_FOR_MEMORY:
+                if WAITS_FOR_MEMORY:
                     for output in range(outputs):
                         for token in range(0, width, LANES):
                             prefetch(target, heads[head + output] * width + token)
@@ -105,7 +104,7 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
                     for at in range(np.int64(starts[number]), np.int64(starts[number + 1])):
                         where = advance(indices, at * indices_per_step)
                         weights = advance(values, at * values_per_step)
-                        if width < WIDEST or _WAITS_FOR_MEMORY:
+                        if width < WIDEST or WAITS_FOR_MEMORY:
                             prefetch(weights, ahead)
                         if is_picked:
                             codes = indexed_rows(advance(rows, 2 * token), where, 1, width, octet_span)

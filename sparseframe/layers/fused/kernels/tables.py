@@ -15,6 +15,7 @@ SLICES = {
 }
 """For each form of a packed weight, the outputs whose sums are in registers together."""
 
+WAITS_FOR_MEMORY = LANES == 16  # even in a wide tile; with narrower vectors the count of instructions is the limit
 BAND = 128  # outputs, in whole numbers of which threads share a matmul
 PANEL = 192  # rows of the input that a pass of a matmul reads, each of one float or four codes for each token
 AMX_PANEL = 1024  # inputs, for which a slice's weights fit the L1 cache
