@@ -5,7 +5,8 @@ of steps. Each step has one value for each output: a float, or a word of four in
 
 - shared: a step has one index, and all of the slice's outputs read that row. It suits dense weights and tall blocks.
 - scattered: each output has its own index. Outputs are sorted by length within bands, so that a slice has little
-  padding and the loop's end is predicted.
+  padding and the loop's end is predicted. With floats, loads are the limit, so a slice may start with paired steps,
+  in which the second half of its outputs reads the same rows as the first.
 - picked, for int8: a step has one index of eight inputs, and each output picks any four of them. It suits 2:4.
 
 AMX has two more, for int8. A step is 64 inputs of each of 32 outputs, and a slice starts at a cache line:
@@ -13,7 +14,8 @@ AMX has two more, for int8. A step is 64 inputs of each of 32 outputs, and a sli
 - whole: every weight is there.
 - masked: only the non-zeros are, and in place of indices there is a bit for each weight.
 
-Each slice also has a head, with each output's number, integer offset, scale and bias.
+Each slice also has a head, with each output's number, integer offset, scale and bias. Floats need no offset, and have
+the count of paired steps there.
 """
 
 from typing import Any
@@ -33,6 +35,7 @@ Array = np.ndarray[Any, Any]
 _SCATTERED_FLOAT = 1.4
 _SCATTERED_INTEGER = 1.15
 _PICKED = 1.35 if SATURATES else 1.9
+_PAIRS_PAY = 0.2  # for their second loop, once that share of the steps is paired
 _AMX_BEATS = 0.125  # vectors, once that share of the quads is stored
 _MASKS_PAY = 0.6  # while no more than that share of the weights is stored
 
@@ -100,6 +103,7 @@ def pack(matrix: Matrix) -> Packed:
     values = panels
 
     rows = np.broadcast_to(np.arange(values.shape[1]), values.shape[:2])
+    paired = np.zeros(values.shape[:2], np.int32)
     if form in ("whole", "masked"):
         lengths, indices, steps = _for_amx(values, form == "masked")
     elif form == "picked":
@@ -109,13 +113,17 @@ def pack(matrix: Matrix) -> Packed:
         if form == "shared":
             lengths, indices, (steps,) = _shared(SLICES[form], words, units)
         else:
-            rows, lengths, indices, steps = _scattered(words, units)
+            rows = _by_length(words)
+            words = words[np.arange(len(words))[:, None], rows]
+            if not matrix.is_integer:
+                paired, words, units = _paired(words, units)
+            lengths, indices, steps = _scattered(words, units)
 
     first_inputs = np.arange(len(values)) * panel
     arrays = (
         (1 + first_inputs // 4 if matrix.is_integer else first_inputs).astype(np.int32),
         np.concatenate([[0], lengths.cumsum()]).astype(np.int32),
-        _heads(matrix, values, first_inputs, rows, SLICES[form]),
+        _heads(matrix, values, first_inputs, rows, paired, SLICES[form]),
         indices,
         steps,
     )
@@ -185,21 +193,40 @@ def _shared(size: int, words: Array, units: Array, *more: Array) -> tuple[Array,
     return is_stored.sum(2), indices, [_sliced(each, size).swapaxes(2, 3)[is_stored] for each in (words, *more)]
 
 
-def _scattered(words: Array, units: Array) -> tuple[Array, Array, Array, Array]:
-    """Each panel's order of outputs, each slice's count of steps, and the steps' indices and values."""
-    size = SLICES["scattered"]
+def _by_length(words: Array) -> Array:
+    """Each panel's order of outputs."""
     counts = np.count_nonzero(words, axis=2)
-    rows = np.argsort(counts + np.arange(words.shape[1]) // BAND * (words.shape[2] + 1), axis=1, kind="stable")
-    counts = np.take_along_axis(counts, rows, 1).ravel()
+    return np.argsort(counts + np.arange(words.shape[1]) // BAND * (words.shape[2] + 1), axis=1, kind="stable")
+
+
+def _paired(values: Array, units: Array) -> tuple[Array, Array, Array]:
+    """Each output's count of paired steps, and the `values` and `units` with the columns for those steps in front."""
+    size = SLICES["scattered"]
+    halves = values.reshape(-1, 2, size // 2, values.shape[2])
+    is_common = (halves != 0).all(1, keepdims=True)
+    ranks = is_common.cumsum(3, dtype=np.int16)
+    counts = ranks[..., -1:].min(2, keepdims=True)
+    if size * counts.sum() < _PAIRS_PAY * np.count_nonzero(values):
+        return np.zeros(values.shape[:2], np.int32), values, units
+    is_paired = is_common & (ranks <= counts)
+    columns = np.concatenate([np.where(is_paired, halves, 0), np.where(is_paired, 0, halves)], 3)
+    paired = counts.astype(np.int32).repeat(size).reshape(values.shape[:2])
+    return paired, columns.reshape(*values.shape[:2], -1), np.tile(units, 2)
+
+
+def _scattered(words: Array, units: Array) -> tuple[Array, Array, Array]:
+    """Each slice's count of steps, and the steps' indices and values."""
+    size = SLICES["scattered"]
+    words = words.reshape(-1, words.shape[2])
+    counts = np.count_nonzero(words, axis=1)
     lengths = counts.reshape(-1, size).max(1)
-    words = words[np.arange(len(words))[:, None], rows].reshape(len(counts), -1)
     row, column = words.nonzero()
     step = (lengths.cumsum() - lengths)[row // size] + np.arange(len(row)) - (counts.cumsum() - counts)[row]
     indices = np.zeros((lengths.sum(), size), np.uint16)
     steps = np.zeros_like(indices, words.dtype)
     indices[step, row % size] = units[column] * INDEX_UNIT
     steps[step, row % size] = words[row, column]
-    return rows, lengths, indices, steps
+    return lengths, indices, steps
 
 
 def _picked(codes: Array) -> tuple[Array, Array, Array]:
@@ -245,11 +272,11 @@ def _highest_with_lowest(a: Array, b: Array, c: Array, d: Array) -> list[Array]:
     return [np.minimum(*lows), np.maximum(*highs), np.maximum(*lows), np.minimum(*highs)]
 
 
-def _heads(matrix: Matrix, values: Array, first_inputs: Array, rows: Array, size: int) -> Array:
+def _heads(matrix: Matrix, values: Array, first_inputs: Array, rows: Array, paired: Array, size: int) -> Array:
     spare = (0, 0), (0, values.shape[1] - len(matrix.values))
     groups = first_inputs // (matrix.group_size or matrix.values.shape[1]) * (matrix.scales.shape[1] > 1)
     scales = np.pad(matrix.scales.numpy().T[groups], spare)
     biases = np.pad(matrix.bias.numpy()[None], ((0, len(values) - 1), spare[1]))
-    offsets = -128 * values.sum(2, dtype=np.int32) if matrix.is_integer else np.zeros(values.shape[:2], np.int32)
-    fields = [np.take_along_axis(field.view(np.int32), rows, 1) for field in (offsets, scales, biases)]
-    return np.stack([field.reshape(-1, size) for field in (rows.astype(np.int32), *fields)], 1)
+    offsets = np.take_along_axis(-128 * values.sum(2, dtype=np.int32), rows, 1) if matrix.is_integer else paired
+    fields = [np.take_along_axis(field.view(np.int32), rows, 1) for field in (scales, biases)]
+    return np.stack([field.reshape(-1, size) for field in (rows.astype(np.int32), offsets, *fields)], 1)

@@ -70,7 +70,9 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
     """With int8, the source's first row holds each token's step, and the codes follow."""
     is_integer = dtype == "int8"
     is_picked = form == "picked"
+    has_pairs = form == "scattered" and not is_integer
     outputs = SLICES[form]
+    pairs = outputs // 2
     span = min(width, _SUMS * LANES // outputs)  # tokens
     size = outputs * span
     indices_per_step = outputs if form == "scattered" else 1
@@ -101,7 +103,15 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
                             prefetch(target, heads[head + output] * width + token)
                 for token in range(0, width, span):
                     sums = integer_zeros(size) if is_integer else zeros(size)
-                    for at in range(np.int64(starts[number]), np.int64(starts[number + 1])):
+                    start = np.int64(starts[number])
+                    if has_pairs:
+                        for at in range(start, start + heads[head + outputs]):
+                            weights = advance(values, at * outputs)
+                            prefetch(weights, ahead)
+                            shared = indexed_rows(rows, advance(indices, at * outputs), pairs, width, width)
+                            sums = fma(repeat(shared, 2), widen(broadcast(weights, 1, outputs, width)), sums)
+                        start += heads[head + outputs]
+                    for at in range(start, np.int64(starts[number + 1])):
                         where = advance(indices, at * indices_per_step)
                         weights = advance(values, at * values_per_step)
                         if width < WIDEST or WAITS_FOR_MEMORY:
