@@ -14,6 +14,7 @@ nav:
   - python.md
   - quality.md
   - precision.md
+  - fusion.md
   - activations.md
   - embeddings.md
   - masks.md

@@ -20,6 +20,8 @@ from sparseframe.pipeline.preparation import Given, prepare
 from sparseframe.pipeline.report.record import relative
 from sparseframe.pipeline.sources import load_source
 
+_FASTER_IN_INT8 = 'For more speed, try "50% in 1x4 blocks" and then "75% in 1x4 blocks". Measure what each costs.'
+_FASTER_IN_FLOATS = 'For more speed, try 0.8. With int8 activations, "75% in 1x4 blocks" is much faster than that.'
 _TEMPLATE = """\
 # Paths are relative to this file. `sparseframe run FILE --dry-run` shows what it would do.
 seed = 0
@@ -36,7 +38,8 @@ seed = 0
 
 [[steps]]
 kind = "prune"
-# Keep 2 of every 4 weights. Or a sparsity, such as 0.8, which is faster and costs more quality.
+# Keep 2 of every 4 weights, which costs the least quality.
+# {faster}
 pattern = "2:4"
 # With calibration data, "admm" keeps far more quality than the default, "magnitude".
 {method}
@@ -102,8 +105,10 @@ def write_starter(
     stem = re.sub(r"[^\w.-]+", "-", name.partition(":")[0] if is_factory else resolve(here, name).name) or "model"
     stem += "-sparse" * (resolve(folder, f"out/{stem}") == resolve(here, name))
     decodes = huggingface.is_causal_language_model(source.model)
+    rounds_inputs = has_linear and not decodes and bool(calibration)
     text = _TEMPLATE.format(
         model=model,
+        faster=_FASTER_IN_INT8 if rounds_inputs else _FASTER_IN_FLOATS,
         calibration=data("calibration", calibration, "train.txt"),
         evaluation=data("evaluation", evaluation, "test.csv"),
         text_column=_key("text_column", text_column) if text_column else _off(_key("text_column", "text")),
@@ -111,7 +116,7 @@ def write_starter(
         recover=_off('[[steps]]\nkind = "recover"\nminutes = 5', unless=bool(calibration)),
         compress=_off('[[steps]]\nkind = "compress"', unless=has_linear),
         weights=_off('weights = "int8"', unless=has_linear and (decodes or bool(calibration))),
-        activations=_off('activations = "int8"', unless=has_linear and not decodes and bool(calibration)),
+        activations=_off('activations = "int8"', unless=rounds_inputs),
         path=_key("path", f"out/{stem}"),
         html=_off(_key("html", f"out/{stem}.html")),
     )
