@@ -49,7 +49,7 @@ def measure(folder, build, patterns, minutes=0):
 CASES = {
     "distilbert": lambda folder: measure(folder, families.classifier, PATTERNS),
     "minilm": lambda folder: measure(folder, families.embedder, PATTERNS),
-    "recovered": lambda folder: measure(folder, families.classifier, ["75% 1x4"], minutes=15),
+    "recovered": lambda folder: measure(folder, families.classifier, ["75% 1x4"], minutes=12),
 }
 
 if __name__ == "__main__":
