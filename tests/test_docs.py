@@ -53,9 +53,8 @@ def test_the_readme(tmp_path, monkeypatch):
         part.save_pretrained("tiny")
     source = re.sub(r'"distilbert/\S+"', '"tiny"', blocks("../README.md", "python")[0])
     exec(re.sub(r"minutes=\d+", "steps=2", source), names := {})
-    assert sf.calculate_density(names["model"].bert.encoder.layer[0].output.dense.weight) == pytest.approx(
-        0.5, abs=0.01
-    )
+    weight = names["model"].bert.encoder.layer[0].output.dense.weight
+    assert sf.calculate_density(weight) == pytest.approx(0.5, abs=0.01)
 
 
 def test_the_reference_has_every_public_name():

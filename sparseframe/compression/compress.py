@@ -100,7 +100,7 @@ def compress(
     :param rows: The row counts to choose kernels for. A call's row count is the product of its input's leading sizes.
     :param tune: Whether to time the kernels on this machine. By default their speed is estimated.
     :param fuse: Whether to run the model's transformer blocks in one kernel, where their calls allow it. Outputs at
-        padded positions are then zeros. With False, the model runs layer by layer, even if it was fused before.
+        padded positions may then be zeros. With False, the model runs layer by layer, even if it was fused before.
     :param format: A layer format's name. That format then builds the layers, so leave out the arguments above.
     :param options: The layer format's options.
     :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.

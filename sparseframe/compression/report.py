@@ -51,10 +51,10 @@ class CompressReport(Report):
 def _block_lines(blocks: Iterable[BlockReport]) -> Iterator[str]:
     alike: dict[tuple[str | None, str | None], list[str]] = {}
     for block in blocks:
-        alike.setdefault((block.fused, block.note), []).append(block.name or "the model")
-    for (fused, note), names in alike.items():
+        note = "outputs at padded positions are zeros" if block.skips_padding else block.note
+        alike.setdefault((block.fused, note), []).append(block.name or "the model")
+    for (fused, reason), names in alike.items():
         action = {"block": "fused", "mlp": "fused the MLP of", None: "did not fuse"}[fused]
-        reason = note or ("outputs at padded positions are zeros" if fused == "block" else None)
         yield f"{action} {counted(len(names), 'block')}, {some(names, 2)}" + (f": {reason}" if reason else "")
 
 

@@ -1,7 +1,8 @@
 """What sparseframe knows about the models of transformers, which is imported only when one of them is involved."""
 
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -137,6 +138,17 @@ def example_inputs(model: Any, sequences: int, length: int) -> dict[str, Any]:
         return {"pixel_values": torch.zeros(1, model.config.num_channels, side, side, device="cpu")}
     inputs: dict[str, Any] = {"input_ids": torch.ones(sequences, length, dtype=torch.long, device="cpu")}
     return inputs | {"use_cache": False} if getattr(model.config, "use_cache", False) else inputs
+
+
+def padded_example(model: Any, lengths: Sequence[int]) -> dict[str, Any]:
+    """Tokens with padding on the right, for a model that takes tokens."""
+    is_real = torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
+    pad = getattr(model.config, "pad_token_id", None) or 0
+    inputs = example_inputs(model, *is_real.shape)
+    tokens = inputs["input_ids"] + (pad == 1)
+    inputs |= {"input_ids": tokens.where(is_real, pad), "attention_mask": is_real.long()}
+    has_decoder = "decoder_input_ids" in inspect.signature(model.forward).parameters
+    return inputs | {"decoder_input_ids": tokens[:, :2]} if has_decoder else inputs
 
 
 def declared_ties(model: nn.Module) -> dict[str, str]:

@@ -75,6 +75,10 @@ class Role:
     def is_bias(self) -> bool:
         return self.kind in ("added", "keeps", "hides")
 
+    def may_pad(self, sequences: int) -> bool:
+        """A mask that all sequences share gives tokens their parts, such as context and queries, and is no padding."""
+        return self.axes == "mqk" or (self.axes[0] == "b" and (self.sizes[0] == "b" or sequences == 1))
+
     def shape(self, sequences: int, length: int) -> tuple[int, ...]:
         """The one that goes with such an input."""
         shape = [sequences if size == "b" else length if isinstance(size, str) else size for size in self.sizes]
@@ -82,12 +86,15 @@ class Role:
 
     def neutral(self, sequences: int, length: int) -> Tensor:
         """A tensor that changes no score."""
-        return torch.full(self.shape(sequences, length), self.kind == "keeps", dtype=self.dtype, device="cpu")
+        value = self.kind in ("keeps", "cosines")
+        return torch.full(self.shape(sequences, length), value, dtype=self.dtype, device="cpu")
 
     def random(self, sequences: int, length: int, generator: torch.Generator) -> Tensor:
         """A tensor that changes most scores, and hides no first key."""
         values = torch.randn(self.shape(sequences, length), generator=generator, dtype=torch.float32, device="cpu")
-        if self.kind in ("keeps", "hides") or not self.dtype.is_floating_point:
+        if self.kind == "ignored" and self.dtype in (torch.int32, torch.int64):  # far positions may scale the scores
+            values = values.abs() * 2**20
+        elif self.kind in ("keeps", "hides") or not self.dtype.is_floating_point:
             values = values > 0
             if self.is_bias:
                 values[..., 0] = self.kind == "keeps"

@@ -22,7 +22,7 @@ def execute(program: Program, x: Tensor, operands: Sequence[Operands], y: Tensor
     Padding becomes zeros. Nothing is checked here: the caller has compared all shapes with the program's.
     """
     sequences, length, _ = x.shape
-    tokens, biases = without_padding([each.biases for each in operands], sequences, length)
+    tokens, biases = without_padding(operands, sequences, length)
     if len(tokens.sequences) < sequences * length:
         y.zero_()
     fields = []

@@ -13,10 +13,11 @@ from sparseframe.layers.fused.arguments import Arguments
 from sparseframe.layers.fused.examples import ExampleCalls, guessed_arguments
 from sparseframe.layers.fused.matching import spread_values
 from sparseframe.layers.fused.obstacles import obstacle
+from sparseframe.layers.fused.padding import may_skip_padding
 from sparseframe.layers.fused.probing import Trace
 from sparseframe.layers.fused.recognition import Unrecognised, recognise
 from sparseframe.layers.fused.stack import Stack
-from sparseframe.model import interception, layers
+from sparseframe.model import huggingface, interception, layers
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.packed import PackedModule
 
@@ -29,11 +30,12 @@ _FEWEST_IN_BLOCK = 4
 
 @attrs.frozen(kw_only=True)
 class BlockReport:
-    """`fused` is "block", "mlp" or None. `note` says why it is not more."""
+    """`fused` is "block", "mlp" or None. `note` says why it is not more. If it `skips_padding`, that becomes zeros."""
 
     name: str
     fused: str | None
     note: str | None = None
+    skips_padding: bool = False
 
 
 @attrs.frozen(eq=False)
@@ -66,7 +68,10 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
         if not any(isinstance(module, CompressedLayer) for block in blocks for module in block.modules()):
             continue
         tried = {block: _tried(block, names[block], calls) for block in blocks}
-        reports += [each.report for each in tried.values()]
+        whole = [block for block, each in tried.items() if each.report.fused == "block"]
+        skips_padding = may_skip_padding(copied, whole) if whole else not huggingface.is_model(copied)
+        for block, each in tried.items():
+            reports.append(attrs.evolve(each.report, skips_padding=skips_padding and block in whole))
         usable = {block: each for block, each in tried.items() if each.is_usable}
         if usable:
             stacks[originals[owner]] = Stack(
@@ -77,6 +82,7 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
                     for each in usable.values()
                     for up, down in each.pairs
                 },
+                skips_padding,
             )
     return Fusion(stacks, tuple(reports))
 

@@ -102,7 +102,7 @@ class Matcher:
             return
         (softmax,) = self.trace.softmaxes
         sequences, length, _ = self.x.shape
-        scores = softmax.bias if softmax.products is None else softmax.products()
+        scores = softmax.bias if softmax.products is None else softmax.products(slice(None))
         if scores is None or scores.shape[-2:] != (length, length) or scores.numel() % (sequences * length**2):
             return
         scores = scores.reshape(sequences, -1, length, length)

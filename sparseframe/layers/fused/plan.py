@@ -101,7 +101,11 @@ class Sublayer:
 
 @attrs.frozen(eq=False)
 class Operands:
-    """What one attention takes from a call: 4-D biases, and cosines and sines of (sequences, positions, features)."""
+    """What one attention takes from a call: 4-D biases, and cosines and sines of (sequences, positions, features).
+
+    `paddings` are those of the biases whose hidden tokens need not be computed.
+    """
 
     biases: Sequence[Tensor] = ()
     angles: Sequence[Tensor] = ()
+    paddings: Sequence[Tensor] = ()

@@ -4,8 +4,10 @@ A hollow layer returns made-up values. So a probe needs no kernel, is not blurre
 rest of the module at sizes from tiny to huge, whatever its weights are.
 """
 
+import copy
 import functools
 import operator
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -53,12 +55,15 @@ class Matmul:
 
 @attrs.frozen(eq=False)
 class Softmax:
-    """It works on `products() + bias`, of that `shape`. Where only their sum was seen, that is the `bias`."""
+    """It works on `products + bias`, of that `shape`. Where only their sum was seen, that is the `bias`.
+
+    `products` takes a slice of the keys.
+    """
 
     shape: tuple[int, ...]
     bias: Tensor | None
     is_causal: bool = False
-    products: Callable[[], Tensor] | None = None
+    products: Callable[[slice], Tensor] | None = None
 
 
 class Trace(TorchFunctionMode):
@@ -78,6 +83,7 @@ class Trace(TorchFunctionMode):
         self.copy = layers.shallow_copy(module)
         self.copy_of = dict(zip(module.modules(), self.copy.modules(), strict=True))
         for original, copied in self.copy_of.items():
+            vars(copied).update({k: copy.copy(v) for k, v in vars(copied).items() if isinstance(v, list | deque)})
             copied.training = False
             copied._forward_hooks.clear()
             copied._forward_pre_hooks.clear()
@@ -93,17 +99,14 @@ class Trace(TorchFunctionMode):
             return call(self.copy)
 
     def has_side_effects(self) -> bool:
-        """Whether the run has set an attribute, which a kernel would not do."""
+        """Whether the run has set an attribute or added to one, which a kernel would not do."""
         state = self._attributes()
         return len(state) != len(self._state) or not all(map(operator.is_, state, self._state))
 
     def _attributes(self) -> list[Any]:
-        return [
-            value
-            for module in self.copy.modules()
-            for table in (vars(module), module._buffers)
-            for value in table.values()
-        ]
+        values = [value for module in self.copy.modules() for value in vars(module).values()]
+        containers = [value for value in values if isinstance(value, dict | list | deque | set)]
+        return values + [each for own in containers for each in (own.values() if isinstance(own, dict) else own)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -150,6 +153,10 @@ def zero_outputs(number: int, shape: tuple[int, ...]) -> Tensor:
     return torch.zeros(shape, dtype=torch.float32, device="cpu")
 
 
+def unit_outputs(number: int, shape: tuple[int, ...]) -> Tensor:
+    return torch.ones(shape, dtype=torch.float32, device="cpu")
+
+
 def _floats(values: Any) -> list[float]:
     return [value for value in values if isinstance(value, float)]
 
@@ -164,8 +171,9 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Softmax:
-    def products() -> Tensor:
-        keys = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3) if enable_gqa else key
+    def products(chosen: slice) -> Tensor:
+        keys = key[..., chosen, :]
+        keys = keys.repeat_interleave(query.shape[-3] // key.shape[-3], -3) if enable_gqa else keys
         return query @ keys.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
 
     if attn_mask is not None and attn_mask.dtype == torch.bool:

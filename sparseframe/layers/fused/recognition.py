@@ -13,13 +13,14 @@ from sparseframe.errors import describe
 from sparseframe.layers.fused.arguments import Arguments, Role, possible_roles
 from sparseframe.layers.fused.matching import Matcher, find_norms, spread_values
 from sparseframe.layers.fused.plan import MASKED, Attention, Sublayer
-from sparseframe.layers.fused.probing import Softmax, Trace, is_linear, zero_outputs
+from sparseframe.layers.fused.probing import Softmax, Trace, is_linear, unit_outputs, zero_outputs
 
 PROBE_SHAPE = 3, 11  # sequences and positions
 UNKNOWN = "it computes something that the fused kernels do not"
 
 _LONGEST_PROBE = 1024  # for a block that takes only one length
 _MOST_GUESSES = 64  # at the roles of its arguments
+_SCALE_TOLERANCE = 1e-4
 _OWN_BYTES = 2**26  # of the biases that are kept for each block
 
 
@@ -55,6 +56,7 @@ class Form:
     attends: bool = True
     _owns: dict[int, Own] = attrs.Factory(dict)
     _plain_up_to: tuple[int, Own] = (0, Own())
+    _scale_holds_up_to: int = 0
 
     @property
     def attention(self) -> Attention | None:
@@ -93,9 +95,28 @@ class Form:
             shapes = [(math.prod(softmax.shape[:-2]), *softmax.shape[-2:]) for softmax in trace.softmaxes]
             if shapes != [(self.attention.heads, length, length)] or trace.has_side_effects():
                 raise Unrecognised(UNKNOWN)
+            if length > self._scale_holds_up_to:
+                self._check_products(self.attention, trace.softmaxes[0], given)
+                self._scale_holds_up_to = length
         rest = result[1:] if type(result) in (tuple, list) else ()
         results = {k: each for k, each in enumerate(rest) if isinstance(each, Tensor) and not _among(each, given)}
         return attrs.evolve(_own_bias(trace.softmaxes[0], length) if self.attends else Own(), results=results)
+
+    def _check_products(self, attention: Attention, of_zeros: Softmax, given: Mapping[int, Tensor]) -> None:
+        """Some models scale the scores of long sequences. With ones for queries and keys, all products are alike."""
+        length = of_zeros.shape[-1]
+        trace = Trace(self.module, unit_outputs)
+        self.run(trace, zero_outputs(0, (1, length, self.width)), given)
+        (of_ones,) = trace.softmaxes
+        some_keys = slice(None, None, -(-length // 8))
+        if of_ones.products is not None:
+            products = of_ones.products(some_keys)
+        else:
+            assert of_ones.bias is not None and of_zeros.bias is not None
+            bias = of_zeros.bias[..., some_keys]
+            products = (of_ones.bias[..., some_keys] - bias)[bias > MASKED]
+        if ((products / (attention.scale * attention.depth) - 1).abs() > _SCALE_TOLERANCE).any():
+            raise Unrecognised("its attention's scale depends on the length")
 
     def run(self, trace: Trace, x: Tensor, given: Mapping[int, Tensor]) -> Any:
         replaced = {

@@ -33,11 +33,16 @@ class Stack:
     """
 
     def __init__(
-        self, blocks: Sequence[nn.Module], mlps: Sequence[nn.Module], pairs: Mapping[nn.Module, nn.Module]
+        self,
+        blocks: Sequence[nn.Module],
+        mlps: Sequence[nn.Module],
+        pairs: Mapping[nn.Module, nn.Module],
+        skips_padding: bool,
     ) -> None:
         self.blocks = tuple(blocks)
         self.mlps = tuple(mlps)
         self.pairs = dict(pairs)
+        self.skips_padding = skips_padding
         self._compiled: Compiled | None = None
 
     def install(self, owner: nn.Module) -> None:
@@ -165,15 +170,18 @@ class _Call:
         if own.is_causal:
             biases.append(_causal_mask(length))
         angles = {}
+        paddings = []
         for number, role in form.roles.items():
             if role.kind != "ignored":
                 if leaves[number].shape != role.shape(sequences, length):
                     return None
                 if role.is_bias:
                     biases.append(self._standardized(leaves[number], role, sequences))
+                    if self.stack.skips_padding and role.may_pad(sequences):
+                        paddings.append(biases[-1])
                 else:
                     angles[role.kind] = self._standardized(leaves[number], role, sequences)
-        return [Operands(biases, [angles["cosines"], angles["sines"]] if angles else ())]
+        return [Operands(biases, [angles["cosines"], angles["sines"]] if angles else (), paddings)]
 
     def _standardized(self, tensor: Tensor, role: Role, sequences: int) -> Tensor:
         """One copy serves all blocks that get the same tensor."""

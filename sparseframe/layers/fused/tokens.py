@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparseframe.layers.fused.packing import Array
-from sparseframe.layers.fused.plan import MASKED
+from sparseframe.layers.fused.plan import MASKED, Operands
 
 
 @attrs.frozen(eq=False)
@@ -57,25 +57,22 @@ def real_tokens(is_real: Array) -> Tokens:
     return Tokens(np.ascontiguousarray(sequences), columns % is_real.shape[1], starts, keys)
 
 
-def without_padding(
-    biases: Sequence[Sequence[Tensor]], sequences: int, length: int
-) -> tuple[Tokens, list[Tensor | None]]:
-    """The tokens to compute, and for each attention the sum of those of its `biases` that still matter then.
+def without_padding(operands: Sequence[Operands], sequences: int, length: int) -> tuple[Tokens, list[Tensor | None]]:
+    """The tokens to compute, and for each attention the sum of those of its biases that still matter then.
 
     A bias is (sequences, heads, queries, keys), where any size may be 1. A bool one is True where a key is seen.
-    Padding is what every attention hides from all queries.
+    Padding is what the `paddings` of every attention hide from all queries.
     """
+    biases = [each.biases for each in operands]
     if not any(biases):
         return every_token(sequences, length), [None] * len(biases)
     distinct = {id(bias): bias for own in biases for bias in own}
-    seen = {
-        key: bias.numpy() if bias.dtype == torch.bool else ~(bias.numpy() <= MASKED) for key, bias in distinct.items()
-    }
-    real = {key: _real(each, length) for key, each in seen.items()}
+    real = {key: _real(distinct[key], length) for key in {id(bias) for each in operands for bias in each.paddings}}
     everything = np.ones((sequences, length), bool)
     groups = {tuple(map(id, own)) for own in biases}
     is_real = np.any(
-        [functools.reduce(np.logical_and, (real[key] for key in group), everything) for group in groups], 0
+        [functools.reduce(np.logical_and, (real[key] for key in group if key in real), everything) for group in groups],
+        0,
     )
 
     pairs = is_real[:, None, :, None] & is_real[:, None, None, :]
@@ -87,8 +84,9 @@ def without_padding(
     return real_tokens(is_real), [sums[tuple(map(id, own))] for own in biases]
 
 
-def _real(seen: Array, length: int) -> Array:
+def _real(bias: Tensor, length: int) -> Array:
     """Unless a mask hides only whole tokens from themselves, as one for padding does, all tokens are real."""
+    seen = bias.numpy() if bias.dtype == torch.bool else ~(bias.numpy() <= MASKED)
     is_key = seen.any((1, 2))
     sees_itself = np.broadcast_to(seen, (*seen.shape[:2], length, length)).diagonal(0, 2, 3).any(1)
     return np.asarray(is_key | (is_key != sees_itself).any())

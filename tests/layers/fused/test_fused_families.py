@@ -49,6 +49,7 @@ def fused_kinds(report):
 def test_a_text_model_runs_in_one_call_with_padding_on_either_side(family, attention, runs):
     dense, model, report = pair(built(*TEXT[family], attention))
     assert fused_kinds(report) == {"block"}
+    assert all(block.skips_padding for block in report.blocks)
     assert type(model) is type(dense)
     for is_real in padding([7]), padding([40, 3, 21]), padding([40, 3, 21], "left"), padding([50, 50]):
         batch = {"input_ids": torch.randint(2, 16, is_real.shape), "attention_mask": is_real.long()}
@@ -118,7 +119,19 @@ class Windowed(Block):
         return torch.cat([functional.scaled_dot_product_attention(*part) for part in parts], 2)
 
 
-@pytest.mark.parametrize("kind", [Capped, Windowed])
+class Sharpened(Block):
+    """So does this one."""
+
+    def attend(self, q, k, v, mask):
+        return super().attend(q * (1 + 0.1 * (torch.arange(q.shape[2]) > 30))[:, None], k, v, mask)
+
+
+class SharpenedByHand(Block):
+    def attend(self, q, k, v, mask):
+        return (q @ k.mT / 8**0.5 * max(1, q.shape[2] / 32)).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("kind", [Capped, Windowed, Sharpened, SharpenedByHand])
 @torch.no_grad()
 def test_with_unknown_attention_the_mlp_is_fused(kind, runs):
     dense, model, report = pair(Encoder([kind(), kind()]))
@@ -145,3 +158,30 @@ def test_generating_with_a_cache_gives_the_same_tokens(runs):
     tokens = [each.generate(prompt, max_new_tokens=5, min_new_tokens=5, do_sample=False) for each in (model, dense)]
     assert torch.equal(*tokens)
     assert runs == [0, 0]
+
+
+@torch.no_grad()
+def test_a_scale_that_sets_in_at_far_positions(runs):
+    settings = SIZE | {"num_key_value_heads": 1, "head_dim": 16, "use_cache": False}
+    dense, model, _ = pair(built(hf.Ministral3Model, settings))
+    batch = {"input_ids": torch.randint(2, 16, (1, 20)), "position_ids": torch.arange(20)[None] + 17000}
+    assert_close(model(**batch)[0], dense(**batch)[0])
+    assert runs == [0, 0]
+
+
+class Recording(Block):
+    def __init__(self):
+        super().__init__()
+        self.queries = []
+
+    def attend(self, q, k, v, mask):
+        self.queries.append(q)
+        return super().attend(q, k, v, mask)
+
+
+@torch.no_grad()
+def test_a_block_that_adds_to_a_list_gets_the_real_values_and_no_others():
+    dense, model, _ = pair(Encoder([Recording()]))
+    x = torch.randn(2, 20, 32)
+    assert_close(model(x), dense(x))
+    assert_close(model.blocks[0].queries, dense.blocks[0].queries)
