@@ -135,14 +135,14 @@ def example_inputs(model: Any, sequences: int, length: int) -> dict[str, Any]:
     """For a model that takes tokens, or pictures."""
     if model.main_input_name == "pixel_values":
         side = model.config.image_size
-        return {"pixel_values": torch.zeros(1, model.config.num_channels, side, side, device="cpu")}
+        return {"pixel_values": torch.zeros(sequences, model.config.num_channels, side, side, device="cpu")}
     inputs: dict[str, Any] = {"input_ids": torch.ones(sequences, length, dtype=torch.long, device="cpu")}
     return inputs | {"use_cache": False} if getattr(model.config, "use_cache", False) else inputs
 
 
-def padded_example(model: Any, lengths: Sequence[int]) -> dict[str, Any]:
+def padded_example(model: Any, lengths: Sequence[int], positions: int) -> dict[str, Any]:
     """Tokens with padding on the right, for a model that takes tokens."""
-    is_real = torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
+    is_real = torch.arange(positions, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
     pad = getattr(model.config, "pad_token_id", None) or 0
     inputs = example_inputs(model, *is_real.shape)
     tokens = inputs["input_ids"] + (pad == 1)

@@ -5,6 +5,7 @@ import torch
 
 import sparseframe as sf
 import tiny_models
+from sparseframe.layers.fused.probing import Trace
 from support import compressed_mlp, run, run_script
 
 AFTER_WARM_UP = """
@@ -92,3 +93,17 @@ def test_it_runs_no_hook_and_leaves_the_mode_and_the_random_state():
 def test_it_refuses_a_path():
     with pytest.raises(sf.ConfigError, match=r"takes a torch\.nn\.Module, not str"):
         sf.warm_up("out/model")
+
+
+@torch.no_grad()
+def test_no_usual_call_is_probed_afterwards(monkeypatch):
+    model = tiny_models.classifier().eval()
+    sf.prune(model, "2:4")
+    sf.compress(model, layout="csr")
+    sf.warm_up(model)
+    probed = []
+    monkeypatch.setattr(Trace, "run", probed.append)
+    for lengths in [5], [14], [9, 9], [14, 3]:
+        is_real = torch.arange(14 if len(lengths) == 1 else max(lengths)) < torch.tensor(lengths)[:, None]
+        model(input_ids=torch.randint(2, 16, is_real.shape), attention_mask=is_real.long())
+    assert probed == []

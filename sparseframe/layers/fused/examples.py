@@ -1,7 +1,8 @@
 """Makes up the arguments of a block, so that it can be probed before its first call."""
 
+import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +34,8 @@ class ExampleCalls:
     """Where a guess fails, as it does without rotary positions, a transformers model around the block is run hollow."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        self._untried = [module for module in model.modules() if huggingface.is_model(module)]
+        self._models = [module for module in model.modules() if huggingface.is_model(module)]
+        self._untried = list(self._models)
         self._blocks = set(blocks)
         self._seen: dict[nn.Module, Arguments] = {}
 
@@ -44,10 +46,22 @@ class ExampleCalls:
         for model in reversed([model for model in self._untried if block in set(model.modules())]):
             if block not in self._seen:
                 self._untried.remove(model)
-                self._record(model)
+                self._seen = self._recorded(model, huggingface.example_inputs, *PROBE_SHAPE) | self._seen
         return self._seen.get(block)
 
-    def _record(self, model: Any) -> None:
+    @functools.cached_property
+    def usual(self) -> list[tuple[nn.Module, Arguments]]:
+        """The blocks' calls within transformers models, for one sequence and several, with padding and without."""
+        return [each for model in self._models for calls in self._usual_calls(model) for each in calls.items()]
+
+    def _usual_calls(self, model: nn.Module) -> Iterator[dict[nn.Module, Arguments]]:
+        many, length = PROBE_SHAPE
+        for sequences in 1, many:
+            yield self._recorded(model, huggingface.example_inputs, sequences, length)
+            yield self._recorded(model, huggingface.padded_example, [length - 1] * sequences, length)
+
+    def _recorded(self, model: Any, make_inputs: Callable[..., Any], *sizes: Any) -> dict[nn.Module, Arguments]:
+        seen: dict[nn.Module, Arguments] = {}
         trace = Trace(model, zero_outputs)
         blocks = {copy: block for block, copy in trace.copy_of.items() if block in self._blocks}
 
@@ -55,9 +69,10 @@ class ExampleCalls:
             arguments = Arguments(args, kwargs)
             x = arguments.leaves[0]
             if arguments.signature() is not None and x.dim() == 3:
-                self._seen.setdefault(blocks[copy], arguments)
+                seen.setdefault(blocks[copy], arguments)
 
         for copy in blocks:
             copy.register_forward_pre_hook(keep, with_kwargs=True)
         with suppress(Exception):  # it may take other inputs
-            trace.run(lambda copy: copy(**huggingface.example_inputs(model, *PROBE_SHAPE)))
+            trace.run(lambda copy: copy(**make_inputs(model, *sizes)))
+        return seen

@@ -21,7 +21,7 @@ def may_skip_padding(model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
     if outermost is None:
         return True
     try:
-        inputs = huggingface.padded_example(outermost, _LENGTHS)
+        inputs = huggingface.padded_example(outermost, _LENGTHS, _LENGTHS[0])
         usual, disturbed = (_outputs(outermost, chosen, inputs) for chosen in ((), blocks))
         return bool(usual) and all(torch.equal(*map(_read, pair)) for pair in zip(usual, disturbed, strict=True))
     except Exception:  # it takes other inputs

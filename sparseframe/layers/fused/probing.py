@@ -141,6 +141,21 @@ class Trace(TorchFunctionMode):
         return output
 
 
+class ScoresTrace(Trace):
+    """For long sequences: it records only the scores, and spares the work of attending."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.scaled_dot_product_attention and len(args) >= 3:
+            self.softmaxes.append(_attention(*args, **kwargs or {}))
+            return zero_outputs(0, (*args[0].shape[:-1], args[2].shape[-1]))
+        if func in _ACTIVATIONS:
+            return args[0]
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _hollow(self, linear: Linear, input: Tensor, inputs: int, outputs: int) -> Tensor:
+        return self._filler(0, (*input.shape[:-1], outputs))
+
+
 def sizes_of(layer: nn.Module) -> tuple[int, int]:
     """A linear layer's inputs and outputs."""
     if isinstance(layer, CompressedLinear):

@@ -13,7 +13,7 @@ from sparseframe.errors import describe
 from sparseframe.layers.fused.arguments import Arguments, Role, possible_roles
 from sparseframe.layers.fused.matching import Matcher, find_norms, spread_values
 from sparseframe.layers.fused.plan import MASKED, Attention, Sublayer
-from sparseframe.layers.fused.probing import Softmax, Trace, is_linear, unit_outputs, zero_outputs
+from sparseframe.layers.fused.probing import ScoresTrace, Softmax, Trace, is_linear, unit_outputs, zero_outputs
 
 PROBE_SHAPE = 3, 11  # sequences and positions
 UNKNOWN = "it computes something that the fused kernels do not"
@@ -87,7 +87,7 @@ class Form:
     def _probed_own(self, length: int) -> Own:
         """With zeros for queries and keys, and arguments that hide nothing, the scores are the block's own bias."""
         given = {number: role.neutral(1, length) for number, role in self.roles.items()}
-        trace = Trace(self.module, zero_outputs)
+        trace = ScoresTrace(self.module, zero_outputs)
         result = self.run(trace, zero_outputs(0, (1, length, self.width)), given)
         if self.attention is None:
             self.attends = bool(trace.softmaxes)
@@ -105,7 +105,7 @@ class Form:
     def _check_products(self, attention: Attention, of_zeros: Softmax, given: Mapping[int, Tensor]) -> None:
         """Some models scale the scores of long sequences. With ones for queries and keys, all products are alike."""
         length = of_zeros.shape[-1]
-        trace = Trace(self.module, unit_outputs)
+        trace = ScoresTrace(self.module, unit_outputs)
         self.run(trace, zero_outputs(0, (1, length, self.width)), given)
         (of_ones,) = trace.softmaxes
         some_keys = slice(None, None, -(-length // 8))

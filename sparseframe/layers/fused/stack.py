@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from sparseframe.model.torch_private import is_watched
 
 FEWEST_MLP_TOKENS = 16
 """Below this an MLP by itself runs on its layers, whose kernels for a few rows are faster."""
+
+_USUAL_LENGTH = 512
 
 
 class Stack:
@@ -73,12 +76,17 @@ class Stack:
             call.promised.clear()
 
     def warm_up(self, calls: ExampleCalls) -> None:
-        """Pack the weights, and compile their kernels for every width."""
+        """Probe the usual calls, pack the weights, and compile their kernels for every width."""
         known, _ = self._current()
         examples = [(block, calls.of(block)) for block in self.blocks]
+        examples += [(block, each) for block, each in calls.usual if block in self.blocks]
         examples += [(mlp, guessed_arguments(mlp)) for mlp in self.mlps]
         forms = [known.form(module, each, each.signature(), each.leaves[0].shape) for module, each in examples if each]
-        runs = [tuple(form.sublayers) for form in forms if form is not None]
+        runs = []
+        for form in filter(None, forms):
+            with suppress(Unrecognised):
+                form.own(_USUAL_LENGTH)
+            runs.append(tuple(form.sublayers))
         runs += [known.pair(up, "relu", down) for up, down in self.pairs.items() if known.pair_sizes(up, down)]
         for sublayers in runs:
             known.program(sublayers).compile_all()

@@ -20,7 +20,7 @@ TEXT = {
     "roberta": (hf.RobertaModel, SIZE),
     "mpnet": (hf.MPNetModel, SIZE),
     "modernbert": (hf.ModernBertModel, SIZE | NO_TOKENS | {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 0}),
-    "clip": (hf.CLIPTextModel, SIZE | NO_TOKENS),
+    "clip": (hf.CLIPTextModel, SIZE | NO_TOKENS | {"eos_token_id": 1}),
     "t5": (hf.T5EncoderModel, T5),
     "flan": (hf.T5EncoderModel, T5 | {"feed_forward_proj": "gated-gelu"}),
     "gpt2": (hf.GPT2Model, tiny_models.SIZE | NO_TOKENS | {"use_cache": False, "initializer_range": 0.2}),
