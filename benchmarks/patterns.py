@@ -15,7 +15,6 @@ import transformers
 import families
 import sparseframe as sf
 from harness import against, print_machine, print_table
-from quality import sentences
 
 PATTERNS = [None, "2:4", "50% 1x4", "75% 1x4", "80%"]
 MOST_MOVED = {families.classifier: 0.3, families.embedder: 0.1}  # points, by fusing
@@ -30,27 +29,20 @@ def row(family, model, most_moved):
     return f"{fused:.2f}", f"{by_layers:.2f}", moved, f"{saved.weight_bytes / 1e6:.0f}"
 
 
-def measure(folder, build, patterns, minutes=0):
-    """Recovery reads the training sentences of SST-2."""
+def measure(folder, build):
     family = build(folder)
     print(f"dense {family.metric}: {family.score(families.outputs(family, family.model), None):.2f}")
     rows = []
-    for pattern in patterns:
+    for pattern in PATTERNS:
         model = copy.deepcopy(family.model)
         if pattern is not None:
             sf.prune(model, pattern, "admm", family.calibration)
-        if minutes:
-            sf.recover(model, family.model, sentences(folder / "sst2-train.tsv")[0], minutes=minutes)
         rows.append([pattern or "unpruned", *row(family, model, MOST_MOVED[build])])
         print(" ", *rows[-1], flush=True)
     print_table(["pattern", "fused", "on the layers", "moved by", "MB"], rows)
 
 
-CASES = {
-    "distilbert": lambda folder: measure(folder, families.classifier, PATTERNS),
-    "minilm": lambda folder: measure(folder, families.embedder, PATTERNS),
-    "recovered": lambda folder: measure(folder, families.classifier, ["75% 1x4"], minutes=12),
-}
+CASES = {"distilbert": families.classifier, "minilm": families.embedder}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(CASES):
@@ -58,4 +50,4 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     print_machine()
     for case in sys.argv[2:] or CASES:
-        CASES[case](Path(sys.argv[1]))
+        measure(Path(sys.argv[1]), CASES[case])

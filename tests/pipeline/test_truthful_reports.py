@@ -12,6 +12,7 @@ import tiny_models
 from sparseframe.calibration import moments
 from sparseframe.evaluation import measurement
 from sparseframe.host.text import format_bytes
+from sparseframe.kernels import LANES
 from sparseframe.layers.low_precision import dense as dense_kernel
 from support import mlp, snapshot
 
@@ -64,7 +65,7 @@ def test_compress_says_when_dense_int8_will_be_slower_than_float32():
         return str(sf.compress(nn.Sequential(nn.Linear(768, 3072)), weights="int8", **settings))
 
     assert "slower than float32" in report() and "slower" not in report(rows=1)
-    assert ("slower" in report(activations="int8")) != dense_kernel.HAS_INTEGER_MATMUL
+    assert ("slower" in report(activations="int8")) == (LANES < 8 and not dense_kernel.HAS_INTEGER_MATMUL)
 
 
 class Slow(nn.Module):
