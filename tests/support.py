@@ -120,7 +120,9 @@ def run(*arguments, path=(), cwd=None, **variables):
 
 def run_script(source, *arguments, **options):
     """Run source code in a new process, and return what it printed."""
-    result = run("-c", f"import gc; gc.set_threshold({COLLECT_AFTER})\n{textwrap.dedent(source)}", *arguments, **options)
+    result = run(
+        "-c", f"import gc; gc.set_threshold({COLLECT_AFTER})\n{textwrap.dedent(source)}", *arguments, **options
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 

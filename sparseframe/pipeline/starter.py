@@ -20,7 +20,7 @@ from sparseframe.pipeline.preparation import Given, prepare
 from sparseframe.pipeline.report.record import relative
 from sparseframe.pipeline.sources import load_source
 
-_FASTER_IN_INT8 = 'For more speed, try "50% in 1x4 blocks" and then "75% in 1x4 blocks". Measure what each costs.'
+_FASTER_IN_INT8 = '"75% in 1x4 blocks" is much faster, and costs more quality. A plain 0.8 is no faster in int8.'
 _FASTER_IN_FLOATS = 'For more speed, try 0.8. With int8 activations, "75% in 1x4 blocks" is much faster than that.'
 _TEMPLATE = """\
 # Paths are relative to this file. `sparseframe run FILE --dry-run` shows what it would do.
