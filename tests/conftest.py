@@ -1,16 +1,7 @@
-import gc
-
 import pytest
 import torch
 
 import sparseframe as sf
-from support import COLLECT_AFTER
-
-gc.set_threshold(COLLECT_AFTER)
-
-
-def pytest_collection_finish():
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

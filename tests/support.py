@@ -13,7 +13,6 @@ from torch import nn
 
 import sparseframe as sf
 
-COLLECT_AFTER = 100_000  # new objects; at Python's 700, importing and compiling spend much of their time collecting
 TESTS = Path(__file__).parent
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -120,9 +119,7 @@ def run(*arguments, path=(), cwd=None, **variables):
 
 def run_script(source, *arguments, **options):
     """Run source code in a new process, and return what it printed."""
-    result = run(
-        "-c", f"import gc; gc.set_threshold({COLLECT_AFTER})\n{textwrap.dedent(source)}", *arguments, **options
-    )
+    result = run("-c", textwrap.dedent(source), *arguments, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 
