@@ -51,7 +51,7 @@ def build(pattern, folder):
     with safe_open(Path(folder, "sparseframe.safetensors"), "pt") as file:
         prefixes, keys = tuple(f"{layer.name}." for layer in compressed), file.keys()
         on_disk = sum(file.get_tensor(key).nbytes for key in keys if key.startswith(prefixes))
-    dense = sum(layer.bytes_before for layer in compressed)
+    dense = sum(4 * model.get_submodule(layer.name).weight.numel() for layer in compressed)
     in_memory = sum(layer.bytes_after for layer in compressed)
     return {"layers": len(compressed), "disk": 100 * on_disk / dense, "memory": 100 * in_memory / dense}
 

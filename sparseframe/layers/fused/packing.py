@@ -209,7 +209,8 @@ def _paired(values: Array, units: Array) -> tuple[Array, Array, Array]:
     if size * counts.sum() < _PAIRS_PAY * np.count_nonzero(values):
         return np.zeros(values.shape[:2], np.int32), values, units
     is_paired = is_common & (ranks <= counts)
-    columns = np.concatenate([np.where(is_paired, halves, 0), np.where(is_paired, 0, halves)], 3)
+    bits = halves.view(f"u{values.itemsize}")  # a float infinity times zero would be NaN
+    columns = np.concatenate([bits * is_paired, bits * ~is_paired], 3).view(values.dtype)
     paired = counts.astype(np.int32).repeat(size).reshape(values.shape[:2])
     return paired, columns.reshape(*values.shape[:2], -1), np.tile(units, 2)
 
@@ -217,16 +218,21 @@ def _paired(values: Array, units: Array) -> tuple[Array, Array, Array]:
 def _scattered(words: Array, units: Array) -> tuple[Array, Array, Array]:
     """Each slice's count of steps, and the steps' indices and values."""
     size = SLICES["scattered"]
-    words = words.reshape(-1, words.shape[2])
-    counts = np.count_nonzero(words, axis=1)
+    is_stored = words.reshape(-1, words.shape[2]) != 0
+    counts = np.count_nonzero(is_stored, axis=1)
     lengths = counts.reshape(-1, size).max(1)
-    row, column = words.nonzero()
-    step = (lengths.cumsum() - lengths)[row // size] + np.arange(len(row)) - (counts.cumsum() - counts)[row]
-    indices = np.zeros((lengths.sum(), size), np.uint16)
-    steps = np.zeros_like(indices, words.dtype)
-    indices[step, row % size] = units[column] * INDEX_UNIT
-    steps[step, row % size] = words[row, column]
-    return lengths, indices, steps
+    ranks = np.arange(lengths.max())
+    is_filled = ranks < counts[:, None]
+    is_step = (ranks < lengths[:, None]).ravel()
+    entries = np.flatnonzero(is_stored)
+
+    def in_steps(array: Array) -> Array:
+        by_output = np.zeros(is_filled.shape, array.dtype)
+        by_output[is_filled] = array.take(entries)
+        by_step = by_output.reshape(len(lengths), size, len(ranks)).swapaxes(1, 2).reshape(-1, size)
+        return by_step.compress(is_step, 0)
+
+    return lengths, in_steps(np.tile((units * INDEX_UNIT).astype(np.uint16), len(counts))), in_steps(words)
 
 
 def _picked(codes: Array) -> tuple[Array, Array, Array]:
