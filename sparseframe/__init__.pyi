@@ -19,7 +19,7 @@ from .errors import SparseframeError as SparseframeError
 from .errors import TensorError as TensorError
 from .evaluation.metrics import Metric as Metric
 from .evaluation.metrics import Prediction as Prediction
-from .evaluation.tasks import Evaluator as Evaluator
+from .evaluation.tasks.base import Evaluator as Evaluator
 from .host.hookspecs import PLUGIN_API_VERSION as PLUGIN_API_VERSION
 from .host.hookspecs import hookimpl as hookimpl
 from .host.patterns import NM as NM

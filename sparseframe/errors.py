@@ -19,6 +19,14 @@ class PatternError(ConfigError):
     """A sparsity pattern is impossible, or does not go with an algorithm, a checker or a layout."""
 
 
+class Unsuited(ConfigError):
+    """The data or the model is not of the kind that a task takes. Unless the user has named it, the next is tried."""
+
+
+class MissingLibrary(Unsuited):
+    """An optional library is not installed."""
+
+
 class TensorError(SparseframeError, ValueError):
     """A tensor has values, a shape or a dtype that cannot be used."""
 

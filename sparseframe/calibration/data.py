@@ -19,6 +19,7 @@ from sparseframe.model.batch import Batch, each_batch, tensors_in
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.padding import regrouped
 from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.strings import as_batches
 from sparseframe.model.torch_private import tree_leaves
 
 MAX_BATCHES = 2**18
@@ -69,7 +70,7 @@ def prepare(
 
     def read() -> tuple[str, int, int]:
         with located(name):
-            given = list(collected(data))
+            given = list(collected(as_batches(model, data)))
             complete = with_decoder_inputs(model if writer is None else writer, given, seconds=seconds, seed=group.rank)
             batches.extend(regrouped(model, complete) if regroup else complete)
             if not batches:

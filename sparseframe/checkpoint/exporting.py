@@ -9,7 +9,7 @@ import attrs
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import companions, roles
+from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
 from sparseframe.checkpoint.origin import obstacle
@@ -17,7 +17,7 @@ from sparseframe.checkpoint.saving import SaveReport, check_tokenizer, kept_file
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import CheckpointError, some
 from sparseframe.layers.quantized import quantized_weights
-from sparseframe.model import embedders, huggingface, input_filters, layer_masks, layers, pretrained
+from sparseframe.model import companions, embedders, huggingface, input_filters, layer_masks, layers, pretrained
 from sparseframe.model.compressed import densified
 from sparseframe.model.input_filters import InputFilter
 from sparseframe.model.layer_masks import filled_masks_warning

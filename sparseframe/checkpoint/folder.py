@@ -23,6 +23,7 @@ from safetensors import SafetensorError
 
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, MANIFEST, WEIGHTS, check_version
 from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
+from sparseframe.host.paths import stays_inside
 
 MAX_RECORD_BYTES = 64 * 2**20
 RUN_PREFIX = "sparseframe-run-"  # of the files about how the weights were made, which never outlive those
@@ -118,14 +119,6 @@ def opened(folder: Path, record_name: str) -> Iterator[Record]:
             raise CheckpointError(f"it has no {record_name}, so sparseframe.save did not write it")
         _complete(folder, record)
         yield record
-
-
-def stays_inside(folder: Path, name: str) -> bool:
-    """The file itself may be a link, as in the cache of the Hugging Face hub, but no folder on the way to it."""
-    parts = name.split("/")
-    if len(name) > 1024 or re.search(r"[\\:\0\ud800-\udfff]", name) or any(part in ("", ".", "..") for part in parts):
-        return False
-    return not any(folder.joinpath(*parts[:k]).is_symlink() for k in range(1, len(parts)))
 
 
 def regular(path: Path) -> Path:

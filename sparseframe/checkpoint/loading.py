@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import companions, filters
+from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import file_errors, folder_path
 from sparseframe.checkpoint.manifest import ENTRIES, Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
@@ -20,7 +20,7 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
-from sparseframe.model import huggingface, input_filters, layer_types, layers
+from sparseframe.model import companions, huggingface, input_filters, layer_types, layers
 from sparseframe.model.compressed import CompressedLayer, accepted, as_dense_layer, install
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.packed import PackedModule, StoredWeight

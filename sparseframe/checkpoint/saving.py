@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from sparseframe.checkpoint import companions, filters, roles
+from sparseframe.checkpoint import filters, roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
 from sparseframe.checkpoint.manifest import CHECKSUM_KEY, ENTRIES, MANIFEST, WEIGHTS, Manifest, Weight, checksum
 from sparseframe.checkpoint.origin import recorded_origin
@@ -30,7 +30,7 @@ from sparseframe.host.specs import LayerFormat
 from sparseframe.host.text import format_bytes
 from sparseframe.layers import encoding
 from sparseframe.layers.fused.fusing import stacks_of
-from sparseframe.model import huggingface, layer_masks, layers, pretrained
+from sparseframe.model import companions, huggingface, layer_masks, layers, pretrained
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
 from sparseframe.model.layers import dtype_name
 from sparseframe.model.packed import PackedModule, StoredWeight

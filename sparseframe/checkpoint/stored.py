@@ -12,10 +12,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sparseframe.checkpoint import legacy, roles
-from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, file_errors, opened, regular, stays_inside
+from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, file_errors, opened, regular
 from sparseframe.checkpoint.manifest import EXPORT_RECORD, MANIFEST, WEIGHTS, ExportRecord, Role
 from sparseframe.checkpoint.reader import checkpoint_reader
 from sparseframe.errors import CheckpointError, located, some
+from sparseframe.host.paths import stays_inside
 from sparseframe.host.records import build
 
 _INDEX = ".safetensors.index.json"

@@ -1,23 +1,44 @@
 """Turns data into batches for one model."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import ConfigError, suggest
-from sparseframe.evaluation.datafiles import Row, Tensors
+from sparseframe.errors import ConfigError
+from sparseframe.evaluation.data.texts import Row, Tensors
 from sparseframe.evaluation.settings import DataTable
-from sparseframe.model import embedders, huggingface
+from sparseframe.model import embedders
 from sparseframe.model.batch import Batch
 
 _BATCH_SIZE = 16
 _MOST_CHARACTERS_PER_TOKEN = 100
 
 _Item = TypeVar("_Item")
+
+
+class LazyBatches(Sequence[Batch]):
+    """Each is made from its group of rows when it is needed, since decoded pictures and sounds fill the memory."""
+
+    def __init__(self, groups: Sequence[Any], make: Callable[[Any], Batch]) -> None:
+        self._groups = groups
+        self._make = make
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    @overload
+    def __getitem__(self, index: int) -> Batch: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Batch]: ...
+    def __getitem__(self, index: int | slice) -> Batch | list[Batch]:
+        chosen = self._groups[index]
+        return list(map(self._make, chosen)) if isinstance(index, slice) else self._make(chosen)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._make, self._groups)
 
 
 def context_length(model: nn.Module, tokenizer: Any) -> int:
@@ -41,18 +62,55 @@ def spread(items: Sequence[_Item], fraction: float) -> list[_Item]:
     return [items[k * len(items) // count] for k in range(count)]
 
 
-def row_groups(rows: list[Row], model: nn.Module, tokenizer: Any, table: DataTable) -> list[list[Row]]:
+def by_length(items: Sequence[_Item], length: Callable[[_Item], float], size: int) -> list[list[_Item]]:
+    """Groups of like length, which need little padding. The longest come first, so a lack of memory shows early."""
+    ordered = sorted(items, key=length, reverse=True)
+    return [ordered[k : k + size] for k in range(0, len(ordered), size)]
+
+
+def texts_per_batch(model: nn.Module, tokenizer: Any, table: DataTable) -> int:
     can_pad = tokenizer.pad_token is not None and getattr(getattr(model, "config", None), "pad_token_id", 0) is not None
-    size = (table.batch_size or _BATCH_SIZE) if can_pad else 1
-    return [rows[k : k + size] for k in range(0, len(rows), size)]
+    return (table.batch_size or _BATCH_SIZE) if can_pad else 1
 
 
-def class_labels(rows: list[Row], model: nn.Module, table: DataTable) -> dict[Row, int] | None:
-    if rows[0].label is not None and huggingface.is_classifier(model):
-        return _classes(rows, getattr(getattr(model, "config", None), "id2label", None))
-    if rows[0].label is not None and table.label_column:
-        raise ConfigError(f"label_column is set, but {type(model).__name__} does not classify whole texts")
-    return None
+def text_batches(
+    rows: Sequence[Row], model: nn.Module, tokenizer: Any, table: DataTable, classes: Mapping[str, int] | None = None
+) -> Iterator[tuple[Batch, list[Row]]]:
+    """Each with its rows. `classes` turns their labels into those of the batch."""
+    length = text_length(model, tokenizer, table)
+    size = texts_per_batch(model, tokenizer, table)
+    for group in by_length(rows, lambda row: len(row.text) + len(row.pair or ""), size):
+        texts = [[shortened(row.text, tokenizer, length) for row in group]]
+        if any(row.pair for row in group):
+            texts.append([shortened(row.pair or "", tokenizer, length) for row in group])
+        if embedders.kind(model) == "CrossEncoder" and len(texts) == 2:
+            inputs = embedders.features(model, list(zip(*texts, strict=True)), length=length)
+        else:
+            inputs = tokenizer(*texts, padding=len(group) > 1, truncation=True, max_length=length, return_tensors="pt")
+        labels = None if classes is None else torch.tensor([classes[str(row.label)] for row in group])
+        yield Batch((), dict(inputs), labels), group
+
+
+def shortened(text: str, tokenizer: Any, length: int) -> str:
+    """A tokenizer would read all of a huge row before it cuts it to `length` tokens."""
+    most = length * _MOST_CHARACTERS_PER_TOKEN
+    return text[-most:] if getattr(tokenizer, "truncation_side", None) == "left" else text[:most]
+
+
+def encoded_batches(
+    windows: Sequence[tuple[dict[str, list[int]], Any]], model: nn.Module, tokenizer: Any, table: DataTable
+) -> list[Batch]:
+    """From the tokenizer's lists for each window of a text, and its example. Padding leaves the positions alone."""
+    batches = []
+    for group in by_length(windows, lambda each: len(each[0]["input_ids"]), texts_per_batch(model, tokenizer, table)):
+        inputs, examples = zip(*group, strict=True)
+        fills = {"input_ids": tokenizer.pad_token_id or 0}
+        padded = {
+            key: nn.utils.rnn.pad_sequence([torch.tensor(each[key]) for each in inputs], True, fills.get(key, 0))
+            for key in inputs[0]
+        }
+        batches.append(Batch((), padded, None, examples))
+    return batches
 
 
 def tensor_batches(data: Tensors, table: DataTable, limit: int | None) -> Iterator[Batch]:
@@ -73,36 +131,3 @@ def window_batches(found: list[Tensor], length: int, table: DataTable) -> list[B
     size = table.batch_size or 1
     groups = *(whole[k : k + size] for k in range(0, len(whole), size)), found[len(whole) :]
     return [Batch((), {"input_ids": torch.stack(group)}, torch.stack(group)) for group in groups if group]
-
-
-def sentence_batch(rows: list[Row], tokenizer: Any, length: int, classes: dict[Row, int] | None) -> Batch:
-    most = length * _MOST_CHARACTERS_PER_TOKEN  # a tokenizer would read all of a huge row before it cuts it
-    kept = slice(-most, None) if getattr(tokenizer, "truncation_side", None) == "left" else slice(most)
-    texts = [[row.text[kept] for row in rows]]
-    if any(row.pair for row in rows):
-        texts.append([(row.pair or "")[kept] for row in rows])
-    inputs = tokenizer(*texts, padding=len(rows) > 1, truncation=True, max_length=length, return_tensors="pt")
-    return Batch((), dict(inputs), None if classes is None else torch.tensor([classes[row] for row in rows]))
-
-
-def _classes(rows: list[Row], names: Mapping[int, str] | None) -> dict[Row, int]:
-    """Where names are numbers too, as stars are, the whole file is read as names if it can be, and else as numbers."""
-    labels = {row: _spelt(row.label) for row in rows}
-    by_name = {_spelt(name): int(number) for number, name in (names or {}).items()}
-    numbers = {label: int(label) for label in labels.values() if re.fullmatch(r"[0-9]{1,9}", label)}
-    numbers = {label: number for label, number in numbers.items() if names is None or number < len(names)}
-    known = numbers | by_name
-    if any(known[label] != number for label, number in numbers.items()):
-        known = max(by_name, numbers, key=lambda reading: sum(label in reading for label in labels.values()))
-    if row := next((row for row, label in labels.items() if label not in known), None):
-        choices = [*map(str, (names or {}).values()), *map(str, names or ())]
-        problem = "mixes class names and numbers" if labels[row] in numbers | by_name else "is not a class of the model"
-        advice = suggest(str(row.label), choices)
-        if re.fullmatch(r"-\d+", labels[row]):
-            advice += " Data sets mark an example without an answer by -1: leave out such rows, or the column."
-        raise ConfigError(f'line {row.line}: "{row.label}" {problem}. {advice}')
-    return {row: known[label] for row, label in labels.items()}
-
-
-def _spelt(label: object) -> str:
-    return re.sub(r"^([+-]?\d+)\.0*$", r"\1", str(label).casefold())

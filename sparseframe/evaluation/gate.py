@@ -44,9 +44,8 @@ class Gate:
         """A sentence for each limit that is passed. NaN passes every limit."""
         found = []
         for main in measures[:1] if self.max_loss is not None else ():
-            loss = main.definition.loss(main.before, main.after)
-            if not loss - self.limits[_MAIN] <= _ROUNDING:
-                found.append(f"max_loss is {self.max_loss:g}, and the result has lost {loss:.4g} in {main.metric}")
+            if not main.loss - self.limits[_MAIN] <= _ROUNDING:
+                found.append(f"max_loss is {self.max_loss:g}, and the result has lost {main.loss:.4g} in {main.metric}")
         for quality in measures:
             limit = self.limits.get(quality.metric)
             if limit is None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, PluginError, SparseframeError, describe, located
+from sparseframe.evaluation.functions import OwnEvaluation
 from sparseframe.evaluation.metrics import Metric, predict
-from sparseframe.evaluation.quality import Quality, measure_quality
+from sparseframe.evaluation.quality import Quality, answered, measure_quality
 from sparseframe.evaluation.samples import timing_batch, with_masked_tokens
 from sparseframe.evaluation.settings import MeasureTable
-from sparseframe.evaluation.tasks import Evaluator
+from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
 from sparseframe.layers.sparse_inputs.linear import on_every_token
 from sparseframe.model import huggingface, input_filters, layers
@@ -47,7 +49,7 @@ class Latency:
 class Inputs:
     """Batches, what to call them, and whether they were made from text."""
 
-    batches: list[Batch]
+    batches: Sequence[Batch]
     name: str
     from_text: bool = False
 
@@ -63,13 +65,15 @@ class Measurement:
         inputs: Inputs | None,
         table: MeasureTable,
         copied: nn.Module | None,
+        own: OwnEvaluation | None = None,
     ) -> None:
-        """`copied` is a copy of the model in eval mode, if the run has made one anyway."""
+        """`copied` is a copy of the model in eval mode, if the run has made one anyway. `own` comes before the task."""
         self.notes: list[str] = []
         self.model = model
         self._table = table
         self.before = None
         self._task = task
+        self._own = own
         self._metrics = list(task.metrics(model))
         if not all(isinstance(metric, Metric) and hasattr(metric, "name") for metric in self._metrics):
             raise PluginError(f"{type(task).__name__}.metrics must return instances of Metric, each with a name")
@@ -98,13 +102,15 @@ class Measurement:
         self._inputs = self._masked(inputs, tokenizer) if huggingface.is_masked_language_model(self.model) else inputs
         (self._first,) = with_decoder_inputs(self.model, self.batches[:1])
         first = predict(self.model, self._first)
+        labels = [torch.as_tensor(batch.labels) for batch in self.batches if batch.labels is not None]
         for metric in self._metrics:
-            metric.check(first, [torch.as_tensor(batch.labels) for batch in self.batches if batch.labels is not None])
+            metric.check(first, labels)
         self._timed = self._first
         if inputs.from_text and "input_ids" in self._first.kwargs and self._table.latency:
             self._timed = timing_batch(inputs.batches, self.model, tokenizer, self._table)
             self._timed.run(self.model)
         if self._table.quality:
+            answered(self._task, self.model, self._first)
             require_dependence(self.model, self._first, list(self.model.parameters()))
 
     def _masked(self, inputs: Inputs, tokenizer: Any) -> Inputs:
@@ -121,18 +127,32 @@ class Measurement:
         return attrs.evolve(inputs, batches=[with_masked_tokens(b, self.model, tokenizer) for b in inputs.batches])
 
     @property
-    def batches(self) -> list[Batch]:
+    def batches(self) -> Sequence[Batch]:
         """Those that are measured on. There are some if there is a `before`."""
         return self._inputs.batches
 
     def metrics(self) -> list[str]:
         """The names of the measures that `quality` will give."""
+        own = [] if self._own is None else self._own.names
         if self.before is None or not self._table.quality:
-            return []
-        first = measure_quality(self.before, self.before, self._metrics, [self._first], "", self._mask_token)
-        return [quality.metric for quality in first]
+            return own
+        first = measure_quality(
+            self.before, self.before, self._task, self._metrics, [self._first], "", self._mask_token
+        )
+        return own + [quality.metric for quality in first]
 
     def quality(self, progress: Progress) -> tuple[Quality, ...]:
+        found = self._by_task(progress)
+        if self._own is not None:
+            return *self._own.quality(self.model), *found
+        main = next(iter(self._metrics), None)
+        if found and main is not None and main.labels_optional and found[0].definition is not main:
+            self.notes.append(
+                f"This data gives no {main.name}, so the main metric is {found[0].metric}, which says less."
+            )
+        return found
+
+    def _by_task(self, progress: Progress) -> tuple[Quality, ...]:
         if self.before is None or not self._table.quality:
             return ()
         before = on_every_token(self.before)
@@ -141,7 +161,9 @@ class Measurement:
             self.notes.append("Quality was measured with every token sparsified, whatever max_tokens, as in decoding.")
         with evaluating(after), located(self._inputs.name):
             batches = tracked(self.batches, "evaluate", progress)
-            return measure_quality(before, after, self._metrics, batches, self._inputs.name, self._mask_token)
+            return measure_quality(
+                before, after, self._task, self._metrics, batches, self._inputs.name, self._mask_token
+            )
 
     def latency(self, progress: Progress) -> Latency | None:
         if self.before is None or not self._table.latency:

@@ -1,17 +1,15 @@
-"""Metrics, which compare a model's outputs with the right answers, or with those of the dense model."""
+"""What a metric implements. It compares a model's outputs with the right answers, or with the dense model's."""
 
 import abc
 import math
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any, ClassVar
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import ConfigError
-from sparseframe.model.batch import IGNORED, Batch
+from sparseframe.model.batch import Batch
 from sparseframe.model.outputs import outputs_of
 from sparseframe.model.padding import Padding
 
@@ -27,6 +25,8 @@ class Prediction:
     :ivar batch: The model's `args` and `kwargs`.
     :ivar compared: The scores and any other results, without padding. Of a masked language model, only the scores at
         its masked tokens.
+    :ivar owners: For each of those, the number of the example that each of its vectors belongs to.
+    :ivar answers: What the task's `answer` has made of the output, such as generated texts.
     """
 
     output: Any
@@ -35,20 +35,38 @@ class Prediction:
     labels: Tensor | None
     batch: Batch
     compared: list[Tensor]
+    owners: list[Tensor]
+    answers: Any = None
 
 
 def predict(model: nn.Module, batch: Batch, mask_token: int | None = None) -> Prediction:
     output = batch.run(model)
     found = outputs_of(output, model, batch)
-    if mask_token is None:
-        padding = Padding(model, batch)
-        compared = [padding.dropped_from(part, part.dim() - 1, "decoder") for part in (found.scores, *found.others)]
-    else:
-        compared = [found.scores[batch.by_name(model)["input_ids"] == mask_token]]
-    labels = None if batch.labels is None else torch.as_tensor(batch.labels, device=found.scores.device)
+    padding = Padding(model, batch)
+
+    def counted(part: Tensor) -> Tensor:
+        if mask_token is None:
+            return padding.dropped_from(part, part.dim() - 1, "decoder")
+        return part[batch.by_name(model)["input_ids"] == mask_token]
+
+    parts = (found.scores, *found.others) if mask_token is None else (found.scores,)
     return Prediction(
-        output=output, scores=found.scores, ranks=found.ranks, labels=labels, batch=batch, compared=compared
+        output=output,
+        scores=found.scores,
+        ranks=found.ranks,
+        labels=None if batch.labels is None else torch.as_tensor(batch.labels, device=found.scores.device),
+        batch=batch,
+        compared=[counted(part) for part in parts],
+        owners=[counted(_owners(part, batch)).flatten().cpu() for part in parts],
     )
+
+
+def _owners(part: Tensor, batch: Batch) -> Tensor:
+    """With a last axis of one. If the first axis is not that of the examples, the first example owns it all."""
+    owners = torch.zeros(*part.shape[:-1], 1, dtype=torch.long, device=part.device)
+    if part.dim() > 1 and part.shape[:1] == batch.shape[:1]:
+        owners.movedim(0, -1).copy_(torch.arange(len(part)))
+    return owners
 
 
 class Metric(abc.ABC):
@@ -59,11 +77,13 @@ class Metric(abc.ABC):
     :cvar name: Its name in reports.
     :cvar unit: What `count` counts.
     :cvar of_dense: For a metric that compares with the dense model, and needs no labels: that model's own value.
+    :cvar labels_optional: Whether, without labels, it takes the dense model's answers for the right ones.
     """
 
     name: ClassVar[str]
     unit: ClassVar[str] = "output"
     of_dense: ClassVar[float | None] = None
+    labels_optional: ClassVar[bool] = False
 
     def check(self, first: Prediction, labels: Sequence[Tensor]) -> None:  # noqa: B027
         """Check the data before any step has run.
@@ -82,11 +102,21 @@ class Metric(abc.ABC):
         :returns: Usually a tensor with a row for each example. None if the metric does not apply, as without labels.
         """
 
+    def collect(self, observations: Sequence[Any]) -> Sequence[Any]:
+        """Do once what needs all batches, such as ranking passages.
+
+        The interval comes from scoring samples of the result: of its rows if it holds tensors, and else of its items.
+
+        :param observations: One from `observe` for each batch.
+        :returns: What `score` and `count` get. By default, the observations.
+        """
+        return observations
+
     @abc.abstractmethod
     def score(self, observations: Sequence[Any]) -> float:
         """Compute the metric.
 
-        :param observations: One from `observe` for each batch.
+        :param observations: What `collect` returned, or a sample of it.
         :returns: Its value on all of the data.
         """
 
@@ -116,122 +146,15 @@ class Metric(abc.ABC):
         return f"{value:.1%}"
 
 
-class Accuracy(Metric):
-    """The fraction of top predictions that are the label."""
+class Ratio(Metric):
+    """An observation has a row for each example, with a sum and a count. The value is the one over the other."""
 
-    name = "accuracy"
-
-    def check(self, first: Prediction, labels: Sequence[Tensor]) -> None:
-        if first.labels is not None:
-            _checked(first.labels, first.scores)
-            if not first.ranks:
-                raise ConfigError(
-                    "accuracy needs a score for each class, and the model gives none; leave the labels out"
-                )
-        for each in labels:
-            _class_numbers(each, first.scores.shape[-1])
-
-    def observe(self, prediction: Prediction, dense: Prediction) -> Tensor | None:
-        if prediction.labels is None:
-            return None
-        labels = _checked(prediction.labels, prediction.scores)
-        return _is_top(prediction.scores, labels)[labels != IGNORED]
+    def collect(self, observations: Sequence[Any]) -> Sequence[Tensor]:
+        return [torch.cat([torch.as_tensor(each, dtype=torch.float64).cpu() for each in observations])]
 
     def score(self, observations: Sequence[Tensor]) -> float:
-        return _mean(observations)
+        total, count = torch.cat(list(observations)).sum(0).tolist()
+        return total / count if count else math.nan
 
-
-class Perplexity(Metric):
-    """The exponential of the mean loss of predicting each next token. Its loss is in percent."""
-
-    name = "perplexity"
-    unit = "token"
-    check = Accuracy.check
-
-    def observe(self, prediction: Prediction, dense: Prediction) -> Tensor | None:
-        if prediction.labels is None:
-            return None
-        targets = _checked(prediction.labels, prediction.scores)[:, 1:].flatten()
-        losses = nn.functional.cross_entropy(prediction.scores[:, :-1].flatten(0, 1), targets, reduction="none")
-        return losses[targets != IGNORED]
-
-    def score(self, observations: Sequence[Tensor]) -> float:
-        return math.exp(min(_mean(observations), 700))
-
-    def loss(self, before: float, after: float) -> float:
-        return 100 * (after / before - 1)
-
-    def text(self, value: float) -> str:
-        return f"{value:,.2f}"
-
-
-class Agreement(Metric):
-    """The fraction of top predictions that are the dense model's."""
-
-    name = "agreement"
-    of_dense = 1.0
-
-    def observe(self, prediction: Prediction, dense: Prediction) -> Tensor | None:
-        if not dense.ranks:
-            return None
-        expected = dense.compared[0].argmax(-1)
-        if prediction.compared[0].shape != dense.compared[0].shape:
-            return torch.zeros(expected.numel(), device=expected.device)
-        return _is_top(prediction.compared[0], expected).flatten()
-
-    def score(self, observations: Sequence[Tensor]) -> float:
-        return _mean(observations)
-
-
-class OutputError(Metric):
-    """The norm of the change in the outputs, over the norm of the dense model's. Of several outputs, the largest."""
-
-    name = "output_error"
-    of_dense = 0.0
-
-    def observe(self, prediction: Prediction, dense: Prediction) -> tuple[int, Tensor]:
-        changes = [_squared_change(*pair).double() for pair in zip_longest(dense.compared, prediction.compared)]
-        return math.prod(dense.compared[0].shape[:-1]), torch.stack(changes)
-
-    def score(self, observations: Sequence[tuple[int, Tensor]]) -> float:
-        changes, norms = nn.utils.rnn.pad_sequence([sums for _, sums in observations]).sum(1).T
-        return float((changes / norms.where(norms != 0, 1)).sqrt().max())
-
-    def count(self, observations: Sequence[tuple[int, Tensor]]) -> int:
-        return sum(rows for rows, _ in observations)
-
-    def loss(self, before: float, after: float) -> float:
-        return 100 * after
-
-
-def _mean(observations: Sequence[Tensor]) -> float:
-    return float(torch.cat([each.cpu().double() for each in observations]).mean())
-
-
-def _is_top(scores: Tensor, classes: Tensor) -> Tensor:
-    return (scores.argmax(-1) == classes) & ~scores.isnan().any(-1)
-
-
-def _squared_change(expected: Tensor | None, found: Tensor | None) -> Tensor:
-    """That and the squared norm. An output of another shape, such as a detector's that finds less, is all change."""
-    if expected is None or found is None or expected.shape != found.shape:
-        sizes = [float(each.square().sum()) for each in (expected, found) if each is not None]
-        return torch.tensor([max(sizes), sizes[0]])
-    is_finite = expected.isfinite()  # a model may rule classes out with minus infinity
-    change = (found - expected).where(is_finite | (found != expected), 0)
-    return torch.stack([change.square().sum(), expected.where(is_finite, 0).square().sum()]).cpu()
-
-
-def _checked(labels: Tensor, scores: Tensor) -> Tensor:
-    if labels.shape != scores.shape[:-1]:
-        raise ConfigError(f"labels of shape {list(labels.shape)} do not go with outputs of shape {list(scores.shape)}")
-    return _class_numbers(labels, scores.shape[-1])
-
-
-def _class_numbers(labels: Tensor, classes: int) -> Tensor:
-    if classes == 1:
-        raise ConfigError("accuracy needs a score for each class, and the model gives one number; leave the labels out")
-    numbers = labels.long()
-    if ((numbers != labels) | (numbers >= classes) | ((numbers < 0) & (numbers != IGNORED))).any():
-        raise ConfigError(f"labels must be whole numbers from 0 to {classes - 1}")
-    return numbers
+    def count(self, observations: Sequence[Tensor]) -> int:
+        return round(sum(float(rows[:, 1].sum()) for rows in observations))

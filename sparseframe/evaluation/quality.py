@@ -7,26 +7,36 @@ import attrs
 from torch import nn
 
 from sparseframe.errors import blamed
-from sparseframe.evaluation.metrics import Metric, predict
+from sparseframe.evaluation.bootstrap import loss_interval
+from sparseframe.evaluation.metrics import Metric, Prediction, predict
+from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.model.batch import Batch
 from sparseframe.model.decoding import with_decoder_inputs
 
 
 @attrs.frozen(kw_only=True)
 class Quality:
-    """The values of one `metric`, over `count` examples or tokens of `data`."""
+    """The values of one `metric`, over `count` examples or tokens of `data`.
+
+    `loss` is what `gate.max_loss` would limit, and `interval` its paired bootstrap interval at 95%. `against_dense`
+    says that the dense model's answers were taken for the right ones.
+    """
 
     metric: str
     before: float
     after: float
     count: int
     data: str
+    loss: float
+    interval: tuple[float, float] | None
+    against_dense: bool
     definition: Metric = attrs.field(repr=False, eq=False, metadata={"data": False})
 
 
 def measure_quality(
     before: nn.Module,
     after: nn.Module,
+    task: Evaluator,
     metrics: Sequence[Metric],
     batches: Iterable[Batch],
     data: str,
@@ -34,23 +44,46 @@ def measure_quality(
 ) -> tuple[Quality, ...]:
     """Each of the metrics that applies, in order. With a `mask_token`, only its positions are compared."""
     observed: list[tuple[list[Any], list[Any]]] = [([], []) for _ in metrics]
+    has_labels = False
     for batch in batches:
+        has_labels |= batch.labels is not None or any(example.label is not None for example in batch.examples)
         (batch,) = with_decoder_inputs(before, [batch])
-        dense = predict(before, batch, mask_token)
-        prediction = predict(after, batch, mask_token)
+        dense = answered(task, before, batch, mask_token)
+        prediction = dense if after is before else answered(task, after, batch, mask_token)
         for metric, (old, new) in zip(metrics, observed, strict=True):
             with blamed(f'the metric "{metric.name}"'):
                 observation = metric.observe(prediction, dense)
                 if observation is not None:
                     new.append(observation)
                     old.append(metric.observe(dense, dense) if metric.of_dense is None else None)
-    found = []
-    for metric, (old, new) in zip(metrics, observed, strict=True):
-        with blamed(f'the metric "{metric.name}"'):
-            if new and (count := int(metric.count(new))):
-                first = float(metric.score(old)) if metric.of_dense is None else metric.of_dense
-                last = float(metric.score(new))
-                found.append(
-                    Quality(metric=metric.name, before=first, after=last, count=count, data=data, definition=metric)
-                )
-    return tuple(found)
+    found = (compared(metric, *both, data, has_labels) for metric, both in zip(metrics, observed, strict=True))
+    return tuple(quality for quality in found if quality is not None)
+
+
+def answered(task: Evaluator, model: nn.Module, batch: Batch, mask_token: int | None = None) -> Prediction:
+    prediction = predict(model, batch, mask_token)
+    with blamed(f"{type(task).__name__}.answer"):
+        return attrs.evolve(prediction, answers=task.answer(model, prediction))
+
+
+def compared(metric: Metric, old: Sequence[Any], new: Sequence[Any], data: str, has_labels: bool) -> Quality | None:
+    """From the observations of the two models. None if they hold nothing to count."""
+    with blamed(f'the metric "{metric.name}"'):
+        new = metric.collect(new) if new else ()
+        count = int(metric.count(new)) if len(new) else 0
+        if not count:
+            return None
+        old = metric.collect(old) if metric.of_dense is None else ()
+        before = float(metric.score(old)) if metric.of_dense is None else metric.of_dense
+        after = float(metric.score(new))
+        return Quality(
+            metric=metric.name,
+            before=before,
+            after=after,
+            count=count,
+            data=data,
+            loss=metric.loss(before, after),
+            interval=loss_interval(metric, old, new),
+            against_dense=metric.of_dense is not None or (metric.labels_optional and not has_labels),
+            definition=metric,
+        )

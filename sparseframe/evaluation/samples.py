@@ -1,5 +1,6 @@
 """Inputs to measure with: samples when the user gives none, masked texts, and the batch that is timed."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from sparseframe.evaluation.batches import context_length
-from sparseframe.evaluation.datafiles import Row, Texts
+from sparseframe.evaluation.data.texts import Row, Texts
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.model import huggingface, layers
 from sparseframe.model.batch import Batch
@@ -36,7 +37,7 @@ _SENTENCES = (
 
 
 def sample_texts() -> Texts:
-    return Texts([Row(line, text) for line, text in enumerate(_SENTENCES, 1)], " ".join(_SENTENCES))
+    return Texts([Row(f"line {line}", text) for line, text in enumerate(_SENTENCES, 1)], " ".join(_SENTENCES))
 
 
 def random_batches(model: Any) -> tuple[list[Batch], str]:
@@ -63,7 +64,7 @@ def _kind(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     return first.device, first.dtype
 
 
-def timing_batch(batches: list[Batch], model: nn.Module, tokenizer: Any, table: MeasureTable) -> Batch:
+def timing_batch(batches: Sequence[Batch], model: nn.Module, tokenizer: Any, table: MeasureTable) -> Batch:
     """The batches' own tokens, without padding, repeated to fill the shape that `table` asks for."""
     tokens = torch.cat([_real_tokens(batch) for batch in batches[:64]])
     shape = table.batch_size, min(table.sequence_length, context_length(model, tokenizer))
@@ -73,7 +74,9 @@ def timing_batch(batches: list[Batch], model: nn.Module, tokenizer: Any, table: 
         shape = 1, shape[1]  # a classifier finds each row's end by the padding token
     row = tokens.repeat(-(-shape[1] // len(tokens)))[: shape[1] - 1]
     ids = torch.cat([row, tokens[-1:]]).repeat(shape[0], 1)  # some models insist on the same end tokens in each row
-    inputs = {key: ids if key == "input_ids" else _like(key, ids) for key in _keys(batches[0])}
+    given = {key: value for key, value in batches[0].kwargs.items() if not key.startswith("decoder_")}
+    inputs = {key: _like(key, ids) if isinstance(value, torch.Tensor) else value for key, value in given.items()}
+    inputs["input_ids"] = ids
     return with_source_decoded(model, inputs) if huggingface.decodes(model) else Batch((), inputs)
 
 
@@ -86,10 +89,6 @@ def with_masked_tokens(batch: Batch, model: nn.Module, tokenizer: Any) -> Batch:
     is_word = ~torch.isin(ids, torch.tensor(tokenizer.all_special_ids).to(ids))
     is_hidden = is_word & (is_word.flatten().cumsum(0).view_as(ids) % _HIDDEN_ONE_IN == 1)
     return Batch((), inputs | {"input_ids": ids.masked_fill(is_hidden, tokenizer.mask_token_id)})
-
-
-def _keys(batch: Batch) -> list[str]:
-    return [key for key in batch.kwargs if not key.startswith("decoder_")]
 
 
 def _like(key: str, ids: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from sparseframe.host.records import READ
 
 MAX_BATCH_SIZE = 2**16
 MAX_LENGTH = 2**20
+TEXT_COLUMN = "text"
 WINDOWS_HINT = "write Windows paths with / or in 'single quotes'"
 
 
@@ -38,8 +39,9 @@ class DataTable:
     task_options: dict[str, Any] | None = None
     calibration: str | None = path_field()
     evaluation: str | None = path_field()
-    text_column: str | tuple[str, str] = "text"
+    text_column: str | tuple[str, str] = TEXT_COLUMN
     label_column: str | None = None
+    file_column: str | None = None
     batch_size: int | None = attrs.field(default=None, validator=optional([ge(1), le(MAX_BATCH_SIZE)]))
     max_length: int = attrs.field(default=512, validator=[ge(2), le(MAX_LENGTH)])
     calibration_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))

@@ -1,6 +1,7 @@
 """Counts, sizes and tables, as reports and commands print them."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 
 
@@ -17,7 +18,8 @@ def format_bytes(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    plural = re.sub(r"(?<=[^aeiou])y$", "ie", noun) + "s"
+    return f"{count} {noun if count == 1 else plural}"
 
 
 def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, SparseframeError, describe
-from sparseframe.model import embedders, huggingface
+from sparseframe.model import datasets, embedders, huggingface
 
 IGNORED = -100
 """The label of a position that does not count, such as padding."""
@@ -20,11 +20,15 @@ IGNORED = -100
 
 @attrs.frozen(eq=False)
 class Batch:
-    """The arguments of one call, and the right answers if they are known."""
+    """The arguments of one call, and the right answers if they are known.
+
+    `examples` is what a task has made the batch from, one for each row. Each has a `label`, which may be None.
+    """
 
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = attrs.Factory(dict)
     labels: Tensor | None = None
+    examples: Sequence[Any] = ()
 
     @classmethod
     def of(cls, batch: object) -> "Batch":
@@ -51,7 +55,8 @@ class Batch:
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """With `function` applied to each tensor, in new containers."""
-        return Batch(*_mapped((self.args, dict(self.kwargs), self.labels), function))
+        args, kwargs, labels = _mapped((self.args, dict(self.kwargs), self.labels), function)
+        return Batch(args, kwargs, labels, self.examples)
 
     def by_name(self, model: nn.Module) -> dict[str, Any]:
         """The arguments by the names of the model's parameters. Positional ones without a name are left out."""
@@ -73,6 +78,8 @@ class Batch:
 
 
 def each_batch(batches: object) -> Iterator[Batch]:
+    if datasets.is_dataset(batches):
+        batches = datasets.batches(batches)
     if not isinstance(batches, Iterable) or hasattr(batches, "shape") or hasattr(batches, "keys"):
         advice = "put it in a list, or a data set in a DataLoader"
         raise ConfigError(f"expected an iterable of batches, not one {type(batches).__name__}; {advice}")

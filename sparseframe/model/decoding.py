@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, nn
 
@@ -32,7 +33,8 @@ def with_decoder_inputs(
         if not lacks_decoder_input(model, batches[index]):
             ready[index] = batches[index]
         elif not ready or time.monotonic() < deadline:
-            ready[index] = _completed(huggingface.core(model), batches[index])
+            completed = _completed(huggingface.core(model), batches[index])
+            ready[index] = attrs.evolve(completed, examples=batches[index].examples)
     return [ready[index] for index in sorted(ready)]
 
 
@@ -58,26 +60,51 @@ def with_source_decoded(model: nn.Module, inputs: dict[str, Any]) -> Batch:
     return Batch((), inputs | decoded)
 
 
-def _completed(model: Any, batch: Batch) -> Batch:
-    inputs = {key: value for key, value in batch.by_name(model).items() if not key.startswith("decoder_")}
-    if not _generates(model):
-        return with_source_decoded(model, inputs)
+def generated(model: Any, batch: Batch, new_tokens: int, output: Any = None, **settings: Any) -> Tensor:
+    """The tokens that `generate` gives without sampling, from the start token on. The decoder's input is ignored.
+
+    `output` is what the model has returned for this batch, if it has run on it.
+    """
     configs = model.config, getattr(model.config, "decoder", None)
     limits = (
         getattr(each, key, None) for each in configs for key in ("max_position_embeddings", "max_target_positions")
     )
-    count = min([NEW_TOKENS, *(max(1, limit - _PROMPT_TOKENS) for limit in limits if limit)])
-    sources = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and key != "token_type_ids"}
-    with evaluating(model), explained(batch), pretrained.quiet(), torch.no_grad(), FastMatmuls():
-        tokens = model.generate(
-            **{key: value.to(model.device) for key, value in sources.items()},
-            max_new_tokens=count,
-            num_beams=1,
+    sources = {
+        key: value.to(model.device)
+        for key, value in _sources(model, batch).items()
+        if isinstance(value, Tensor) and key not in ("token_type_ids", "labels")
+    }
+    with evaluating(model), explained(batch), pretrained.quiet(), torch.no_grad():
+        if model.config.model_type == "whisper":  # whose encoder is most of the work, and would run twice more
+            sources = {"encoder_outputs": _heard(model, sources["input_features"], output)}
+        return model.generate(  # type: ignore[no-any-return]
+            **sources,
+            **settings,
+            max_new_tokens=min([new_tokens, *(max(1, limit - _PROMPT_TOKENS) for limit in limits if limit)]),
             num_return_sequences=1,
             do_sample=False,
             return_dict_in_generate=True,
             decoder_start_token_id=_start_token(model),
         )["sequences"]
+
+
+def _heard(model: Any, features: Tensor, output: Any) -> Any:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    states = getattr(output, "encoder_last_hidden_state", None)
+    return BaseModelOutput(model.get_encoder()(features)[0] if states is None else states)
+
+
+def _sources(model: nn.Module, batch: Batch) -> dict[str, Any]:
+    return {key: value for key, value in batch.by_name(model).items() if not key.startswith("decoder_")}
+
+
+def _completed(model: Any, batch: Batch) -> Batch:
+    inputs = _sources(model, batch)
+    if not _generates(model):
+        return with_source_decoded(model, inputs)
+    with FastMatmuls():
+        tokens = generated(model, batch, NEW_TOKENS, num_beams=1)
     end_tokens = model.generation_config.eos_token_id
     is_end = torch.isin(tokens[:, 1:], torch.tensor([] if end_tokens is None else end_tokens).to(tokens)).long()
     is_real = is_end.cumsum(1) - is_end == 0  # up to the position that predicts the first end

@@ -68,10 +68,33 @@ def is_masked_language_model(model: nn.Module) -> bool:
 def is_classifier(model: Any) -> bool:
     """Whether the model may give one class for a whole text."""
     model = core(model)
-    if not is_model(model):
-        return not embedders.is_model(model)
-    classifies = any(cls.__name__.endswith("ForSequenceClassification") for cls in type(model).__mro__)
-    return classifies and model.config.num_labels > 1
+    if embedders.is_model(model):
+        return embedders.kind(model) == "CrossEncoder" and model.num_labels > 1
+    return not is_model(model) or (has_head(model, "ForSequenceClassification") and model.config.num_labels > 1)
+
+
+def is_scorer(model: Any) -> bool:
+    """Whether the model gives one number for a text or a pair, as a reranker does."""
+    has_scores = embedders.kind(model) == "CrossEncoder" or has_head(model, "ForSequenceClassification")
+    return has_scores and not is_classifier(model)
+
+
+def is_text_encoder(model: Any) -> bool:
+    """Whether it is a transformers model without a head, which gives a vector for each token."""
+    model = core(model)
+    if not is_model(model) or "For" in type(model).__name__ or model.can_generate():
+        return False
+    return model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+
+
+def has_head(model: Any, *endings: str) -> bool:
+    """Whether it is of a class of transformers whose name has one of these endings, such as "ForCTC"."""
+    return is_model(core(model)) and any(cls.__name__.endswith(endings) for cls in type(core(model)).__mro__)
+
+
+def class_names(model: Any) -> dict[int, str] | None:
+    inner = model.transformers_model if embedders.is_model(model) else model
+    return getattr(getattr(inner, "config", None), "id2label", None)
 
 
 def decodes(model: Any) -> bool:

@@ -14,8 +14,10 @@ import torch
 from torch import nn
 
 from sparseframe.errors import ConfigError, SparseframeError, describe, some
+from sparseframe.host.extras import require
 from sparseframe.model.huggingface import is_model
 
+_ONLY_FOR_TRAINING = "masked_spec_embed"  # which the files of wav2vec 2.0 lack
 _LOCAL_IMPLEMENTATIONS = {"eager", "sdpa", "batched_mm", "grouped_mm"}  # any other name may fetch code from the hub
 
 
@@ -30,8 +32,11 @@ def from_pretrained(name: str, class_name: str | None, dtype: str) -> tuple[nn.M
 
     Runs no remote code, invents no weights, and takes no codes for weights.
     """
-    with _explained(f'cannot load "{name}"'), quiet():
+    with explained(f'cannot load "{name}"'), quiet():
         config = _config(name)
+        if config.model_type == "timm_wrapper":
+            require("timm", "a model of timm")
+            class_name = class_name or f"TimmWrapper{'ForImageClassification' if config.num_labels else 'Model'}"
         if class_name is None and not config.architectures:
             raise ConfigError(f'"{name}" does not say which class it is; set architecture, such as "BertModel"')
         model, found = _model_class(class_name or config.architectures[0]).from_pretrained(
@@ -39,7 +44,7 @@ def from_pretrained(name: str, class_name: str | None, dtype: str) -> tuple[nn.M
         )
     unused = sorted(found["unexpected_keys"])
     check_quantization(model, unused)
-    if missing := sorted(found["missing_keys"]):
+    if missing := sorted(key for key in found["missing_keys"] if not key.endswith(_ONLY_FOR_TRAINING)):
         others = f"; it has {some(unused)}, which that does not use" if unused else ""
         raise ConfigError(f'"{name}" has no weights for {some(missing)} of {type(model).__name__}{others}')
     if companions := [key for key in unused if _goes_with_a_weight(model, key)]:
@@ -91,7 +96,7 @@ def find_preprocessor(name: str, model: Any) -> Any:
     """The tokenizer of a text model, or the processor of another. Raises `ConfigError` if there is none."""
     transformers = _transformers()
     takes_text = model.main_input_name == "input_ids"
-    with _explained(f'cannot load the {"tokenizer" if takes_text else "processor"} of "{name}"'):
+    with explained(f'cannot load the {"tokenizer" if takes_text else "processor"} of "{name}"'):
         loader = transformers.AutoTokenizer if takes_text else transformers.AutoProcessor
         found = loader.from_pretrained(name, trust_remote_code=False)
     if (
@@ -132,7 +137,7 @@ def same_vocabulary(model: Any, folder: Path) -> bool:
 def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Module:
     """The model that `write_config` described, with real buffers and with parameters that take no memory."""
     with (
-        _explained("cannot build the model from config.json"),
+        explained("cannot build the model from config.json"),
         _parameters_on_meta(),
         torch.random.fork_rng(devices=[]),
     ):
@@ -173,11 +178,7 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 
 def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ConfigError('Hugging Face models need transformers: install sparseframe with its "hf" extra') from error
-    return transformers
+    return require("transformers", "a Hugging Face model")
 
 
 def _config(name: str) -> Any:
@@ -203,7 +204,7 @@ def _model_class(name: str) -> Any:
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
     try:
         yield
     except SparseframeError:

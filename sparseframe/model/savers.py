@@ -35,7 +35,7 @@ def guard() -> None:
     """Wrap the methods of those libraries that have been imported."""
     for module, kind, method in _SAVERS:
         wrap(_imported(module, kind), method, _save)
-    for model_type in embedders.model_types():
+    for model_type in embedders.model_types().values():
         wrap(model_type, "save", _save)
     wrap(_imported("accelerate.accelerator", "Accelerator"), "save_model", _accelerate_save)
     wrap(_imported("transformers.modeling_utils", "PreTrainedModel"), "tie_weights", _tie_weights)

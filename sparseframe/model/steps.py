@@ -19,6 +19,25 @@ from sparseframe.model.selection import read_globs
 Loss = Callable[[Any, Any, Batch], Tensor]
 """From the model's output, the teacher's output and the batch, a scalar to minimise."""
 
+
+@attrs.frozen
+class Distance:
+    """A loss that only names the `part(output, batch)` which is to match the teacher's, such as a pooled embedding.
+
+    `recover` works with it as it does by default: it matches the blocks' outputs too, and reads no labels.
+    """
+
+    part: Callable[[Any, Batch], Tensor]
+
+    def __call__(self, output: Any, teacher_output: Any, batch: Batch) -> Tensor:
+        target = self.part(teacher_output, batch)
+        return (self.part(output, batch) - target).square().sum() / target.square().sum()
+
+
+def is_own_loss(loss: Loss | None) -> bool:
+    return loss is not None and not isinstance(loss, Distance)
+
+
 _NEEDS = "evaluation", "teacher", "training_data", "masks"
 GIVE_DATA = "set data.calibration in the file, or pass data to run"
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.evaluation.batches import tensor_batches
-from sparseframe.evaluation.datafiles import Tensors, read_data
+from sparseframe.evaluation.data.texts import Tensors, read_data
 from sparseframe.evaluation.samples import timing_batch
 from sparseframe.evaluation.settings import DataTable, MeasureTable
-from sparseframe.evaluation.tasks import fitting_task
+from sparseframe.evaluation.tasks.choice import Chooser
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
 from sparseframe.host.text import counted
 from sparseframe.model import huggingface, input_filters, layers
@@ -133,7 +133,7 @@ def _batch(model: Any, inputs: Path | None, table: MeasureTable) -> Batch:
                 raise ConfigError("--inputs takes a .safetensors file")
             data = read_data(inputs, "text", None, labelled=False)
             return next(tensor_batches(cast(Tensors, data), DataTable(batch_size=table.batch_size), table.batch_size))
-    batch = next(each_batch(fitting_task(model)[1].sample(model, None)[0]))
+    batch = next(each_batch(Chooser(DataTable(), {}).choose(model, None).task.sample(model, None)[0]))
     if huggingface.is_model(model) and "input_ids" in batch.kwargs:
         return timing_batch([batch], model, None, table)
     return Batch(tuple(x[torch.arange(table.batch_size) % len(x)] for x in batch.args))

@@ -2,10 +2,9 @@
 
 import copy
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -14,31 +13,20 @@ from torch import nn
 
 from sparseframe.checkpoint.saving import check_tokenizer
 from sparseframe.errors import ConfigError, describe, located
+from sparseframe.evaluation.functions import OwnEvaluation
 from sparseframe.evaluation.measurement import Measurement
 from sparseframe.evaluation.settings import MeasureTable
-from sparseframe.evaluation.tasks import Evaluator, find_task, fitting_task
+from sparseframe.evaluation.tasks.choice import Chooser
 from sparseframe.model import embedders, layers, pretrained
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress
 from sparseframe.model.selection import check_model
 from sparseframe.model.steps import Step, StepContext
 from sparseframe.pipeline.config import Config
-from sparseframe.pipeline.destinations import Destinations, PathLike, checked_destinations
-from sparseframe.pipeline.inputs import Supply, read_files
+from sparseframe.pipeline.destinations import Destinations, checked_destinations
+from sparseframe.pipeline.given import Given, data_sources, is_function
+from sparseframe.pipeline.inputs import Supply
 from sparseframe.pipeline.sources import Source, load_source
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Given:
-    """The arguments of `Pipeline.run`, which override the file's tables."""
-
-    model: nn.Module | None = None
-    data: Iterable[Any] | None = None
-    evaluation: Iterable[Any] | None = None
-    tokenizer: Any = None
-    output: PathLike | None = None
-    html: PathLike | None = None
-    measure: bool = True
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -60,11 +48,8 @@ def prepare(
     reading = _check_steps(steps, given.data is not None or config.data.calibration is not None)
     check_tokenizer(given.tokenizer)
     destinations = group.first(lambda: checked_destinations(config, base, given.output, given.html))
-    with located("data"):
-        named = None if config.data.task is None else find_task(config.data.task, config.data.task_options)
-        if named is None and config.data.task_options:
-            raise ConfigError("task_options go with task")
-    files = read_files(config.data, base, named or Evaluator())
+    sources, given = data_sources(config.data, base, given)
+    chooser = Chooser(config.data, sources)
     source = _source(config, base, given, progress)
     pretrained.check_quantization(source.model)
     layers.require_values(source.model)
@@ -75,21 +60,28 @@ def prepare(
     for index, step in enumerate(steps):
         with located(f"steps[{index}]"):
             step.check_model(source.model)
-    examples = files.get("evaluation", files.get("calibration"))
-    name, task = fitting_task(source.model, examples) if named is None else (str(config.data.task), named)
-    if not task.fits(source.model, examples):
-        raise ConfigError(f'data.task: "{name}" does not fit {type(source.model).__name__}, or its data')
-    if named is None and (type(task).read is not Evaluator.read or task.loss is not None):
-        files = read_files(config.data, base, task)
+    choice = chooser.choose(source.model, source.tokenizer)
+    task = choice.task
+    if choice.missing and config.gate.max_loss is not None:
+        raise choice.missing
+    function = given.evaluation if is_function(given.evaluation) else None
     supply = Supply(
-        source=source, task=task, table=config.data, files=files, data=given.data, evaluation=given.evaluation
+        source=source,
+        task=task,
+        table=config.data,
+        sources=sources,
+        files=choice.examples,
+        data=given.data,
+        evaluation=None if function else given.evaluation,
     )
     batches = {k: supply.recovery if "training_data" in steps[k].needs else supply.calibration for k in reading}
     other = supply.for_evaluation if any("evaluation" in step.needs for step in steps) else None
+    other = other and list(other)
     teacher = next((_teacher(source.model, step) for step in steps if "teacher" in step.needs), None)
     table = config.measure if given.measure and not group.rank else MeasureTable(quality=False, latency=False)
     inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None
-    measurement = Measurement(source.model, source.tokenizer, task, inputs, table, teacher)
+    own = OwnEvaluation(function, source.model) if function and table.quality else None
+    measurement = Measurement(source.model, source.tokenizer, task, inputs, table, teacher, own)
     group.first(lambda: config.gate.check(measurement.metrics() if config.gate.limits else ()))
     contexts = [
         StepContext(
@@ -103,10 +95,16 @@ def prepare(
         )
         for k in range(len(steps))
     ]
-    titles = [f"data.{key}: {note}" for key, file in files.items() for note in getattr(file, "notes", ())]
-    notes = *source.notes, *titles, *supply.notes
+    titles = [f"data.{key}: {note}" for key, file in choice.examples.items() for note in getattr(file, "notes", ())]
+    missing = [f'The task is "{choice.name}", which says less, since {choice.missing}.'] if choice.missing else []
+    notes = *source.notes, *missing, *titles, *dict.fromkeys(task.notes), *supply.notes
     return Prepared(
-        source=source, task=name, destinations=destinations, contexts=contexts, measurement=measurement, notes=notes
+        source=source,
+        task=choice.name,
+        destinations=destinations,
+        contexts=contexts,
+        measurement=measurement,
+        notes=notes,
     )
 
 

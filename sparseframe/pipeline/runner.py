@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,8 @@ from sparseframe.model.steps import Step, StepContext, outcome, read_step
 from sparseframe.pipeline.config import Config, read_config
 from sparseframe.pipeline.destinations import Destinations
 from sparseframe.pipeline.dry_run import DryRunReport, check_order, dry_run_steps
-from sparseframe.pipeline.preparation import Given, Prepared, prepare, seeded
+from sparseframe.pipeline.given import Data, Given
+from sparseframe.pipeline.preparation import Prepared, prepare, seeded
 from sparseframe.pipeline.report import page, record
 from sparseframe.pipeline.report.summary import PipelineReport
 from sparseframe.pipeline.resuming import FinishedSteps, discard, interrupt_deferred
@@ -50,17 +51,19 @@ class Pipeline:
         gate: Mapping[str, float] | None = None,
         seed: int | None = None,
         task: str | None = None,
+        **data: Any,
     ) -> None:
         """Make a pipeline without a file.
 
         :param steps: The steps, such as `Prune` and `Compress`.
         :param gate: The keys of a file's `[gate]` table.
         :param seed: The seed for all that is random in a run.
-        :param task: The task's name. By default it is found from the model.
-        :raises ConfigError: If a step is no `Step`, or the gate or the seed is wrong.
+        :param task: The task's name. By default it is found from the model and the data.
+        :param data: Other keys of a file's `[data]` table, such as `text_column`.
+        :raises ConfigError: If a step is no `Step`, or another argument is wrong.
         """
         self.steps = list(steps) if isinstance(steps, Iterable) else [steps]
-        self._config = build(Config, {"gate": gate or {}, "seed": seed, "data": {"task": task}})
+        self._config = build(Config, {"gate": gate or {}, "seed": seed, "data": {"task": task, **data}})
         self._base = Path()
         self._file: str | os.PathLike[str] | None = None
         for index, step in enumerate(self.steps):
@@ -89,9 +92,9 @@ class Pipeline:
     def run(
         self,
         model: nn.Module | None = None,
-        data: Iterable[Any] | None = None,
+        data: Data | None = None,
         *,
-        evaluation: Iterable[Any] | None = None,
+        evaluation: Data | Callable[[Any], Any] | None = None,
         tokenizer: Any = None,
         output: str | os.PathLike[str] | None = None,
         html: str | os.PathLike[str] | None = None,
@@ -104,10 +107,11 @@ class Pipeline:
         parameters, so make optimizers afterwards. Under torchrun, the ranks share the work and rank 0 writes.
 
         :param model: The model, which is changed in place.
-        :param data: The calibration batches, each a tensor, a tuple of arguments or a mapping of keyword arguments.
-        :param evaluation: The batches to measure on. With "labels" they give the task's metrics. Without, the outputs
-            are compared with the model's earlier ones.
-        :param tokenizer: The tokenizer that reads text files, and is saved with the model.
+        :param data: For calibration: a path, texts, rows or a `datasets` object, which the task reads; or batches,
+            each a tensor, a tuple of arguments or a mapping of keyword arguments.
+        :param evaluation: The same, to measure on. Without labels, the answers are compared with the model's earlier
+            ones. Or a function of the model, which returns a score, one for each example, or a dict of those.
+        :param tokenizer: The tokenizer or processor that reads the data, and is saved with the model.
         :param output: The checkpoint's folder.
         :param html: A file for a report with each layer's error and mask.
         :param measure: Whether to measure quality and latency, for which a second copy of the model is kept.
@@ -137,9 +141,10 @@ class Pipeline:
     def dry_run(
         self,
         model: nn.Module | None = None,
-        data: Iterable[Any] | None = None,
+        data: Data | None = None,
         *,
-        evaluation: Iterable[Any] | None = None,
+        evaluation: Data | Callable[[Any], Any] | None = None,
+        tokenizer: Any = None,
         progress: Progress | None = None,
     ) -> DryRunReport:
         """Make the checks of `run`, and foretell its result. Nothing is changed or written.
@@ -149,12 +154,13 @@ class Pipeline:
         :param model: As for `run`.
         :param data: As for `run`.
         :param evaluation: As for `run`.
+        :param tokenizer: As for `run`.
         :param progress: A callback `progress(stage, done, total)`.
         :returns: A report with each weight's expected pattern and bytes.
         :raises ConfigError: If `run` would raise it before any work.
         :raises PluginError: If a step names something unknown, or a plugin fails.
         """
-        given = Given(model=copy.deepcopy(model), data=data, evaluation=evaluation)
+        given = Given(model=copy.deepcopy(model), data=data, evaluation=evaluation, tokenizer=tokenizer)
         with self._in_file(), seeded(self._config.seed):
             return dry_run_steps(
                 self.steps,

@@ -16,7 +16,8 @@ from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import no_progress
 from sparseframe.model.steps import read_step
 from sparseframe.pipeline.config import FACTORY, Config, ModelTable, resolve
-from sparseframe.pipeline.preparation import Given, prepare
+from sparseframe.pipeline.given import Given
+from sparseframe.pipeline.preparation import prepare
 from sparseframe.pipeline.report.record import relative
 from sparseframe.pipeline.sources import load_source
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.padding import Padding
-from sparseframe.model.steps import Loss
+from sparseframe.model.steps import Distance, Loss
 from sparseframe.recovery.budget import Run, schedule
 from sparseframe.recovery.journal import Entry
 from sparseframe.recovery.optimizer import Optimizer, check_finite
@@ -45,6 +46,7 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
         steps = saved[1]["steps"]
         fraction = saved[1]["fraction"]
     batches = run.data.batches or [run.data.probe]
+    distance = run.loss if isinstance(run.loss, Distance) else None
     kept = OffloadStore()
     last_saved = clock.now()
     total = run.plan.steps if deadline == math.inf else 100
@@ -52,7 +54,7 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     def targets(index: int) -> Targets:
         if index in kept:
             return kept.get(index)  # type: ignore[no-any-return]
-        scores, hidden = found = teach(run.teacher, batches[index])
+        scores, hidden = found = teach(run.teacher, batches[index], distance)
         size = scores.nbytes + sum(output.nbytes for outputs in hidden.values() for output in outputs)
         if run.plan.expected_steps > len(batches) and size <= min(_KEPT_FOR_A_BATCH, _KEPT_IN_ALL - kept.bytes):
             kept.put(index, found)
@@ -66,8 +68,8 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
             run.progress("distil", min(total - 1, round(over * total)), total)
             batch = batches[index := batch_at(step, len(batches), run.seed)]
             with FastMatmuls(), explained(batch), torch.enable_grad():
-                if run.loss is None:
-                    loss = _loss(student.model, batch, targets(index))
+                if run.loss is None or distance is not None:
+                    loss = _loss(student.model, batch, targets(index), distance)
                 else:
                     loss = own_loss(run.loss, student.model, run.teacher, batch)
                 loss.backward(inputs=[*student.trained.values()])
@@ -82,17 +84,21 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     return steps
 
 
-def teach(teacher: nn.Module, batch: Batch) -> Targets:
+def teach(teacher: nn.Module, batch: Batch, distance: Distance | None = None) -> Targets:
     hidden: dict[str, list[Tensor]] = {}
     with (
         FastMatmuls(),
         explained(batch, "the teacher"),
         _block_outputs(teacher, lambda name, output: hidden.setdefault(name, []).append(output.clone())),
     ):
-        return real_scores(teacher, batch, batch.run(teacher))[0], hidden
+        return _scores(teacher, batch, batch.run(teacher), distance)[0], hidden
 
 
-def _loss(model: nn.Module, batch: Batch, targets: Targets) -> Tensor:
+def _scores(model: nn.Module, batch: Batch, output: Any, distance: Distance | None) -> tuple[Tensor, bool]:
+    return real_scores(model, batch, output) if distance is None else (distance.part(output, batch), False)
+
+
+def _loss(model: nn.Module, batch: Batch, targets: Targets, distance: Distance | None) -> Tensor:
     target, hidden = targets
     padding = Padding(model, batch)
     errors = []
@@ -104,7 +110,7 @@ def _loss(model: nn.Module, batch: Batch, targets: Targets) -> Tensor:
             tokens.append(math.prod(output.shape[:-1]) if output.dim() == 3 else len(output))
 
     with _block_outputs(model, compare):
-        scores, are_logits = real_scores(model, batch, batch.run(model, grad=True))
+        scores, are_logits = _scores(model, batch, batch.run(model, grad=True), distance)
     loss = (with_divergence_gradient if are_logits else relative_error)(scores, target)
     if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
         loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)

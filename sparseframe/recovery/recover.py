@@ -25,7 +25,7 @@ from sparseframe.model.outputs import require_dependence
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress, Report, no_progress
 from sparseframe.model.selection import check_model
-from sparseframe.model.steps import GIVE_DATA, Loss, Step, StepContext
+from sparseframe.model.steps import GIVE_DATA, Loss, Step, StepContext, is_own_loss
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan, Run
 from sparseframe.recovery.journal import Journal
@@ -144,7 +144,8 @@ def recover(
     with plainly(model):
         with group.together():
             seconds = _GENERATING * clock.limit
-            batches = prepare(model, data, group, writer=teacher, seconds=seconds, regroup=loss is None).mapped(upcast)
+            batches = prepare(model, data, group, writer=teacher, seconds=seconds, regroup=not is_own_loss(loss))
+            batches = batches.mapped(upcast)
             student = Student(model)
             upcast_teacher = upcast_copy(teacher)[0]
             key = _key(model, teacher, batches, settings) if path else ""
@@ -241,7 +242,7 @@ def _recover(
         notes.append(_no_step(comparison))
     elif before > _ROUNDING and (idle := student.unchanged()):
         notes.append(f"No gradient reached {some(idle)}.")
-    if loss is None and not after <= before + _ROUNDING:
+    if not is_own_loss(loss) and not after <= before + _ROUNDING:
         notes.append("The model is further from the teacher than before; try a lower pace, or more steps.")
     if seconds is not None and clock.now() > _OVERRUN * seconds + 1:
         notes.append(f"That is more than the {seconds:.0f} s that were given, since a step cannot be interrupted.")

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ import tomli
 import tomli_w
 from torch import nn
 
-from sparseframe.evaluation.metrics import Metric
 from sparseframe.evaluation.quality import measure_quality
 from sparseframe.evaluation.settings import DataTable
-from sparseframe.evaluation.tasks import Evaluator, find_task
+from sparseframe.evaluation.tasks.base import Evaluator
+from sparseframe.evaluation.tasks.choice import find_task
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import StepKind, Task
 from sparseframe.host.text import as_json
@@ -80,33 +80,35 @@ def check_task(
     with Cases(default_registry().get(Task, name)) as case, case("the model"):
         task = find_task(name, options)
         model = build().eval()
-        table = DataTable(batch_size=4, max_length=16)
+        table = DataTable(task=name, batch_size=4, max_length=16)
         examples = task.read(Path(data), table, True)
         expect(task.fits(model, examples), "it must fit the model that build makes")
+        task.set_up(model, tokenizer, table, examples)
         batches = list(each_batch(task.batches(examples, model, tokenizer, table, None)))
         limited = each_batch(task.batches(examples, model, tokenizer, table, 2))
-        expect(0 < sum(batch.shape[0] for batch in limited) <= 2, "batches must keep to its limit")
+        some, whole = (sum(batch.shape[0] for batch in each) for each in (limited, batches))
+        expect(0 < some <= max(2, whole // 2), "batches must keep to its limit")  # an example may take several rows
         for sample in each_batch(task.sample(model, tokenizer)[0]) if type(task).sample is not Evaluator.sample else ():
             sample.run(model)
-        _check_metrics(task.metrics(model), model, batches)
+        _check_metrics(task, model, batches)
         if task.loss is not None:
             loss = task.loss(batches[0].run(model, grad=True), batches[0].run(model), batches[0])
             expect(loss.numel() == 1 and loss.requires_grad, "its loss must be one number that has a gradient")
 
 
-def _check_metrics(metrics: Sequence[Metric], model: nn.Module, batches: list[Batch]) -> None:
+def _check_metrics(task: Evaluator, model: nn.Module, batches: list[Batch]) -> None:
+    metrics = task.metrics(model)
     expect(len({metric.name for metric in metrics}) == len(metrics), "its metrics must have different names")
     ruined = copy.deepcopy(model)
     for parameter in ruined.parameters():
         parameter.detach().normal_()
-    same = measure_quality(model, model, metrics, batches, "")
+    same = measure_quality(model, model, task, metrics, batches, "")
     expect(same and same[0].metric == metrics[0].name, "its first metric must apply to the data")
     for quality in same:
-        loss = quality.definition.loss(quality.before, quality.after)
-        expect(abs(loss) < 1e-6, f'"{quality.metric}" must show no loss for the dense model itself')
-    forwards, backwards = (measure_quality(model, ruined, metrics, each, "") for each in (batches, batches[::-1]))
+        expect(abs(quality.loss) < 1e-6, f'"{quality.metric}" must show no loss for the dense model itself')
+    forwards, backwards = (measure_quality(model, ruined, task, metrics, each, "") for each in (batches, batches[::-1]))
     for quality, other in zip(forwards, backwards, strict=True):
         is_same = math.isclose(quality.after, other.after, rel_tol=1e-5)
         expect(is_same, f'"{quality.metric}" must not depend on the order of the batches')
     main = forwards[0]
-    expect(main.definition.loss(main.before, main.after) > 0, f'"{main.metric}" must show a loss for a ruined model')
+    expect(main.loss > 0, f'"{main.metric}" must show a loss for a ruined model')

@@ -9,11 +9,22 @@ from torch import nn
 
 from sparseframe.checkpoint.saving import SaveReport
 from sparseframe.compression.report import CompressReport
+from sparseframe.evaluation.common_metrics import Agreement, OutputError
 from sparseframe.evaluation.measurement import Latency
 from sparseframe.evaluation.quality import Quality
 from sparseframe.host.text import columns, counted, format_bytes
 from sparseframe.model.reports import Report
 from sparseframe.pruning.weights.prune import PruneReport
+
+_LAST_RESORTS = Agreement, OutputError
+_TITLES = {
+    "macro_f1": "macro F1",
+    "entity_f1": "entity F1",
+    "f1": "F1",
+    "spearman": "Spearman",
+    "ndcg_at_10": "nDCG@10",
+    "chrf": "chrF",
+}
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -74,11 +85,10 @@ class PipelineReport(Report):
         yield _size_row("bytes in memory", self.bytes_before, self.bytes_after)
         if self.saved:
             yield _size_row("bytes on disk", self.file_bytes_before or self.saved.dense_bytes, self.saved.weight_bytes)
-        labelled = [quality for quality in self.quality if quality.definition.of_dense is None]
-        for quality in labelled or self.quality:
-            metric = quality.definition
-            about = f"{counted(quality.count, metric.unit)} on {quality.data}"
-            yield metric.name.replace("_", " "), metric.text(quality.before), metric.text(quality.after), about
+        has_better = bool(self.quality) and not isinstance(self.quality[0].definition, _LAST_RESORTS)
+        for quality in self.quality:
+            if not (has_better and isinstance(quality.definition, _LAST_RESORTS)):
+                yield _quality_row(quality)
         if time := self.latency:
             setting = f"input {' x '.join(map(str, time.shape))}, {counted(time.threads, 'thread')}"
             yield _time_row("latency", time.before_ms, time.after_ms, setting)
@@ -89,6 +99,16 @@ class PipelineReport(Report):
 
 def _pruned_names(step: PruneReport) -> tuple[str, ...]:
     return tuple(layer.name for layer in step.layers if layer.action == "pruned")
+
+
+def _quality_row(quality: Quality) -> tuple[str, str, str, str]:
+    metric = quality.definition
+    about = f"{counted(quality.count, metric.unit)} on {quality.data}"
+    about += ", against the dense model" * (quality.against_dense and metric.of_dense is None)
+    about += f"; loss {quality.loss:.2f}"
+    about += " (95%: {:.2f} to {:.2f})".format(*quality.interval) if quality.interval else ""
+    name = _TITLES.get(metric.name, metric.name.replace("_", " "))
+    return name, metric.text(quality.before), metric.text(quality.after), about
 
 
 def _size_row(name: str, before: int, after: int) -> tuple[str, str, str, str]:

@@ -7,7 +7,7 @@ from itertools import islice
 
 import attrs
 
-from sparseframe.errors import ConfigError, some, suggest
+from sparseframe.errors import ConfigError, Unsuited, some
 
 MAX_TEXT_BYTES = 2**30
 _NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
@@ -92,7 +92,7 @@ def delimiter_in_txt(content: str, text_column: str, notes: list[str]) -> str | 
         if len(rows) > 1 and len({len(row) for row in rows}) == 1 and len(rows[0]) > 1 and all(row[0] for row in rows):
             label = r"\S*" if delimiter == "\t" else r"-?\d(\.\d+)?"
             if all(re.fullmatch(label, row[-1].strip()) for row in rows[1:]) and (delimiter == "\t" or rows[2:]):
-                raise ConfigError(
+                raise Unsuited(
                     f"its lines have columns between {_NAMES[delimiter]}s, the last like labels, and none is called "
                     f'"{text_column}"; set text_column, or add a header'
                 )
@@ -100,18 +100,24 @@ def delimiter_in_txt(content: str, text_column: str, notes: list[str]) -> str | 
     return None
 
 
-def _find_header(content: str, delimiters: str, text_column: str, notes: list[str]) -> _Row:
-    """The first row that names the text column, by whichever delimiter splits it most; unless that is a title."""
-    rows = [
+def possible_headers(content: str, delimiters: str) -> list[list[str]]:
+    """The first rows, as each delimiter splits them. The likeliest header comes first."""
+    rows = sorted(_first_rows(content, delimiters), key=lambda row: (row.filled <= 1, row.line, -row.filled))
+    return [row.cells for row in rows]
+
+
+def _first_rows(content: str, delimiters: str) -> list[_Row]:
+    return [
         _Row(delimiter, line, [plain(cell) for cell in cells])
         for delimiter in delimiters
         for line, cells in islice(_cells(content, delimiter, strict=False), _HEADER_WITHIN + 1)
     ]
+
+
+def _find_header(content: str, delimiters: str, text_column: str, notes: list[str]) -> _Row:
+    """The first row that names the text column, by whichever delimiter splits it most; unless that is a title."""
+    rows = _first_rows(content, delimiters)
     found = [row for row in rows if plain(text_column) in row.cells]
-    if not found:
-        fullest = max(rows, key=lambda row: (row.filled > 1, -row.line, row.filled)).cells
-        advice = suggest(plain(text_column), filter(None, fullest))
-        raise ConfigError(f'there is no column "{text_column}"; set text_column. {advice}')
     found.sort(key=lambda row: (row.line, -len(row.cells)))
     later = [row for row in found if row.line > found[0].line and row.cells != found[0].cells]
     header = next((row for row in later if _ends_titles(row, found[0], rows)), found[0])

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sparseframe.checkpoint.folder import stays_inside
 from sparseframe.errors import CheckpointError, describe
+from sparseframe.host.paths import stays_inside
 from sparseframe.model import huggingface
 
 MAX_BYTES = 2**30

@@ -1,0 +1,1 @@
+"""Reads data, before there is a model."""

@@ -1,0 +1,1 @@
+"""What a task implements, the built-in tasks, and the choice of one."""
