@@ -36,7 +36,12 @@ def cases(folder, scratch):
         "retrieval": (MINILM, folder / "stsb-train.csv", EXAMPLES / "search.jsonl", {}),
         "reranking": ("cross-encoder/ms-marco-MiniLM-L6-v2", folder / "stsb-train.csv", EXAMPLES / "search.jsonl", {}),
         "ner": ("dslim/bert-base-NER", folder / "ner-train.iob2", folder / "ner-dev.iob2", {}),
-        "squad": ("distilbert/distilbert-base-cased-distilled-squad", folder / "stsb-train.csv", EXAMPLES / "questions.json", {}),
+        "squad": (
+            "distilbert/distilbert-base-cased-distilled-squad",
+            folder / "stsb-train.csv",
+            EXAMPLES / "questions.json",
+            {},
+        ),
         "vit": ("google/vit-base-patch16-224", *pictures),
         "resnet": ("microsoft/resnet-50", *pictures),
         "timm": ("timm/resnet18.a1_in1k", *pictures),
@@ -53,7 +58,9 @@ def record(scratch):
         for number, sentence in enumerate(own):
             text = scratch / name / f"{number}.txt"
             text.write_text(sentence)
-            subprocess.run(["espeak-ng", "-v", "en-us", "-s", "150", "-f", text, "-w", text.with_suffix(".wav")], check=True)
+            subprocess.run(
+                ["espeak-ng", "-v", "en-us", "-s", "150", "-f", text, "-w", text.with_suffix(".wav")], check=True
+            )
 
 
 def main():
@@ -78,7 +85,10 @@ def main():
             for quality in report.quality:
                 interval = "{:.2f} to {:.2f}".format(*quality.interval) if quality.interval else "none"
                 values = f"{100 * quality.before:.2f} -> {100 * quality.after:.2f}"
-                print(f"  {quality.metric}: {values}, loss {quality.loss:.2f} ({interval}), n = {quality.count}", flush=True)
+                print(
+                    f"  {quality.metric}: {values}, loss {quality.loss:.2f} ({interval}), n = {quality.count}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def few_bootstrap_samples(monkeypatch):
+    monkeypatch.setattr("sparseframe.evaluation.bootstrap._MOST_SAMPLES", 10)
+    monkeypatch.setattr("sparseframe.evaluation.bootstrap._FEWEST_SAMPLES", 10)
+
+
 @pytest.fixture
 def registry():
     """The default registry, made anew for this test so that it can register plugins."""

@@ -14,6 +14,17 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", unk_token="[UNK]")
 
 
+def piece_tokenizer():
+    """BERT's, in which "films" and "plots" are two tokens."""
+    words = [*WORDS[:2], "[CLS]", "[SEP]", "[MASK]", "##s", *WORDS[2:12]]
+    return hf.BertTokenizer({word: k for k, word in enumerate(words)})
+
+
+def bert(head, **settings):
+    config = hf.BertConfig(**SIZE, intermediate_size=48, initializer_range=0.5, **settings)
+    return getattr(hf, f"Bert{head}")(config).eval()
+
+
 def classifier():
     config = hf.BertConfig(**SIZE, intermediate_size=48, id2label={0: "NEGATIVE", 1: "POSITIVE"}, initializer_range=0.5)
     return hf.BertForSequenceClassification(config).eval()
@@ -95,7 +106,7 @@ def whisper():
     return hf.WhisperForConditionalGeneration(config).eval()
 
 
-def embedder(folder):
+def embedder(folder, **settings):
     """A saved SentenceTransformer that reads six tokens, and projects and normalizes the first."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
@@ -103,7 +114,9 @@ def embedder(folder):
     hf.BertModel(hf.BertConfig(**SIZE, intermediate_size=48, initializer_range=0.3)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     parts = modules.Pooling(32, "cls"), modules.Dense(32, 16), modules.Normalize()
-    model = SentenceTransformer(modules=[modules.Transformer(str(folder), max_seq_length=6), *parts], device="cpu")
+    model = SentenceTransformer(
+        modules=[modules.Transformer(str(folder), max_seq_length=6), *parts], device="cpu", **settings
+    )
     model.save(str(folder), create_model_card=False)
     return model.eval()
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import sparseframe as sf
 from sparseframe_quantization import operators
+from sparseframe_quantization import rows as row_format
 from sparseframe_quantization.bags import MODES
 
 EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
@@ -37,11 +38,46 @@ class Table(sf.QuantizedWeight):
         self.check_codes()
         return operators.embedding(self.rows, indices, self.mapping is not None, self.mapping, *self.format)  # type: ignore[no-any-return]
 
+    def pool(self, bags: nn.EmbeddingBag, indices: Tensor, offsets: Any, weights: Any, has_last: bool) -> Tensor:
+        self.check_codes()
+        settings = False, MODES.index(bags.mode), self.mapping is not None, weights, self.mapping, has_last
+        return operators.look_up_bags(self.rows, indices, offsets, *settings, bags.padding_idx, *self.format)
+
     def dequantize(self) -> Tensor:
-        return self.lookup(torch.arange(self.shape[0], device=self.rows.device))
+        return self.lookup(torch.arange(self.shape[0], device=self._float.device))
+
+    def for_onnx(self) -> "PortableTable":
+        return PortableTable(self)
 
     def extra_repr(self) -> str:
         return f"bits={self.bits}, stored_rows={len(self.rows)}"
+
+
+class PortableTable(sf.QuantizedWeight):
+    """A table in operators that ONNX has: a byte for each code, whatever its bits, and each row's scale and bias."""
+
+    codes: Tensor
+    ranges: Tensor
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table.shape, table.dtype, table.rows.device)
+        codes = row_format.unpacked_codes(table.rows, table.shape[1], table.bits)
+        ranges = row_format.scales_and_biases(table.rows, table.bits)
+        if table.mapping is not None:  # a pruned row is at -1, where a row of zeros is added
+            codes, ranges = (nn.functional.pad(each, (0, 0, 0, 1))[table.mapping.long()] for each in (codes, ranges))
+        self.register_buffer("codes", codes.contiguous())
+        self.register_buffer("ranges", ranges)
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        scale, bias = nn.functional.embedding(indices, self.ranges).split(1, -1)
+        return nn.functional.embedding(indices, self.codes).float() * scale + bias
+
+    def pool(self, bags: nn.EmbeddingBag, indices: Tensor, offsets: Any, weights: Any, has_last: bool) -> Tensor:
+        settings = {"per_sample_weights": weights, "include_last_offset": has_last, "padding_idx": bags.padding_idx}
+        return nn.functional.embedding_bag(indices, self.dequantize(), offsets, mode=bags.mode, **settings)
+
+    def dequantize(self) -> Tensor:
+        return self.codes.float() * self.ranges[:, :1] + self.ranges[:, 1:]
 
 
 class _Quantized(nn.Module):
@@ -81,12 +117,8 @@ class QuantizedEmbeddingBag(_Quantized, nn.EmbeddingBag):  # type: ignore[overri
             offsets = input.offsets()
             input = input.values()
             per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
-        table = self.weight_quantized
-        table.check_codes()
-        mapping = table.mapping
-        settings = False, MODES.index(self.mode), mapping is not None, per_sample_weights, mapping
         has_last = is_jagged or self.include_last_offset
-        return operators.look_up_bags(table.rows, input, offsets, *settings, has_last, self.padding_idx, *table.format)
+        return self.weight_quantized.pool(self, input, offsets, per_sample_weights, has_last)
 
 
 def swap(layer: Any, table: Table) -> None:

@@ -44,12 +44,17 @@ def scales_and_biases(rows: Tensor, bits: int) -> Tensor:
     return rows[:, -2 * dtype.itemsize :].flatten().clone().view(dtype).view(-1, 2).float()
 
 
-def unpack(rows: Tensor, width: int, bits: int) -> Tensor:
-    codes = rows[:, : code_bytes(width, bits)]
-    scale, bias = scales_and_biases(rows, bits).split(1, 1)
+def unpacked_codes(rows: Tensor, width: int, bits: int) -> Tensor:
+    """Return them with a byte for each."""
+    packed = rows[:, : code_bytes(width, bits)]
     if bits < 8:
-        codes = torch.stack([codes >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
-    return torch.addcmul(bias, codes[:, :width].float(), scale)
+        packed = torch.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 2).flatten(1)
+    return packed[:, :width]
+
+
+def unpack(rows: Tensor, width: int, bits: int) -> Tensor:
+    scale, bias = scales_and_biases(rows, bits).split(1, 1)
+    return torch.addcmul(bias, unpacked_codes(rows, width, bits).float(), scale)
 
 
 def _range_dtype(bits: int) -> torch.dtype:

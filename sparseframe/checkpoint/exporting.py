@@ -2,8 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import attrs
 from safetensors.torch import save_file
@@ -11,36 +12,96 @@ from torch import Tensor, nn
 
 from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
-from sparseframe.checkpoint.manifest import EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
+from sparseframe.checkpoint.manifest import EXPORT_GRAPH, EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
+from sparseframe.checkpoint.onnx import writing as onnx
 from sparseframe.checkpoint.origin import obstacle
 from sparseframe.checkpoint.saving import SaveReport, check_tokenizer, kept_files, write_pretrained
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
-from sparseframe.errors import CheckpointError, some
+from sparseframe.errors import CheckpointError, ConfigError, some, suggest
 from sparseframe.layers.quantized import quantized_weights
 from sparseframe.model import companions, embedders, huggingface, input_filters, layer_masks, layers, pretrained
 from sparseframe.model.compressed import densified
 from sparseframe.model.input_filters import InputFilter
 from sparseframe.model.layer_masks import filled_masks_warning
 
+Format = Literal["safetensors", "onnx"]
 
-def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> SaveReport:
-    """Write plain dense weights, zeros included, that load without sparseframe.
 
-    A model of transformers or sentence-transformers becomes a folder that its library opens. Any other becomes
-    model.safetensors, for `fresh.load_state_dict(safetensors.torch.load_file(...))`.
+def export(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    format: Format = "safetensors",
+    example: Any = None,
+) -> SaveReport:
+    """Write the model in a form that loads without sparseframe.
+
+    With "safetensors" that is plain dense weights, zeros included. A model of transformers or sentence-transformers
+    becomes a folder that its library opens. Any other becomes model.safetensors, for
+    `fresh.load_state_dict(safetensors.torch.load_file(...))`.
+
+    With "onnx" it is model.onnx: one forward pass in standard operators, with dynamic shapes, and in int8 where the
+    model is. The graph is tried in ONNX Runtime before it is kept.
 
     :param model: The model, which is not changed.
     :param folder: Where to write. An earlier export there is replaced whole or stays whole.
     :param tokenizer: Anything with `save_pretrained`, to be saved beside the weights.
-    :returns: A report like that of `save`. Its `notes` say what plain weights cannot hold.
+    :param format: "safetensors" or "onnx".
+    :param example: For "onnx", a batch of inputs, or texts for a model of sentence-transformers. One is made up for a
+        Hugging Face model.
+    :returns: A report like that of `save`. Its `notes` say what the format cannot hold, and for "onnx" its
+        `output_error` is the largest relative error of an output.
     :raises CheckpointError: If the folder cannot be written, or the model holds something that cannot be saved.
-    :raises ConfigError: If an argument is of the wrong kind.
+    :raises ConfigError: If an argument is of the wrong kind, or a library is missing.
     :raises TensorError: If a compressed layer's indices or codes have been changed.
     :raises PluginError: If a layer's plugin fails.
     """
+    if format not in get_args(Format):
+        raise ConfigError(f"format: {format!r:.40} is not allowed. {suggest(str(format), get_args(Format))}")
+    if example is not None and format != "onnx":
+        raise ConfigError('example goes with format="onnx"')
     size = dense_bytes(model, saveable_state(model))
     path = folder_path(folder)
     check_tokenizer(tokenizer)
+    if format == "onnx":
+        return _export_graph(model, path, tokenizer, example, size)
+    return _export_weights(model, path, tokenizer, size)
+
+
+def _export_graph(model: Any, path: Path, tokenizer: Any, example: Any, size: int) -> SaveReport:
+    onnx.require_libraries()
+    check_writable(path, EXPORT_RECORD, [EXPORT_GRAPH])
+    notes: list[str] = []
+    errors = []
+    more_files = companions.of_model(model, notes)
+    if more_files and huggingface.is_text_encoder(model):
+        notes.append("The graph gives a vector for each token. For pooled embeddings, export the SentenceTransformer.")
+
+    def write(staging: Path) -> dict[str, Any]:
+        errors.append(onnx.write(model, example, tokenizer, staging, notes))
+        inner = model.transformers_model if embedders.is_model(model) else model
+        if huggingface.is_model(inner):
+            inner.config.save_pretrained(staging)
+        if embedders.is_model(model):
+            write_pretrained(getattr(model, "processor", None), staging)
+        write_pretrained(tokenizer, staging)
+        companions.write(more_files, staging)
+        return attrs.asdict(ExportRecord())
+
+    files = publish(path, EXPORT_RECORD, write, keeps=_kept(model, tokenizer, path))
+    written = sum((path / name).stat().st_size for name in files if name.startswith(EXPORT_GRAPH))
+    return SaveReport(
+        path=path,
+        files=tuple(files),
+        weight_bytes=written,
+        dense_bytes=size,
+        notes=tuple(notes),
+        output_error=errors[0],
+    )
+
+
+def _export_weights(model: nn.Module, path: Path, tokenizer: Any, size: int) -> SaveReport:
     is_opened_by_library = huggingface.is_model(model) or embedders.is_model(model)
     if is_opened_by_library and any(map(huggingface.saves_only_adapters, model.modules())):
         raise CheckpointError("transformers would write only this model's adapters; merge them first, or use sf.save")
@@ -63,7 +124,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
             pretrained.save_pretrained(dense, staging, dict(state))
             if pretrained.architecture(model) and (reason := obstacle(model, dense_state(model), staging, notes)):
                 notes.append(f"from_pretrained will give another model until you change it again: {reason}.")
-                warnings.warn(notes[-1], stacklevel=4)
+                warnings.warn(notes[-1], stacklevel=5)
         elif embedders.is_model(dense):
             with pretrained.quiet():
                 write_pretrained(dense, staging, "the model", create_model_card=False)
@@ -71,9 +132,15 @@ def export(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any =
             save_file(separate(state), staging / EXPORT_WEIGHTS, metadata={"format": "pt"})
         return attrs.asdict(ExportRecord(roles=roles.as_written(roles.recorded(model), state, staging)))
 
-    files = publish(path, EXPORT_RECORD, write, keeps=kept_files(model, tokenizer, path))
+    files = publish(path, EXPORT_RECORD, write, keeps=_kept(model, tokenizer, path))
     written = sum((path / name).stat().st_size for name in files if name.endswith(".safetensors"))
     return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size, notes=tuple(notes))
+
+
+def _kept(model: nn.Module, tokenizer: Any, path: Path) -> Callable[[str], bool]:
+    """The weights of an earlier export go, in whichever format they are."""
+    keeps = kept_files(model, tokenizer, path)
+    return lambda name: keeps(name) and not name.startswith("model")
 
 
 def _float_state(copied: nn.Module) -> dict[str, Tensor]:

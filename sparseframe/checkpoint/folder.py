@@ -86,7 +86,7 @@ def publish(
 
 
 def annotate(folder: Path, record_name: str, texts: dict[str, str]) -> None:
-    """Replace the files about the run, whose names start with `RUN_PREFIX`, and keep all else."""
+    """Replace the files about the run, whose names start with `RUN_PREFIX`, write these, and keep all else."""
 
     def write(staging: Path) -> dict[str, Any]:
         record = _read(folder / record_name)
@@ -106,6 +106,17 @@ def check_writable(folder: Path, record_name: str, names: Iterable[str]) -> None
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise CheckpointError(f"{nearest} is not a folder that can be written to")
         _refuse_foreign(folder, names, _owned(folder, record_name))
+
+
+def is_foreign(folder: Path, record_name: str, name: str) -> bool:
+    """Whether the folder has a file of that name that sparseframe did not write, or that has been edited since."""
+    with located(folder), file_errors("cannot read"):
+        return bool(_foreign(folder, [name], _owned(folder, record_name)))
+
+
+def listed_files(record: Path) -> list[str]:
+    found = _read(record)
+    return [] if found is None else list(found.files)
 
 
 @contextmanager
@@ -200,12 +211,16 @@ def _owned(folder: Path, record_name: str) -> dict[str, str]:
     return record.files
 
 
-def _refuse_foreign(folder: Path, names: Iterable[str], owned: dict[str, str]) -> None:
+def _foreign(folder: Path, names: Iterable[str], owned: dict[str, str]) -> list[str]:
     def is_ours(name: str) -> bool:
         # Nothing else writes our weights file, so one that differs is damaged and may be replaced.
         return name in owned and (name == WEIGHTS or _holds(folder / name, owned[name]))
 
-    if foreign := [name for name in names if os.path.lexists(folder / name) and not is_ours(name)]:
+    return [name for name in names if os.path.lexists(folder / name) and not is_ours(name)]
+
+
+def _refuse_foreign(folder: Path, names: Iterable[str], owned: dict[str, str]) -> None:
+    if foreign := _foreign(folder, names, owned):
         raise CheckpointError(
             f"this would overwrite {some(foreign)}, which sparseframe did not write or which has changed since. "
             "Choose another folder, or move it away."

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.checkpoint import filters
-from sparseframe.checkpoint.folder import file_errors, folder_path
+from sparseframe.checkpoint.folder import file_errors
+from sparseframe.checkpoint.hub import checkpoint_folder
 from sparseframe.checkpoint.manifest import ENTRIES, Manifest
 from sparseframe.checkpoint.reader import Reader, checkpoint_reader
 from sparseframe.checkpoint.rebuilding import rebuilt
@@ -33,25 +34,28 @@ def load(
     model: nn.Module | None = None,
     *,
     fuse: bool | None = None,
+    revision: str | None = None,
     progress: Progress | None = None,
 ) -> Any:
     """Read a checkpoint that `save` wrote. Compressed layers are never made dense on the way.
 
-    :param folder: The checkpoint's folder.
+    :param folder: The checkpoint's folder, or a string with its name on the Hugging Face Hub, as "owner/model".
     :param model: A fresh instance to load into, which may be on the meta device. It gets new parameters, of the saved
-        dtypes, so make optimizers afterwards. Leave it out for a Hugging Face model, which is rebuilt in eval mode.
+        dtypes, so make optimizers afterwards. Leave it out for a model of transformers or sentence-transformers, which
+        is rebuilt in eval mode.
     :param fuse: Whether to fuse the model's transformer blocks, as `compress` does. By default it is as it was saved.
+    :param revision: A branch, a tag or a commit on the Hub.
     :param progress: A callback `progress(stage, done, total)`.
     :returns: The loaded model.
     :raises CheckpointError: If the checkpoint is damaged, newer, or of another model. `model` is then as it was.
     :raises PluginError: If it needs a plugin that is missing.
     :raises ConfigError: If an argument is of the wrong kind.
     """
-    path = folder_path(folder)
     if model is not None and not isinstance(model, nn.Module):
         raise ConfigError(f"model: expected a torch.nn.Module, not {type(model).__name__}")
     if fuse is not None and not isinstance(fuse, bool):
         raise ConfigError(f"fuse: expected true or false, found {fuse!r:.40}")
+    path = checkpoint_folder(folder, revision)
     with (
         located(path),
         _as_checkpoint_errors(),

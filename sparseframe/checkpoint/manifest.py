@@ -10,13 +10,15 @@ import attrs
 
 from sparseframe.errors import CheckpointError
 from sparseframe.layers.encoding import WHOLE
+from sparseframe.model.embedders import Kind
 from sparseframe.model.packed import Dtype
 
-VERSION = 5
+VERSION = 6
 MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"
 EXPORT_WEIGHTS = "model.safetensors"
+EXPORT_GRAPH = "model.onnx"
 ENTRIES = "entries"
 CHECKSUM_KEY = "sparseframe.manifest"  # in the metadata of the weight file
 
@@ -92,13 +94,20 @@ class TransformersModel:
 
 
 @attrs.frozen(kw_only=True)
+class Embedder:
+    """The class of sentence-transformers that the folder's modules.json describes."""
+
+    kind: Kind
+
+
+@attrs.frozen(kw_only=True)
 class Manifest:
     """Keys are those of the dense model's `state_dict`. `tied` maps a key to the one that holds its tensor.
 
     `masks` says whether a pruned weight's mask is its stored "entries" or has "bits" of its own. `buffer_dtypes` is
     for the float buffers that are not part of the state, which a constructor makes in its own dtype. `roles`
     lets a file be checked without its model. `filters` goes by the layers' names. `fused` says that the model ran
-    its blocks fused.
+    its blocks fused. With an `embedder`, the keys are that model's, and `transformers` describes the one within it.
     """
 
     version: int = VERSION
@@ -110,6 +119,7 @@ class Manifest:
     roles: dict[str, Role] = attrs.Factory(dict)
     filters: dict[str, tuple[Filter, ...]] = attrs.Factory(dict)
     fused: bool = False
+    embedder: Embedder | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -14,7 +14,7 @@ from torch import nn
 from sparseframe.checkpoint.folder import MAX_RECORD_BYTES, regular
 from sparseframe.checkpoint.reader import Reader
 from sparseframe.errors import CheckpointError, describe
-from sparseframe.model import pretrained
+from sparseframe.model import assembly, companions, pretrained
 
 MAX_COUNT = 2**16
 MAX_MODULES_PER_TENSOR = 16
@@ -25,7 +25,7 @@ _COUNTS = re.compile(r"(^|_)(layers?|labels|blocks|experts|depths?|repeats?)$")
 
 
 def rebuilt(path: Path, reader: Reader, files: Collection[str]) -> nn.Module:
-    """The model, with parameters on the meta device."""
+    """The model, with parameters that take no memory."""
     origin = reader.manifest.transformers
     if origin is None:
         raise CheckpointError(f"transformers cannot rebuild its model, {_ADVICE}")
@@ -43,7 +43,13 @@ def rebuilt(path: Path, reader: Reader, files: Collection[str]) -> nn.Module:
         reader.most_values + MAX_BUFFER_VALUES
     ):
         raise CheckpointError(f"config.json describes a far larger model than the weights, {_ADVICE}")
-    return pretrained.empty_model(path, origin.architecture, origin.attention)
+    model = pretrained.empty_model(path, origin.architecture, origin.attention)
+    embedder = reader.manifest.embedder
+    if embedder is None:
+        return model
+    if missing := [name for name in files if companions.is_companion(name) and not regular(path / name).exists()]:
+        raise CheckpointError(f"{missing[0]} is missing")
+    return assembly.assembled(assembly.hollowed(model), path, embedder.kind)  # type: ignore[no-any-return]
 
 
 def check_settings(path: Path) -> None:

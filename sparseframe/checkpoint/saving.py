@@ -12,13 +12,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from sparseframe.checkpoint import embedders as embedder_files
 from sparseframe.checkpoint import filters, roles
-from sparseframe.checkpoint.folder import check_writable, folder_path, publish
+from sparseframe.checkpoint.card import CARD, Facts, card_text
+from sparseframe.checkpoint.folder import check_writable, folder_path, is_foreign, listed_files, publish
 from sparseframe.checkpoint.manifest import CHECKSUM_KEY, ENTRIES, MANIFEST, WEIGHTS, Manifest, Weight, checksum
 from sparseframe.checkpoint.origin import recorded_origin
 from sparseframe.checkpoint.state import (
     State,
     dense_bytes,
+    dense_state,
     saveable_state,
     separate,
     ties,
@@ -30,7 +33,7 @@ from sparseframe.host.specs import LayerFormat
 from sparseframe.host.text import format_bytes
 from sparseframe.layers import encoding
 from sparseframe.layers.fused.fusing import stacks_of
-from sparseframe.model import companions, huggingface, layer_masks, layers, pretrained
+from sparseframe.model import companions, embedders, huggingface, layer_masks, layers, pretrained, savers
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
 from sparseframe.model.layers import dtype_name
 from sparseframe.model.packed import PackedModule, StoredWeight
@@ -40,17 +43,24 @@ from sparseframe.model.selection import select
 
 @attrs.frozen(kw_only=True, repr=False)
 class SaveReport(Report):
-    """The files that were written, and the bytes of the weight files among them, beside those of dense weights."""
+    """The files that were written, and the bytes of the weight files among them, beside those of dense weights.
+
+    `output_error` is the relative error of an ONNX graph in ONNX Runtime.
+    """
 
     path: Path
     files: tuple[str, ...]
     weight_bytes: int
     dense_bytes: int
     notes: tuple[str, ...] = ()
+    output_error: float | None = None
 
     def __str__(self) -> str:
         sizes = f"{format_bytes(self.weight_bytes)} of weights ({format_bytes(self.dense_bytes)} dense)"
-        return "\n".join([f"Wrote {self.path}: {sizes}.", *self.notes])
+        lines = [f"Wrote {self.path}: {sizes}."]
+        if self.output_error is not None:
+            lines.append(f"In ONNX Runtime its outputs are within {self.output_error:.2%} of the model's.")
+        return "\n".join([*lines, *self.notes])
 
 
 def save(
@@ -58,7 +68,8 @@ def save(
 ) -> SaveReport:
     """Write a checkpoint that `load` reads back exactly, with its masks, compressed layers and sparse activations.
 
-    Pruned weights are stored as their non-zeros, whether they are compressed or not.
+    Pruned weights are stored as their non-zeros, whether they are compressed or not. A model of
+    sentence-transformers takes its tokenizer, modules and prompts along. The folder gets a model card.
 
     :param model: The model, which is not changed.
     :param folder: Where to write. An earlier checkpoint there is replaced whole or stays whole, and other files stay.
@@ -77,24 +88,29 @@ def save(
     manifest, tensors = _encode(model, state, progress)
     notes = filled_masks_warning(model)
     more_files = companions.of_model(model, notes)
+    size = dense_bytes(model, state)
+    keeps = kept_files(model, tokenizer, path)
 
     def write(staging: Path) -> dict[str, Any]:
-        origin = None
-        if huggingface.is_model(model):
-            pretrained.write_config(model, staging)
-            origin = recorded_origin(model, state, staging, notes)
-        content = attrs.asdict(attrs.evolve(manifest, transformers=origin, fused=bool(stacks_of(model))))
+        whole = attrs.evolve(_described(manifest, model, staging, notes), fused=bool(stacks_of(model)))
+        content = attrs.asdict(whole)
         save_file(separate(tensors), staging / WEIGHTS, {CHECKSUM_KEY: checksum(content)})
         companions.write(more_files, staging)
         write_pretrained(tokenizer, staging)
+        if is_foreign(path, MANIFEST, CARD):
+            notes.append(f"{CARD} is your own or has been edited, so it stays, and is not the card of these weights.")
+        else:
+            names = [*(each.name for each in staging.iterdir()), *filter(keeps, listed_files(path / MANIFEST))]
+            text = card_text(whole, names, Facts.of_size(size, (staging / WEIGHTS).stat().st_size))
+            (staging / CARD).write_text(text, encoding="utf-8")
         return content
 
-    files = publish(path, MANIFEST, write, keeps=kept_files(model, tokenizer, path))
+    files = publish(path, MANIFEST, write, keeps=keeps)
     return SaveReport(
         path=path,
         files=tuple(files),
         weight_bytes=(path / WEIGHTS).stat().st_size,
-        dense_bytes=dense_bytes(model, state),
+        dense_bytes=size,
         notes=tuple(notes),
     )
 
@@ -117,7 +133,8 @@ def kept_files(model: nn.Module, tokenizer: object, folder: Path) -> Callable[[s
 def write_pretrained(tokenizer: Any, folder: Path, what: str = "the tokenizer", **options: Any) -> None:
     try:
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder, **options)
+            with savers.without_checkpoints():
+                tokenizer.save_pretrained(folder, **options)
     except Exception as error:  # the tokenizers library raises a bare Exception, also for a full disk
         raise CheckpointError(f"cannot write {what}: {describe(error)}") from error
 
@@ -125,6 +142,22 @@ def write_pretrained(tokenizer: Any, folder: Path, what: str = "the tokenizer", 
 def check_tokenizer(tokenizer: object) -> None:
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ConfigError(f"tokenizer: expected an object with save_pretrained, not {type(tokenizer).__name__}")
+
+
+def _described(manifest: Manifest, model: Any, staging: Path, notes: list[str]) -> Manifest:
+    """With what `load` needs to rebuild the model, for which this writes the files. If it cannot, a note says why."""
+    embedder = None
+    if embedders.is_model(model):
+        if reason := embedder_files.obstacle(model):
+            notes.append(f"sentence-transformers cannot rebuild this model ({reason}): load it with model=.")
+            return manifest
+        embedder = embedder_files.write_settings(model, staging)
+        model = model[0].model
+    if not huggingface.is_model(model):
+        return manifest
+    pretrained.write_config(model, staging)
+    origin = recorded_origin(model, dense_state(model), staging, notes)
+    return attrs.evolve(manifest, transformers=origin, embedder=origin and embedder)
 
 
 def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[Manifest, dict[str, Tensor]]:

@@ -20,6 +20,9 @@ from sparseframe.host.text import as_json
 _factory_option = click.option(
     "--factory", metavar="MODULE:FUNCTION", help="Makes a fresh instance, if transformers cannot."
 )
+_inputs_option = click.option(
+    "--inputs", type=Path, help="A safetensors file of the model's arguments, if they cannot be guessed."
+)
 _json_option = click.option("--json", is_flag=True, help="Print JSON instead of a table.")
 _axis_option = click.option("--axis", type=int, help="Group along this axis, not along each layer's inputs.")
 _traceback_option = click.option("--traceback", is_flag=True, help="Show where an error came from.")
@@ -84,18 +87,24 @@ def run(config: str, changes: tuple[str, ...], dry_run: bool, html: Path | None,
 @main.command()
 @click.argument("path", type=Path)
 @click.argument("destination", type=Path)
+@click.option("--format", type=click.Choice(["safetensors", "onnx"]), default="safetensors", show_default=True)
+@_inputs_option
 @_factory_option
 @_json_option
 @_traceback_option
-def export(path: Path, destination: Path, factory: str | None, json: bool, traceback: bool) -> None:
-    """Write the checkpoint in PATH to the folder DESTINATION as plain dense weights, which need no sparseframe."""
+def export(
+    path: Path, destination: Path, format: Any, inputs: Path | None, factory: str | None, json: bool, traceback: bool
+) -> None:
+    """Write the checkpoint in PATH to the folder DESTINATION, as dense weights or ONNX, which need no sparseframe."""
     quieten_transformers()
     with reporting(traceback), ProgressBars(log=False) as progress:
         from sparseframe.checkpoint import exporting
+        from sparseframe.pipeline.bench import read_inputs
         from sparseframe.pipeline.sources import load_checkpoint
 
+        example = read_inputs(inputs, 4) if inputs else None
         source = load_checkpoint(path.expanduser(), factory, progress)
-        report = exporting.export(source.model, destination, tokenizer=source.tokenizer)
+        report = exporting.export(source.model, destination, tokenizer=source.tokenizer, format=format, example=example)
     show(attrs.evolve(report, notes=(*source.notes, *report.notes)), json)
 
 
@@ -151,7 +160,7 @@ def check(
 @click.option("--threads", type=click.IntRange(1, 1024), help="By default, as many as torch uses.")
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=5.0, show_default=True, help="For all the rounds.")
 @_factory_option
-@click.option("--inputs", type=Path, help="A safetensors file of the model's arguments, if they cannot be guessed.")
+@_inputs_option
 @_json_option
 @_traceback_option
 def bench(path: Path, json: bool, traceback: bool, **options: Any) -> None:

@@ -7,7 +7,7 @@ from sparseframe.errors import MissingLibrary
 
 _EXTRAS = {
     "hf": ("transformers", "huggingface_hub", "sentence_transformers", "sacrebleu", "seqeval", "scipy", "sklearn"),
-    "onnx": ("onnx", "onnxruntime", "onnxscript"),
+    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "parquet": ("pyarrow",),
     "speech": ("jiwer", "soundfile", "soxr"),
     "timm": ("timm",),

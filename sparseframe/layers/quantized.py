@@ -79,6 +79,10 @@ class QuantizedWeight(PackedModule):
         """Return the float weight."""
         raise NotImplementedError
 
+    def for_onnx(self) -> "QuantizedWeight":
+        """Return a weight that does the same in operators that ONNX has. By default that is this one."""
+        return self
+
     def view(self) -> Tensor:
         """Return the float weight for code that expects one. It is read-only, and is built only when it is used."""
         if torch.compiler.is_compiling():

@@ -29,12 +29,20 @@ def assembled(inner: Any, folder: Path, kind: embedders.Kind) -> Any:
         supplied.reset(token)
 
 
+def hollowed(model: Any) -> Any:
+    """Give it parameters that take no memory. The library could not move them from the meta device."""
+    hollow: dict[nn.Parameter, nn.Parameter] = {}
+    for module in list(model.modules()):
+        for name, old in module.named_parameters(recurse=False, remove_duplicate=False):
+            zeros = old.new_zeros((), device="cpu" if old.is_meta else old.device).expand(old.shape)
+            module._parameters[name] = hollow.setdefault(old, nn.Parameter(zeros, old.requires_grad))
+    return model
+
+
 def hollow_embedder(model: Any, tokenizer: Any, files: Mapping[str, bytes]) -> Any:
     """The SentenceTransformer of a bare encoder and its companion `files`. Its copy of that encoder has no weights."""
-    hollow: Any = layers.detached_copy(model)[0]
+    hollow = hollowed(layers.shallow_copy(model))
     hollow.config = copy.deepcopy(model.config)
-    for parameter in hollow.parameters():
-        parameter.data = parameter.new_zeros(()).expand(parameter.shape)
     with tempfile.TemporaryDirectory() as scratch:
         model.config.save_pretrained(scratch)
         tokenizer.save_pretrained(scratch)

@@ -45,13 +45,18 @@ class Batch:
 
     def run(self, model: nn.Module, *, grad: bool = False) -> Any:
         """Call the model on copies of the tensors and of their containers, since it may write to both."""
-        args, kwargs = _mapped((self.args, dict(self.kwargs)), torch.clone)
+        copied = Batch(*_mapped((self.args, dict(self.kwargs)), torch.clone), self.labels)
+        with torch.set_grad_enabled(grad):
+            return copied.call(model)
+
+    def call(self, model: nn.Module) -> Any:
+        args = self.args
+        kwargs = dict(self.kwargs)
         if self.labels is not None and huggingface.decodes(model) and "decoder_input_ids" not in kwargs:
             kwargs["labels"] = self.labels  # it makes the decoder's input from them
         if embedders.is_model(model) and not args and "input" not in kwargs:
             args, kwargs = (kwargs,), {}  # it takes what a tokenizer returns as one argument
-        with torch.set_grad_enabled(grad):
-            return model(*args, **kwargs)
+        return model(*args, **kwargs)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """With `function` applied to each tensor, in new containers."""

@@ -31,7 +31,12 @@ def remember(model: Any, checkpoint: Path, listed: Collection[str]) -> None:
         vars(model)[_REMEMBERED] = {name: content for name, content in _in_folder(checkpoint).items() if name in listed}
 
 
-def of_model(model: Any, notes: list[str]) -> Mapping[str, bytes]:
+def fetch(model: Any, commit: str | None, notes: list[str]) -> None:
+    """Keep those of the model's source with it. `commit` is the one on the Hub that it came from."""
+    vars(model)[_REMEMBERED] = of_model(model, notes, commit)
+
+
+def of_model(model: Any, notes: list[str], commit: str | None = None) -> Mapping[str, bytes]:
     """Each file's content, by its name. It appends to `notes` if they cannot be had."""
     if not huggingface.is_model(model):
         return {}
@@ -42,7 +47,7 @@ def of_model(model: Any, notes: list[str]) -> Mapping[str, bytes]:
     if not name or (has_head and type(model).__name__ not in (model.config.architectures or ())):
         return {}
     try:
-        folder = Path(name) if Path(name).is_dir() else _downloaded(name, may_ask_hub=not has_head)
+        folder = Path(name) if Path(name).is_dir() else _downloaded(name, commit, may_ask_hub=not has_head)
         return {} if folder is None else _in_folder(folder)
     except Exception as error:  # the hub's client raises a great many kinds
         notes.append(f'If "{name}" has sentence-transformers settings, they are not saved along: {describe(error)}')
@@ -82,13 +87,15 @@ def _module_folders(path: Path) -> list[str]:
         raise CheckpointError(f"{_MODULES} is not a list of modules with paths") from error
 
 
-def _downloaded(name: str, *, may_ask_hub: bool) -> Path | None:
+def _downloaded(name: str, commit: str | None, *, may_ask_hub: bool) -> Path | None:
     """The folder in the hub's cache, with the modules' files. transformers alone fetches none of them."""
     import huggingface_hub as hub
     from transformers.utils.hub import cached_file
 
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-    if not is_hub_name or not isinstance(config := hub.try_to_load_from_cache(name, "config.json"), str):
+    if not is_hub_name or not isinstance(
+        config := hub.try_to_load_from_cache(name, "config.json", revision=commit), str
+    ):
         return None
     revision = Path(config).parent.name
     modules = hub.try_to_load_from_cache(name, _MODULES, revision=revision)

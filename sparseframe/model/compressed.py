@@ -107,6 +107,10 @@ class CompressedLayer(PackedModule):
         dense.register_parameter("bias", bias)
         return filtered(dense.train(self.training), self._filters())
 
+    def for_onnx(self) -> nn.Module:
+        """Return a module that does the same in operators that ONNX has. By default that is the dense copy."""
+        return self.to_dense()
+
     @property
     def weight(self) -> Tensor:
         """The weight as the dense layer had it, read-only. It is built when its values are used, and is not kept."""

@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 
 from sparseframe.errors import TensorError
 from sparseframe.model import averaging, savers
-from sparseframe.model.torch_private import in_functorch, is_jit_tracing, without_modes, write_count
+from sparseframe.model.torch_private import in_functorch, is_in_onnx_export, is_jit_tracing, without_modes, write_count
 
 _SAMPLE = 4096  # values of each buffer; arithmetic on one changes far more than one in so many
 _WATCHED = 128  # values
@@ -108,7 +108,12 @@ class PackedModule(nn.Module):
         _seals.update([] if self._seal is None else [self._seal])
 
     def _check_seal(self) -> None:
-        """Raise `TensorError` if arithmetic has changed the integer buffers."""
+        """Raise `TensorError` if arithmetic has changed the integer buffers, or if torch is exporting to ONNX."""
+        if (torch.compiler.is_exporting() or is_jit_tracing()) and is_in_onnx_export():
+            raise TensorError(
+                f"torch.onnx.export cannot follow the kernels of {type(self).__name__}; "
+                'use sparseframe.export(model, folder, format="onnx", example=batch)'
+            )
         if torch.compiler.is_compiling() or self._seal is None:
             return
         buffers = self._integers()

@@ -17,30 +17,52 @@ from sparseframe.errors import ConfigError, SparseframeError, describe, some
 from sparseframe.host.extras import require
 from sparseframe.model.huggingface import is_model
 
+IMPORT_ADVICE = "this is a sparseframe checkpoint; run `import sparseframe.hf` before you open it"
+
+_WEIGHTS_KEY = "transformers_weights"
 _ONLY_FOR_TRAINING = "masked_spec_embed"  # which the files of wav2vec 2.0 lack
 _LOCAL_IMPLEMENTATIONS = {"eager", "sdpa", "batched_mm", "grouped_mm"}  # any other name may fetch code from the hub
 
 
 def architecture(model: nn.Module) -> str | None:
     """The model's class name, if transformers alone can rebuild it from its configuration."""
-    name = type(model).__name__
-    return name if is_model(model) and getattr(_transformers(), name, None) is type(model) else None
+    return type(model).__name__ if is_model(model) and is_own_class(type(model)) else None
 
 
-def from_pretrained(name: str, class_name: str | None, dtype: str) -> tuple[nn.Module, list[str]]:
+def is_own_class(cls: type) -> bool:
+    return getattr(_transformers(), cls.__name__, None) is cls
+
+
+def hub_commit(name: str, revision: str | None) -> str:
+    """The commit that a branch or a tag stands for now."""
+    cached_file = require("transformers.utils.hub", "a Hugging Face model").cached_file
+    with explained(f'cannot load "{name}"'):
+        return Path(str(cached_file(name, "config.json", revision=revision))).parent.name
+
+
+def has_file(name: str, commit: str, file: str) -> bool:
+    from transformers.utils.hub import cached_file
+
+    lenient: Any = dict.fromkeys(
+        ("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"), False
+    )
+    return cached_file(name, file, revision=commit, **lenient) is not None
+
+
+def from_pretrained(name: str, class_name: str | None, dtype: str, commit: str | None) -> tuple[nn.Module, list[str]]:
     """A model from the hub or a folder, as the class it was saved from, and the keys in its files that it does not use.
 
     Runs no remote code, invents no weights, and takes no codes for weights.
     """
     with explained(f'cannot load "{name}"'), quiet():
-        config = _config(name)
+        config = _config(name, commit)
         if config.model_type == "timm_wrapper":
             require("timm", "a model of timm")
             class_name = class_name or f"TimmWrapper{'ForImageClassification' if config.num_labels else 'Model'}"
         if class_name is None and not config.architectures:
             raise ConfigError(f'"{name}" does not say which class it is; set architecture, such as "BertModel"')
-        model, found = _model_class(class_name or config.architectures[0]).from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        model, found = model_class(class_name or config.architectures[0]).from_pretrained(
+            name, config=config, revision=commit, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
     unused = sorted(found["unexpected_keys"])
     check_quantization(model, unused)
@@ -67,13 +89,15 @@ def check_quantization(model: nn.Module, unused: Sequence[str] = ()) -> None:
             )
 
 
-def weight_files_bytes(name: str) -> int | None:
+def weight_files_bytes(name: str, commit: str | None) -> int | None:
     """The size of the files that `from_pretrained` has loaded the weights from."""
     from transformers.utils.hub import cached_file
 
     def find(file: str) -> Path | None:
         with suppress(OSError):
-            found = cached_file(name, file, local_files_only=True, _raise_exceptions_for_missing_entries=False)
+            found = cached_file(
+                name, file, revision=commit, local_files_only=True, _raise_exceptions_for_missing_entries=False
+            )
             return Path(found) if found else None
         return None
 
@@ -86,19 +110,19 @@ def weight_files_bytes(name: str) -> int | None:
     return None
 
 
-def stored_dtype(name: str) -> str | None:
+def stored_dtype(name: str, commit: str | None) -> str | None:
     """The dtype that a pretrained model's configuration states."""
-    dtype = _config(name).dtype
+    dtype = _config(name, commit).dtype
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def find_preprocessor(name: str, model: Any) -> Any:
+def find_preprocessor(name: str, model: Any, commit: str | None = None) -> Any:
     """The tokenizer of a text model, or the processor of another. Raises `ConfigError` if there is none."""
     transformers = _transformers()
     takes_text = model.main_input_name == "input_ids"
     with explained(f'cannot load the {"tokenizer" if takes_text else "processor"} of "{name}"'):
         loader = transformers.AutoTokenizer if takes_text else transformers.AutoProcessor
-        found = loader.from_pretrained(name, trust_remote_code=False)
+        found = loader.from_pretrained(name, revision=commit, trust_remote_code=False)
     if (
         takes_text and len(found) <= len(found.all_special_tokens) + 1
     ):  # what transformers makes up when files are absent
@@ -107,11 +131,16 @@ def find_preprocessor(name: str, model: Any) -> Any:
 
 
 def write_config(model: Any, folder: Path) -> None:
-    """Write config.json and, for a model that generates, generation_config.json."""
+    """Write a checkpoint's config.json and, for a model that generates, generation_config.json.
+
+    The former names a file of weights that is none. transformers then stops, and quotes that name, which is advice.
+    """
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
     config.save_pretrained(folder)
+    settings = json.dumps(_settings(folder) | {_WEIGHTS_KEY: IMPORT_ADVICE}, indent=2, sort_keys=True)
+    (folder / "config.json").write_text(settings + "\n", encoding="utf-8")
     if model.can_generate():
         # save_pretrained refuses settings that generate() only warns about.
         model.generation_config.to_json_file(folder / "generation_config.json")
@@ -136,16 +165,20 @@ def same_vocabulary(model: Any, folder: Path) -> bool:
 
 def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Module:
     """The model that `write_config` described, with real buffers and with parameters that take no memory."""
-    with (
-        explained("cannot build the model from config.json"),
-        _parameters_on_meta(),
-        torch.random.fork_rng(devices=[]),
-    ):
-        options = {"attn_implementation": attention} if attention else {}
-        model = _model_class(class_name)._from_config(_config(str(folder)), **options)
-        if model.can_generate() and (folder / "generation_config.json").is_file():
-            model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
-    return model.eval()  # type: ignore[no-any-return]
+    with explained("cannot build the model from config.json"):
+        return empty_of(model_class(class_name), _config(str(folder)), folder, attention)  # type: ignore[no-any-return]
+
+
+def empty_of(cls: Any, config: Any, folder: Path, attention: str | None, *args: Any, **kwargs: Any) -> Any:
+    """As `empty_model`. `folder` may hold its settings for generation, and the other arguments are its own."""
+    vars(config).pop(_WEIGHTS_KEY, None)
+    with _parameters_on_meta(), torch.random.fork_rng(devices=[]):
+        if attention:
+            config._attn_implementation = attention
+        model = cls(config, *args, **kwargs) if args else cls._from_config(config, **kwargs)
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
+    return model.eval()
 
 
 def _is_known_quantization(settings: dict[str, Any]) -> bool:
@@ -181,8 +214,8 @@ def _transformers() -> Any:
     return require("transformers", "a Hugging Face model")
 
 
-def _config(name: str) -> Any:
-    config = _transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+def _config(name: str, commit: str | None = None) -> Any:
+    config = _transformers().AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=False)
     parts = [config]
     while parts:
         part = parts.pop()
@@ -193,7 +226,7 @@ def _config(name: str) -> Any:
     return config
 
 
-def _model_class(name: str) -> Any:
+def model_class(name: str) -> Any:
     transformers = _transformers()
     found = getattr(transformers, name, None) if name.isidentifier() and name[0].isupper() else None
     if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):

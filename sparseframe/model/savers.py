@@ -18,7 +18,7 @@ from sparseframe.errors import CheckpointError, TensorError, some
 from sparseframe.model import embedders, huggingface
 from sparseframe.model.patching import wrap
 
-_ADVICE = "use sf.save to keep the model as it is, or sf.export for plain weights"
+_ADVICE = "use sf.save or import sparseframe.hf to keep the model as it is, or sf.export for plain weights"
 _SAVERS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"),
     ("huggingface_hub.hub_mixin", "ModelHubMixin", "save_pretrained"),
@@ -29,6 +29,21 @@ _SAVERS = (
 
 dense_weights: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("dense_weights", default=None)
 """While it is set, `state_dict()` gives dense weights. It keeps those that were made, so that tied ones stay tied."""
+
+checkpoint_writers: list[Callable[[Any, Mapping[str, Any]], bool]] = []
+"""`sparseframe.hf` adds one. From the model and the call's arguments it writes a checkpoint, or returns False."""
+
+_is_plain: ContextVar[bool] = ContextVar("is_plain", default=False)
+
+
+@contextmanager
+def without_checkpoints() -> Iterator[None]:
+    """The libraries write their own files, whatever has been imported."""
+    token = _is_plain.set(True)
+    try:
+        yield
+    finally:
+        _is_plain.reset(token)
 
 
 def guard() -> None:
@@ -63,8 +78,13 @@ def _save(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> 
             warnings.warn("only the adapters are saved; keep their compressed base with sf.save", stacklevel=3)
         with _writing_dense() if any("modules_to_save" in name for name in packed) else nullcontext():
             return method(model, *args, **kwargs)
-    _refuse_loss(model, method.__name__)
     call = inspect.signature(method).bind(model, *args, **kwargs)
+    if checkpoint_writers and not _is_plain.get() and dense_weights.get() is None:
+        if any(write(model, call.arguments) for write in checkpoint_writers):
+            return None
+        if embedders.is_model(model):  # each of its transformers models then writes a checkpoint of its own
+            return method(model, *args, **kwargs)
+    _refuse_loss(model, method.__name__)
     if call.arguments.get("state_dict") is not None and any(map(_is_packed, model.modules())):
         call.arguments["state_dict"] = _with_dense_weights(model, call.arguments["state_dict"])
     with _writing_dense():

@@ -108,3 +108,11 @@ def base_of(view: Tensor) -> Tensor | None:
 def with_step_hooks(optimizers: Iterable[Any]) -> list[Any]:
     """Those that can take hooks. A wrapper, such as Accelerate's, never calls the constructor that allows them."""
     return [each for each in optimizers if any("step_post_hooks" in name for name in getattr(each, "__dict__", ()))]
+
+
+def is_in_onnx_export() -> bool:
+    """Also under Dynamo, which the exporter falls back on, and which would otherwise always answer False."""
+    return torch.onnx.is_in_onnx_export()
+
+
+vars(is_in_onnx_export)["_dynamo_marked_constant"] = True  # as `assume_constant_result` does, but that imports Dynamo

@@ -126,13 +126,18 @@ def bench(model: nn.Module, batch: Batch, seconds: float, progress: Progress = n
     return BenchReport(shape=batch.shape, threads=torch.get_num_threads(), timings=tuple(timings), notes=tuple(notes))
 
 
+def read_inputs(path: Path, rows: int) -> Batch:
+    """The first rows of the file that --inputs names."""
+    with located(path):
+        if path.suffix.lower() != ".safetensors":
+            raise ConfigError("--inputs takes a .safetensors file")
+        data = read_data(path, "text", None, labelled=False)
+        return next(tensor_batches(cast(Tensors, data), DataTable(batch_size=rows), rows))
+
+
 def _batch(model: Any, inputs: Path | None, table: MeasureTable) -> Batch:
     if inputs is not None:
-        with located(inputs):
-            if inputs.suffix.lower() != ".safetensors":
-                raise ConfigError("--inputs takes a .safetensors file")
-            data = read_data(inputs, "text", None, labelled=False)
-            return next(tensor_batches(cast(Tensors, data), DataTable(batch_size=table.batch_size), table.batch_size))
+        return read_inputs(inputs, table.batch_size)
     batch = next(each_batch(Chooser(DataTable(), {}).choose(model, None).task.sample(model, None)[0]))
     if huggingface.is_model(model) and "input_ids" in batch.kwargs:
         return timing_batch([batch], model, None, table)

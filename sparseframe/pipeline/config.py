@@ -23,6 +23,7 @@ FACTORY = r"[\w.]+:[\w.]+"
 @attrs.frozen(kw_only=True)
 class ModelTable:
     name: str | None = path_field()
+    revision: str | None = None
     factory: str | None = None
     factory_path: str | None = path_field()
     architecture: str | None = None
@@ -33,8 +34,8 @@ class ModelTable:
             raise ConfigError("give either name (a Hugging Face name or a folder) or factory")
         if self.factory and not re.fullmatch(FACTORY, self.factory):
             raise ConfigError(f'factory must be "package.module:function", not "{self.factory}"')
-        if self.factory and (self.architecture or self.dtype):
-            raise ConfigError("architecture and dtype go with name; a factory decides them itself")
+        if self.factory and (self.architecture or self.dtype or self.revision):
+            raise ConfigError("revision, architecture and dtype go with name; a factory decides them itself")
         if self.factory_path and not self.factory:
             raise ConfigError("factory_path goes with factory")
 
@@ -43,7 +44,12 @@ class ModelTable:
 class OutputTable:
     path: str | None = path_field()
     export: str | None = path_field()
+    export_format: Literal["safetensors", "onnx"] | None = None
     html: str | None = path_field()
+
+    def __attrs_post_init__(self) -> None:
+        if self.export_format and not self.export:
+            raise ConfigError("export_format goes with export")
 
 
 @attrs.frozen(kw_only=True)

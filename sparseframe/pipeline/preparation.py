@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from sparseframe.checkpoint.onnx.examples import traced_batch
+from sparseframe.checkpoint.onnx.writing import require_libraries
 from sparseframe.checkpoint.saving import check_tokenizer
 from sparseframe.errors import ConfigError, describe, located
 from sparseframe.evaluation.functions import OwnEvaluation
@@ -18,6 +20,7 @@ from sparseframe.evaluation.measurement import Measurement
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.evaluation.tasks.choice import Chooser
 from sparseframe.model import embedders, layers, pretrained
+from sparseframe.model.batch import Batch
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress
 from sparseframe.model.selection import check_model
@@ -31,13 +34,14 @@ from sparseframe.pipeline.sources import Source, load_source
 
 @attrs.frozen(kw_only=True, eq=False)
 class Prepared:
-    """`contexts` has one for each step."""
+    """`contexts` has one for each step. `example` is a batch to trace the model on, if there is data."""
 
     source: Source
     task: str
     destinations: Destinations
     contexts: list[StepContext]
     measurement: Measurement
+    example: Batch | None
     notes: tuple[str, ...]
 
 
@@ -95,6 +99,11 @@ def prepare(
         )
         for k in range(len(steps))
     ]
+    example = None
+    if config.output.export_format == "onnx":
+        require_libraries()
+        traced = inputs or supply.for_measuring(bool(reading))
+        example = traced_batch(source.model, traced and traced.batches[0], source.tokenizer)
     titles = [f"data.{key}: {note}" for key, file in choice.examples.items() for note in getattr(file, "notes", ())]
     missing = [f'The task is "{choice.name}", which says less, since {choice.missing}.'] if choice.missing else []
     notes = *source.notes, *missing, *titles, *dict.fromkeys(task.notes), *supply.notes
@@ -104,6 +113,7 @@ def prepare(
         destinations=destinations,
         contexts=contexts,
         measurement=measurement,
+        example=example,
         notes=notes,
     )
 

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 from torch import nn
 
+from sparseframe.checkpoint.card import Facts, new_card
 from sparseframe.checkpoint.exporting import export
 from sparseframe.checkpoint.folder import annotate
 from sparseframe.checkpoint.saving import SaveReport, save
@@ -29,7 +30,7 @@ from sparseframe.pipeline.destinations import Destinations
 from sparseframe.pipeline.dry_run import DryRunReport, check_order, dry_run_steps
 from sparseframe.pipeline.given import Data, Given
 from sparseframe.pipeline.preparation import Prepared, prepare, seeded
-from sparseframe.pipeline.report import page, record
+from sparseframe.pipeline.report import card, page, record
 from sparseframe.pipeline.report.summary import PipelineReport
 from sparseframe.pipeline.resuming import FinishedSteps, discard, interrupt_deferred
 
@@ -200,6 +201,7 @@ class Pipeline:
             steps=tuple(reports),
             kinds=tuple(step.kind for step in self.steps),
             task=prepared.task,
+            commit=prepared.source.commit,
             sparsity_before=sparsity,
             sparsity_after=sparsity_after,
             bytes_before=size,
@@ -248,8 +250,12 @@ class Pipeline:
             if destinations.checkpoint
             else None
         )
-        exported = export(model, destinations.export, tokenizer=tokenizer) if destinations.export else None
-        self._record(destinations, given, {})
+        exported = None
+        if destinations.export:
+            format = self._config.output.export_format or "safetensors"
+            example = prepared.example if format == "onnx" else None
+            exported = export(model, destinations.export, tokenizer=tokenizer, format=format, example=example)
+        self._record(prepared, given, {})
         if destinations.progress:
             discard(destinations.progress)
         return saved, exported
@@ -257,22 +263,25 @@ class Pipeline:
     def _publish(self, report: PipelineReport, prepared: Prepared, given: Given) -> None:
         destinations = prepared.destinations
         table = self._config.model if given.model is None else None
-        self._record(destinations, given, {record.REPORT: as_json(report.portable())})
+        self._record(prepared, given, {record.REPORT: as_json(report.portable())}, card.facts(report, prepared.source))
         if destinations.html:
             name = (table and (table.name or table.factory)) or type(report.model).__name__
-            texts = self._resolved(destinations, given, destinations.html.parent), as_json(record.versions())
+            texts = self._resolved(prepared, given, destinations.html.parent), as_json(record.versions())
             page.write(destinations.html, f"sparseframe: {name}", report, prepared.measurement, *texts)
 
-    def _record(self, destinations: Destinations, given: Given, more: dict[str, str]) -> None:
-        for folder, name in destinations.folders.items():
+    def _record(self, prepared: Prepared, given: Given, more: dict[str, str], facts: Facts | None = None) -> None:
+        for folder, name in prepared.destinations.folders.items():
             texts = {
-                record.PIPELINE: self._resolved(destinations, given, folder),
+                record.PIPELINE: self._resolved(prepared, given, folder),
                 record.VERSIONS: as_json(record.versions()),
             }
-            annotate(folder, name, texts | more)
+            is_checkpoint = folder == prepared.destinations.checkpoint
+            annotate(folder, name, texts | more | (new_card(folder, facts) if facts and is_checkpoint else {}))
 
-    def _resolved(self, destinations: Destinations, given: Given, folder: Path) -> str:
-        """What the caller passed in Python is left out, and named."""
+    def _resolved(self, prepared: Prepared, given: Given, folder: Path) -> str:
+        """What the caller passed in Python is left out, and named. A model from the Hub is pinned to its commit."""
+        destinations = prepared.destinations
+        table = self._config.model
         passed = [name for name in ("model", "data", "evaluation") if getattr(given, name) is not None]
         files: dict[str, Any] = {"calibration" if name == "data" else name: None for name in passed if name != "model"}
         paths = [
@@ -281,7 +290,7 @@ class Pipeline:
         ]
         config = attrs.evolve(
             self._config,
-            model=None if "model" in passed else self._config.model,
+            model=None if "model" in passed or table is None else attrs.evolve(table, revision=prepared.source.commit),
             data=attrs.evolve(self._config.data, **files),
             output=attrs.evolve(self._config.output, path=paths[0], export=paths[1], html=paths[2]),
         )

@@ -2,7 +2,6 @@
 
 import pkgutil
 import sys
-from contextlib import nullcontext
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 import attrs
 from torch import nn
 
+from sparseframe.checkpoint.hub import fetched
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS
 from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
-from sparseframe.model import huggingface, pretrained
+from sparseframe.model import companions, embedders, huggingface, pretrained
 from sparseframe.model.reports import Progress
 from sparseframe.pipeline.config import ModelTable, resolve
 
@@ -22,13 +22,16 @@ from sparseframe.pipeline.config import ModelTable, resolve
 class Source:
     """A model, its tokenizer if it has one, and what the user should know about how it was loaded.
 
-    `file_bytes` is the size of the weight files that it came from, if that is known.
+    `file_bytes` is the size of the weight files that it came from, if that is known. One from the Hub has its
+    `hub_name` and its `commit`.
     """
 
     model: nn.Module
     tokenizer: Any = None
     notes: tuple[str, ...] = ()
     file_bytes: int | None = None
+    hub_name: str | None = None
+    commit: str | None = None
 
 
 def load_source(table: ModelTable, base: Path) -> Source:
@@ -58,31 +61,47 @@ def _load(path: Path, fresh: Any, advice: str, progress: Progress | None) -> Any
 
 def _from_name(table: ModelTable, base: Path) -> Source:
     name = str(table.name)
-    notes = []
     folder = resolve(base, name)
     if folder.is_dir():
-        name = str(folder)
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name or folder.exists():
+        if table.revision:
+            raise ConfigError(f"revision goes with a name on the Hub, and {folder} is a folder")
+        return (
+            _from_checkpoint(table, folder) if (folder / MANIFEST).exists() else _pretrained(table, str(folder), None)
+        )
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name or folder.exists():
         raise ConfigError(f"there is no folder {folder}")
-    if (folder / MANIFEST).exists():
-        if table.architecture or table.dtype:
-            raise ConfigError("a sparseframe checkpoint fixes its own architecture and dtype")
-        model = _load(folder, None, "name a factory that returns sparseframe.load(folder, fresh)", None)
-        size: int | None = (folder / WEIGHTS).stat().st_size
+    with located(f"there is no folder {folder}, so the hub was tried"):
+        commit = pretrained.hub_commit(name, table.revision)
+    if pretrained.has_file(name, commit, MANIFEST):
+        source = _from_checkpoint(table, fetched(name, revision=commit))
     else:
-        with nullcontext() if folder.is_dir() else located(f"there is no folder {folder}, so the hub was tried"):
-            model, unused = pretrained.from_pretrained(name, table.architecture, table.dtype or "float32")
-        size = pretrained.weight_files_bytes(name)
-        if unused:
-            notes.append(f"The model's files also hold {some(unused)}, which {type(model).__name__} does not use.")
-        if table.dtype is None and (stored := pretrained.stored_dtype(name)) not in (None, "float32"):
-            notes.append(f'The model is stored as {stored} and was loaded as float32; dtype = "auto" keeps it.')
-    return attrs.evolve(_with_preprocessor(model, name, notes), file_bytes=size)
+        source = _pretrained(table, name, commit)
+    return attrs.evolve(source, hub_name=name, commit=commit)
 
 
-def _with_preprocessor(model: nn.Module, name: str, notes: list[str]) -> Source:
+def _from_checkpoint(table: ModelTable, folder: Path) -> Source:
+    if table.architecture or table.dtype:
+        raise ConfigError("a sparseframe checkpoint fixes its own architecture and dtype")
+    model = _load(folder, None, "name a factory that returns sparseframe.load(folder, fresh)", None)
+    source = Source(model) if embedders.is_model(model) else _with_preprocessor(model, str(folder), [])
+    return attrs.evolve(source, file_bytes=(folder / WEIGHTS).stat().st_size)
+
+
+def _pretrained(table: ModelTable, name: str, commit: str | None) -> Source:
+    model, unused = pretrained.from_pretrained(name, table.architecture, table.dtype or "float32", commit)
+    notes = []
+    if unused:
+        notes.append(f"The model's files also hold {some(unused)}, which {type(model).__name__} does not use.")
+    if table.dtype is None and (stored := pretrained.stored_dtype(name, commit)) not in (None, "float32"):
+        notes.append(f'The model is stored as {stored} and was loaded as float32; dtype = "auto" keeps it.')
+    companions.fetch(model, commit, notes)
+    source = _with_preprocessor(model, name, notes, commit)
+    return attrs.evolve(source, file_bytes=pretrained.weight_files_bytes(name, commit))
+
+
+def _with_preprocessor(model: nn.Module, name: str, notes: list[str], commit: str | None = None) -> Source:
     try:
-        return Source(model, pretrained.find_preprocessor(name, model), tuple(notes))
+        return Source(model, pretrained.find_preprocessor(name, model, commit), tuple(notes))
     except ConfigError as error:
         return Source(model, None, (*notes, f"No tokenizer or processor is saved along: {error}"))
 

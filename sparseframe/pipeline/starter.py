@@ -31,9 +31,9 @@ seed = 0
 {model}
 
 [data]
-# Inputs like those that the model will see, without labels: .txt, .csv, .tsv, .jsonl or .safetensors.
+# Inputs like those that the model will see, without labels: text, a table, or a folder of pictures or recordings.
 {calibration}
-# Other examples, to measure quality on. A column called label gives accuracy.
+# Other examples, to measure quality on. Without labels, the dense model's answers count as right.
 {evaluation}
 {text_column}
 
@@ -59,9 +59,9 @@ pattern = "2:4"
 # [[steps]]
 # kind = "quantize"
 
-# Exit with status 3 if too many predictions change.
+# Exit with status 3 if the task's main metric loses more points than this.
 # [gate]
-# min_agreement = 0.9
+# max_loss = 1.0
 
 [output]
 {path}

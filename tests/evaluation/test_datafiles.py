@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 import sparseframe as sf
 import tiny_models
 from sparseframe.evaluation import windows
-from sparseframe.evaluation.datafiles import read_data
+from sparseframe.evaluation.data.texts import read_data
 
 EXPECTED = [('"Good, very" good', "1"), ("dull; bad", "0")]
 

@@ -13,6 +13,7 @@ from sparseframe.layers.linear import CompressedLinear, ordinary, pattern_of, re
 from sparseframe.layers.low_precision import choice, operators, storage
 from sparseframe.layers.low_precision.choice import Option, RoundedWeight
 from sparseframe.layers.low_precision.dense import DenseLayout
+from sparseframe.layers.low_precision.portable import PortableLinear
 from sparseframe.layers.low_precision.prepared import Prepared, prepared, watch_whole
 from sparseframe.layers.precision import Precision, dequantized, round_inputs
 from sparseframe.layers.sparse.linear import SparseLinear
@@ -93,6 +94,13 @@ class LowPrecisionLinear(CompressedLinear):
         """The weight, whatever its kernel."""
         known = self._prepare()
         return RoundedWeight(known.codes(), known.scales, self.precision, self.is_pruned, *self._asked)
+
+    def for_onnx(self) -> nn.Module:
+        if self.precision.weights != "int8":
+            return self.to_dense()
+        weight = self.rounded()
+        layer = PortableLinear(weight.codes.to_dense(), weight.scales, self.bias, self.precision)
+        return filtered(layer, all_filters(self))
 
     @classmethod
     def build(cls, module: Any, **options: Any) -> CompressedLayer:

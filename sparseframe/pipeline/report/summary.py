@@ -31,13 +31,15 @@ _TITLES = {
 class PipelineReport(Report):
     """The changed `model`, each step's report, and the measurements. Sparsity and bytes are the whole model's.
 
-    `file_bytes_before` is the size of the weight files that the model was loaded from, if it was.
+    `file_bytes_before` is the size of the weight files that the model was loaded from, if it was. `commit` is
+    the one on the Hub that it came from.
     """
 
     model: nn.Module = attrs.field(repr=False, eq=False, metadata={"data": False})
     steps: tuple[Report, ...]
     kinds: tuple[str, ...] = attrs.field(metadata={"data": False})
     task: str
+    commit: str | None = None
     sparsity_before: float
     sparsity_after: float
     bytes_before: int
