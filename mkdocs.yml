@@ -9,8 +9,14 @@ validation:
 
 nav:
   - index.md
+  - Guides:
+      - guides/embeddings.md
+      - guides/classifiers.md
+      - guides/pictures.md
+      - guides/speech.md
   - choosing.md
   - pipelines.md
+  - tasks.md
   - python.md
   - quality.md
   - precision.md

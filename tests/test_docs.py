@@ -66,7 +66,7 @@ def test_the_reference_has_every_public_name():
     }
 
 
-@pytest.mark.parametrize("page", [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*DOCS.rglob("*.md"), *DOCS.parent.glob("*.md")], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / (name or page.name)
@@ -108,6 +108,15 @@ def test_every_argument_and_result_is_documented(name):
 
     found = {key: undocumented(item) for key, item in public_names(name).items() if is_written_here(item)}
     assert {key: missing for key, missing in found.items() if missing} == {}
+
+
+@pytest.mark.parametrize("page", sorted(page.name for page in DOCS.glob("guides/*.md")))
+def test_a_guide_is_well_formed(page, tmp_path):
+    """benchmarks/guides.py runs them, on their real models."""
+    assert [compile(source, page, "exec") for source in blocks(f"guides/{page}", "python")]
+    for source in blocks(f"guides/{page}", "toml"):
+        (tmp_path / "p.toml").write_text(source)
+        assert sf.Pipeline.from_toml(tmp_path / "p.toml").steps
 
 
 def test_the_pipeline_page(tmp_path):

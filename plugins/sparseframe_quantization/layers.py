@@ -69,8 +69,8 @@ class PortableTable(sf.QuantizedWeight):
         self.register_buffer("ranges", ranges)
 
     def lookup(self, indices: Tensor) -> Tensor:
-        scale, bias = nn.functional.embedding(indices, self.ranges).split(1, -1)
-        return nn.functional.embedding(indices, self.codes).float() * scale + bias
+        ranges = nn.functional.embedding(indices, self.ranges)
+        return nn.functional.embedding(indices, self.codes).float() * ranges[..., :1] + ranges[..., 1:]
 
     def pool(self, bags: nn.EmbeddingBag, indices: Tensor, offsets: Any, weights: Any, has_last: bool) -> Tensor:
         settings = {"per_sample_weights": weights, "include_last_offset": has_last, "padding_idx": bags.padding_idx}

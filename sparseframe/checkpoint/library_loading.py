@@ -106,7 +106,7 @@ def _opened(cls: Any, name: str, folder: Path, args: tuple[Any, ...], kwargs: di
     if generation is not None:
         model.generation_config = generation
     model.config.dtype = model.dtype
-    report = {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+    report: Any = {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
     return (model, report) if wants_report else model
 
 
@@ -123,7 +123,7 @@ def _empty(cls: Any, name: str, folder: Path, content: dict[str, Any], args: tup
         config, kwargs = cls.config_class.from_pretrained(config or folder, return_unused_kwargs=True, **kwargs)
     config = copy.deepcopy(config)
     config.name_or_path = name
-    return pretrained.empty_of(cls, config, folder, attention or (origin and origin.attention), *args, **kwargs)
+    return pretrained.empty_of(cls, config, folder, attention or getattr(origin, "attention", None), *args, **kwargs)
 
 
 def _offer_later_modules(whole: Any, name: str, folder: Path) -> None:

@@ -157,7 +157,7 @@ def _described(manifest: Manifest, model: Any, staging: Path, notes: list[str]) 
         return manifest
     pretrained.write_config(model, staging)
     origin = recorded_origin(model, dense_state(model), staging, notes)
-    return attrs.evolve(manifest, transformers=origin, embedder=origin and embedder)
+    return attrs.evolve(manifest, transformers=origin, embedder=embedder if origin else None)
 
 
 def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[Manifest, dict[str, Tensor]]:

@@ -40,7 +40,7 @@ def _by_name(names: Mapping[int, str]) -> dict[str, int]:
     """ImageNet's names list synonyms, as in "tench, Tinca tinca". One that two classes share names neither."""
     whole = [(_spelt(name), int(number)) for number, name in names.items()]
     synonyms = [(part, number) for name, number in whole for part in dict.fromkeys(name.split(", "))]
-    found = {}
+    found: dict[str, int] = {}
     for pairs in synonyms, whole:
         counts = Counter(name for name, _ in pairs)
         found |= {name: number for name, number in pairs if counts[name] == 1}

@@ -45,9 +45,9 @@ class Batch:
 
     def run(self, model: nn.Module, *, grad: bool = False) -> Any:
         """Call the model on copies of the tensors and of their containers, since it may write to both."""
-        copied = Batch(*_mapped((self.args, dict(self.kwargs)), torch.clone), self.labels)
+        args, kwargs = _mapped((self.args, dict(self.kwargs)), torch.clone)
         with torch.set_grad_enabled(grad):
-            return copied.call(model)
+            return Batch(args, kwargs, self.labels).call(model)
 
     def call(self, model: nn.Module) -> Any:
         args = self.args

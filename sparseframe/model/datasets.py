@@ -14,10 +14,9 @@ _OTHER_INPUTS = "attention_mask", "token_type_ids", "decoder_input_ids", "decode
 
 def is_dataset(data: Any) -> bool:
     """Raises `ConfigError` for a whole set of splits."""
-    library = sys.modules.get("datasets")
-    if isinstance(data, tuple(getattr(library, name, ()) for name in ("DatasetDict", "IterableDatasetDict"))):
+    if isinstance(data, dict) and _is_a(data, "DatasetDict", "IterableDatasetDict"):
         raise ConfigError(f"this data set has splits; pass one of them: {some(map(str, data))}")
-    return isinstance(data, tuple(getattr(library, name, ()) for name in ("Dataset", "IterableDataset")))
+    return _is_a(data, "Dataset", "IterableDataset")
 
 
 def holds_inputs(dataset: Any) -> bool:
@@ -25,8 +24,8 @@ def holds_inputs(dataset: Any) -> bool:
     if _RANKS.keys() & set(dataset.column_names or ()):
         return True
     is_formatted = getattr(dataset, "format", {}).get("type") in ("torch", "custom") or not dataset.column_names
-    values = next(iter(dataset), {}).values() if is_formatted else ()
-    return any(isinstance(value, Tensor) and value.dim() for value in values)
+    first: dict[str, Any] = next(iter(dataset), {}) if is_formatted else {}
+    return any(key in _RANKS or (isinstance(value, Tensor) and value.dim()) for key, value in first.items())
 
 
 def batches(dataset: Any) -> Iterator[Any]:
@@ -42,5 +41,10 @@ def batches(dataset: Any) -> Iterator[Any]:
 
 
 def is_column(data: object) -> bool:
+    return _is_a(data, "Column", "IterableColumn")
+
+
+def _is_a(data: object, *classes: str) -> bool:
+    """A module of the user's may be called datasets too."""
     library = sys.modules.get("datasets")
-    return isinstance(data, tuple(getattr(library, name, ()) for name in ("Column", "IterableColumn")))
+    return hasattr(library, "load_dataset") and isinstance(data, tuple(getattr(library, name, ()) for name in classes))

@@ -41,7 +41,7 @@ def is_function(evaluation: object) -> bool:
 def data_sources(table: DataTable, base: Path, given: Given) -> tuple[dict[str, DataSource], Given]:
     """What a task is to read for "calibration" and "evaluation", and the arguments without that."""
     sources = {}
-    left = {}
+    left: dict[str, Any] = {}
     for key, argument in ("calibration", "data"), ("evaluation", "evaluation"):
         value = getattr(given, argument)
         name = getattr(table, key)

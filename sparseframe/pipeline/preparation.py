@@ -79,8 +79,8 @@ def prepare(
         evaluation=None if function else given.evaluation,
     )
     batches = {k: supply.recovery if "training_data" in steps[k].needs else supply.calibration for k in reading}
-    other = supply.for_evaluation if any("evaluation" in step.needs for step in steps) else None
-    other = other and list(other)
+    is_needed = any("evaluation" in step.needs for step in steps)
+    other = list(supply.for_evaluation) if is_needed and supply.for_evaluation else None
     teacher = next((_teacher(source.model, step) for step in steps if "teacher" in step.needs), None)
     table = config.measure if given.measure and not group.rank else MeasureTable(quality=False, latency=False)
     inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None

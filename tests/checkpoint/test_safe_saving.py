@@ -53,7 +53,8 @@ def test_a_save_that_is_killed_at_any_point(tmp_path):
             which = (folder / "vocabulary").read_text()
             assert torch.equal(output, models[which](x))
             sf.save(models["old"], folder)
-            assert sorted(os.listdir(folder)) == ["notes", "sparseframe.json", "sparseframe.safetensors", "vocabulary"]
+            own = "README.md", "sparseframe.json", "sparseframe.safetensors"
+            assert set(os.listdir(folder)) == {"notes", "vocabulary", *own}
             print(which)
     """
     outcomes = run_script(source, tmp_path).split()
@@ -96,7 +97,14 @@ def test_only_unedited_files_of_the_earlier_save_are_removed(tmp_path):
     sf.save(mlp(), tmp_path)
     assert (tmp_path / "stale").exists()
     sf.save(mlp(), tmp_path, tokenizer=Tokenizer(new="2"))
-    assert set(contents(tmp_path)) == {"edited", "new", "notes", "sparseframe.json", "sparseframe.safetensors"}
+    assert set(contents(tmp_path)) == {
+        "edited",
+        "new",
+        "notes",
+        "README.md",
+        "sparseframe.json",
+        "sparseframe.safetensors",
+    }
 
 
 def test_saving_over_the_checkpoint_that_a_model_came_from(tmp_path):

@@ -63,10 +63,10 @@ def test_init_keeps_paths_as_they_were_typed(tmp_path):
 
 
 def test_init_with_data_calibrates_and_recovers():
-    Path("a.csv").write_text("sentence,label\n" + "a good film,positive\nthe plot is dull,negative\n" * 4)
+    Path("a.csv").write_text("review,label\n" + "a good film,positive\nthe plot is dull,negative\n" * 4)
     name = pretrained(tiny_models.classifier)
     assert 'no column "text"' in command("init", name, "--calibration", "a.csv", status=1)
-    command("init", name, "--calibration", "a.csv", "--evaluation", "a.csv", "--text-column", "sentence")
+    command("init", name, "--calibration", "a.csv", "--evaluation", "a.csv", "--text-column", "review")
     assert sf.Pipeline.from_toml("pipeline.toml").steps == [
         sf.Prune("2:4", "admm"),
         sf.Recover(minutes=5),
@@ -170,7 +170,11 @@ def test_a_record_does_not_outlive_its_weights():
     recorded = sf.Pipeline.from_toml("out/sparseframe-run-pipeline.toml").steps[0].pattern
     assert recorded == {"0": sf.NM(2, 4), "2": sf.Blocks(0.625, (2, 2)), "4": sf.Unstructured(1 / 3)}
     sf.save(mlp(), "out")
-    assert sorted(path.name for path in Path("out").iterdir()) == ["sparseframe.json", "sparseframe.safetensors"]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "README.md",
+        "sparseframe.json",
+        "sparseframe.safetensors",
+    ]
 
 
 @pytest.mark.parametrize("make", [tiny_models.classifier, tiny_models.gpt2])

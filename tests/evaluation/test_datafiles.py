@@ -42,7 +42,7 @@ def test_a_row_above_the_header_is_named(tmp_path):
 
 def test_lines_that_quotes_join_are_named(tmp_path):
     found = read(tmp_path, "a.csv", '"Great" he said\nsentence,label\n"good,1\nbad,0\nthe 12",1\ngreat,1\n')
-    assert [row.line for row in found.rows] == [3, 6]
+    assert [row.place for row in found.rows] == ["line 3", "line 6"]
     assert "at lines 3 to 5" in found.notes[1]
 
 
@@ -129,7 +129,7 @@ def test_tables_in_disguise(tmp_path, name, content, expected):
     ("name", "content", "message"),
     [
         ("a.txt", b"good film\t1\nbad film\t0\n", "columns between tabs"),
-        ("a.txt", b"sentence\tlabel\ngood film\t1\n", 'no column "text"; set text_column'),
+        ("a.txt", b"review\tlabel\ngood film\t1\n", 'no column "text"; set text_column'),
         ("a.csv", b"Text,,\nid,sentence,label\n1,good,1\n", "if line 1 is a title, set text_column"),
         ("a.csv", b"text\r\nA tender, funny film\r\n", "put quotes around a text that holds a comma"),
         ("a.txt", "good film\n".encode("utf-16-le"), "UTF-16"),

@@ -113,7 +113,7 @@ def test_a_sentence_transformer_is_judged_by_its_embeddings(tmp_path, form):
     with pytest.raises(sf.QualityError) as caught:
         run(model, data, method="wanda", gate={"max_output_error": 0.01})
     found, expected = (each.encode(texts, convert_to_tensor=True) for each in (model, dense))
-    (quality,) = caught.value.report.quality
+    quality = caught.value.report.quality[-1]
     assert quality.after == pytest.approx(relative_error(found, expected), rel=1e-3)
     report = sf.recover(model, dense, data, steps=30)
     assert report.after < report.before

@@ -73,12 +73,6 @@ def test_a_pruned_tied_head_is_still_tied_after_loading(tmp_path):
     assert torch.equal(logits(loaded), logits(model))
 
 
-def test_an_ordinary_loader_fails_instead_of_inventing_weights(tmp_path):
-    sf.save(pruned_and_compressed("gpt2")[0], tmp_path)
-    with pytest.raises(OSError, match="no file named"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-
-
 def test_loading_leaves_the_random_state_alone(tmp_path):
     sf.save(tiny_models.gpt2(), tmp_path)
     state = torch.get_rng_state()

@@ -12,7 +12,7 @@ import tiny_models
 from sparseframe.cli import main
 from sparseframe.evaluation.gate import Gate
 from sparseframe.evaluation.quality import Quality
-from sparseframe.pipeline import inputs
+from sparseframe.evaluation.tasks.base import Amounts
 from support import mlp, snapshot
 
 TEXTS = [" ".join(tiny_models.WORDS[2 + (k * j + k) % 14] for j in range(3 + k % 5)) for k in range(40)]
@@ -60,7 +60,7 @@ def test_a_language_model_prunes_and_recovers_on_its_own_counts_of_windows(tmp_p
 
 
 def test_pruning_reads_a_part_of_a_long_file_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "_CALIBRATION_ROWS", 8)
+    monkeypatch.setattr(sf.Evaluator, "_AMOUNTS", Amounts(pruning=8))
     report = run(tmp_path, tiny_models.t5(), 'data = {calibration = "a.txt", batch_size = 4}', ADMM)
     assert "read 8 of the 40 examples" in str(report)
 
@@ -131,10 +131,8 @@ def test_from_python_the_error_holds_the_report():
     ],
 )
 def test_each_limit(gate, metric, before, at_the_limit, past_it):
-    measures = [
-        Quality(definition=None, metric=metric, before=before, after=a, count=1, data="")
-        for a in (at_the_limit, past_it, torch.nan)
-    ]
+    unread = {"definition": None, "count": 1, "data": "", "loss": 0, "interval": None, "against_dense": False}
+    measures = [Quality(metric=metric, before=before, after=a, **unread) for a in (at_the_limit, past_it, torch.nan)]
     assert [len(gate.failures([measure])) for measure in measures] == [0, 1, 1]
 
 

@@ -27,7 +27,7 @@ def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     if getattr(dataset, "format", {}).get("type") == "custom":  # its rows are what its transform makes of them
-        return iter(dataset)
+        return (row for row in dataset)
     features = dataset.features.to_dict() if dataset.features else {}
     return _rows(dataset.with_format("arrow").iter(_ROWS_AT_ONCE), features)
 
