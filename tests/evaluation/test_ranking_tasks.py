@@ -155,6 +155,11 @@ def test_a_cross_encoder_scores_pairs(reranker):
     assert found["spearman"].after == pytest.approx(spearmanr(scores, [p["score"] for p in PAIRS]).statistic, abs=0.01)
 
 
+def test_the_dense_model_ranks_perfectly_even_with_ties(embedder):
+    alike = [f"good {word}" for word in "bcdefghijklmn"]  # which are unknown to the tokenizer
+    assert measured(embedder, TEXTS + alike)[1]["ndcg_at_10"].before == pytest.approx(1)
+
+
 def test_equal_scores_gain_nothing_from_the_order_of_the_file():
     assert ndcg(torch.zeros(2), torch.tensor([1.0, 0])) == pytest.approx((1 + 1 / np.log2(3)) / 2)
 

@@ -78,6 +78,13 @@ def test_every_form_of_tags_reads_alike(tmp_path):
     texts = {
         "a.txt": conll("{word} NN B-NP {tag}", "-DOCSTART- -X- -X- O\n\n").replace("\n", "\r\n"),
         "a.iob2": conll("{k}\t{word}\t{tag}\t-\t-", "# sent_id = 1\n", "\n\n# text = a b\n"),
+        "b.txt": conll('"{tag}";"{word}"', between="\n;\n"),
+        "b.csv": "Sentence #,POS,Word,Tag\n"
+        + "".join(
+            f"{'' if k else f'Sentence: {n}'},NN,{word},{tags[k]}\n"
+            for n, (words, tags) in enumerate(zip(SENTENCES, RIGHT, strict=True))
+            for k, word in enumerate(words)
+        ),
         "a.tsv": conll(before="\ufeffword\ttag\n", between="\n\t\n\n"),
     }
     for name, text in texts.items():

@@ -162,7 +162,7 @@ def _too_wide(line: int, count: int, header: _Row, delimiter: str) -> str:
 def _cells(content: str, delimiter: str, *, strict: bool = True) -> Iterable[tuple[int, list[str]]]:
     if delimiter == "\t":
         # In a TSV a quote is an ordinary character, or one at a sentence's start would swallow the rows after it.
-        yield from ((number, [_unquoted(cell) for cell in line.split("\t")]) for number, line in filled_lines(content))
+        yield from ((number, [unquoted(cell) for cell in line.split("\t")]) for number, line in filled_lines(content))
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
     reader = csv.reader(
@@ -189,6 +189,6 @@ def _refuse_broken_cells(content: str) -> None:
             )
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
     """Undo the quoting that spreadsheets put around a whole cell."""
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell

@@ -74,9 +74,9 @@ def ndcg(scores: Tensor, gains: Tensor) -> float:
 
 
 def gains_by_rank(dense: Tensor) -> Tensor:
-    """The dense model's best passage gains 10, its next 9, and so on."""
-    best = dense.topk(min(TOP, len(dense))).indices
-    return torch.zeros_like(dense).index_copy_(0, best, TOP - torch.arange(len(best), dtype=dense.dtype))
+    """The dense model's best passage gains 10, its next 9, and so on. Equal scores gain alike."""
+    best = dense.topk(min(TOP, len(dense))).values
+    return TOP - (best[:, None] > dense).sum(0).float()
 
 
 def can_be_wrong(gains: Tensor) -> bool:
