@@ -78,6 +78,11 @@ def _export_graph(model: Any, path: Path, tokenizer: Any, example: Any, size: in
     if more_files and huggingface.is_text_encoder(model):
         notes.append("The graph gives a vector for each token. For pooled embeddings, export the SentenceTransformer.")
 
+    if embedders.is_model(model) and any(model.prompts.values()):
+        notes.append("The graph takes tokens, so put the model's prompts in front of your texts yourself.")
+        if not all(getattr(module, "include_prompt", True) for module in model):
+            raise CheckpointError("this model leaves its prompt out of the pooling, which the graph could not do")
+
     def write(staging: Path) -> dict[str, Any]:
         errors.append(onnx.write(model, example, tokenizer, staging, notes))
         inner = model.transformers_model if embedders.is_model(model) else model
@@ -122,7 +127,9 @@ def _export_weights(model: nn.Module, path: Path, tokenizer: Any, size: int) -> 
         companions.write(more_files, staging)
         if huggingface.is_model(dense):
             pretrained.save_pretrained(dense, staging, dict(state))
-            if pretrained.architecture(model) and (reason := obstacle(model, dense_state(model), staging, notes)):
+            if pretrained.architecture(model) and (
+                reason := obstacle(model, dense_state(model), staging, notes, is_export=True)
+            ):
                 notes.append(f"from_pretrained will give another model until you change it again: {reason}.")
                 warnings.warn(notes[-1], stacklevel=5)
         elif embedders.is_model(dense):

@@ -18,7 +18,7 @@ from sparseframe.checkpoint.manifest import MANIFEST, Embedder, TransformersMode
 from sparseframe.errors import CheckpointError, ConfigError, located, some
 from sparseframe.host.extras import require
 from sparseframe.host.records import build
-from sparseframe.model import assembly, companions, pretrained
+from sparseframe.model import assembly, companions, pretrained, savers
 from sparseframe.model.patching import wrap
 
 _OF_THE_HUB = "cache_dir", "force_download", "local_files_only", "token"
@@ -49,8 +49,9 @@ def _from_pretrained(
     if name is None or assembly.supplied.get() is not None:
         return method(cls, name, *args, **kwargs)
     _later_modules.set(None)
+    savers.guard()  # sentence-transformers may have been imported since
     folder = Path(name, kwargs.get("subfolder") or "")
-    if not (folder / MANIFEST).is_file():
+    if not (folder / MANIFEST).is_file() or pretrained.has_dense_weights(folder):
         try:
             return method(cls, name, *args, **kwargs)  # first, so that other models cost the Hub no further request
         except (OSError, ValueError) as error:
@@ -84,18 +85,15 @@ def _opened(cls: Any, name: str, folder: Path, args: tuple[Any, ...], kwargs: di
     generation = kwargs.pop("generation_config", None)
     wants_report = kwargs.pop("output_loading_info", False)
     fuse = kwargs.pop("fuse", None)
+    has_pooler = kwargs.pop("add_pooling_layer", True)
     with opened(folder, MANIFEST) as record:
         content = record.content
     fresh = _empty(cls, name, folder, content, args, kwargs)
-    model = fresh if isinstance(fresh, cls) else fresh.base_model
-    if not isinstance(model, cls):
-        raise CheckpointError(
-            f"it holds a {type(fresh).__name__}, so a {cls.__name__} would have random weights. "
-            "Open it as that class, or export it"
-        )
+    _part(fresh, cls, folder)  # which raises before any weight is read
     embedder = content.get("embedder") and build(Embedder, content["embedder"], "embedder")
     whole = assembly.assembled(assembly.hollowed(fresh), folder, embedder.kind) if embedder else fresh
     load(folder, whole, fuse=True if fuse is None and content["version"] < 5 else fuse)  # earlier ones do not say
+    model = pretrained.with_pooler(_part(fresh, cls, folder), has_pooler)
     companions.remember(model, folder, record.files)
     if embedder:
         _offer_later_modules(whole, name, folder)
@@ -108,6 +106,24 @@ def _opened(cls: Any, name: str, folder: Path, args: tuple[Any, ...], kwargs: di
     model.config.dtype = model.dtype
     report: Any = {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
     return (model, report) if wants_report else model
+
+
+def _part(saved: Any, cls: Any, folder: Path) -> Any:
+    """The saved model, its base, or a `cls` of some of its modules, as T5's encoder is."""
+    if found := [each for each in (saved, saved.base_model) if isinstance(each, cls)]:
+        return found[0]
+    if isinstance(saved.config, cls.config_class):
+        part = pretrained.empty_of(cls, copy.deepcopy(saved.config), folder, None)
+        children = dict(part.named_children())
+        is_within = all(isinstance(getattr(saved, name, None), type(child)) for name, child in children.items())
+        has_head = any(isinstance(child, nn.Linear) for child in children.values())
+        if is_within and not has_head and not list(part.parameters(recurse=False)):
+            part._modules.update({name: getattr(saved, name) for name in children})
+            return part
+    raise CheckpointError(
+        f"it holds a {type(saved).__name__}, so a {cls.__name__} would have random weights. "
+        "Open it as that class, or export it"
+    )
 
 
 def _empty(cls: Any, name: str, folder: Path, content: dict[str, Any], args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -123,7 +139,8 @@ def _empty(cls: Any, name: str, folder: Path, content: dict[str, Any], args: tup
         config, kwargs = cls.config_class.from_pretrained(config or folder, return_unused_kwargs=True, **kwargs)
     config = copy.deepcopy(config)
     config.name_or_path = name
-    return pretrained.empty_of(cls, config, folder, attention or getattr(origin, "attention", None), *args, **kwargs)
+    model = pretrained.empty_of(cls, config, folder, attention or getattr(origin, "attention", None), *args, **kwargs)
+    return pretrained.with_pooler(model, getattr(origin, "pooler", True))
 
 
 def _offer_later_modules(whole: Any, name: str, folder: Path) -> None:

@@ -15,12 +15,14 @@ from sparseframe.model.packed import PackedModule
 
 def install() -> None:
     savers.checkpoint_writers[:] = [_write]
+    savers.guard()
 
 
 def _write(model: Any, arguments: Mapping[str, Any]) -> bool:
     """False leaves it to the library. A Trainer passes `state_dict`, and can only resume from dense weights."""
     is_whole = huggingface.is_model(model) or (embedders.is_model(model) and not embedder_files.obstacle(model))
-    if not is_whole or "state_dict" in arguments or not _is_changed(model):
+    has_adapters = any(map(huggingface.saves_only_adapters, model.modules()))
+    if not is_whole or has_adapters or "state_dict" in arguments or not _is_changed(model):
         return False
     if arguments.get("push_to_hub") or arguments.get("variant"):
         raise ConfigError("a sparseframe checkpoint takes no push_to_hub or variant; save it, and upload the folder")

@@ -85,12 +85,14 @@ class Filter:
 class TransformersModel:
     """`architecture` is looked up among the model classes of transformers, and nowhere else.
 
-    `config` is the SHA-256 of what config.json says, whatever its spacing and line endings.
+    `config` is the SHA-256 of what config.json says, whatever its spacing and line endings. Without a `pooler`,
+    the model's own is left out.
     """
 
     architecture: str
     attention: Literal["eager", "sdpa"] | None
     config: str
+    pooler: bool = True
 
 
 @attrs.frozen(kw_only=True)

@@ -30,10 +30,11 @@ def recorded_origin(model: nn.Module, state: State, staging: Path, notes: list[s
         architecture=type(model).__name__,
         attention=huggingface.attention(model),
         config=pretrained.config_digest(staging),
+        pooler=pretrained.has_pooler(model),
     )
 
 
-def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str]) -> str | None:
+def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str], *, is_export: bool = False) -> str | None:
     """Why the configuration in `staging` builds another model, if it surely does. Doubts go into `notes`."""
     architecture = pretrained.architecture(model)
     if architecture is None:
@@ -43,6 +44,7 @@ def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str]) ->
         rebuilt = pretrained.empty_model(staging, architecture, huggingface.attention(model))
     except (CheckpointError, ConfigError) as error:
         return str(error)
+    pretrained.with_pooler(rebuilt, is_export or pretrained.has_pooler(model))
     if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
         return "its weights have other names or shapes"
     doubts: list[str] = []

@@ -43,10 +43,10 @@ def rebuilt(path: Path, reader: Reader, files: Collection[str]) -> nn.Module:
         reader.most_values + MAX_BUFFER_VALUES
     ):
         raise CheckpointError(f"config.json describes a far larger model than the weights, {_ADVICE}")
-    model = pretrained.empty_model(path, origin.architecture, origin.attention)
+    model = pretrained.with_pooler(pretrained.empty_model(path, origin.architecture, origin.attention), origin.pooler)
     embedder = reader.manifest.embedder
     if embedder is None:
-        return model
+        return model  # type: ignore[no-any-return]
     if missing := [name for name in files if companions.is_companion(name) and not regular(path / name).exists()]:
         raise CheckpointError(f"{missing[0]} is missing")
     return assembly.assembled(assembly.hollowed(model), path, embedder.kind)  # type: ignore[no-any-return]

@@ -31,6 +31,7 @@ class Accuracy(Ratio):
         if prediction.labels is None:
             return None
         labels = _checked(prediction.labels, prediction.scores)
+        self.chance = 1 / prediction.scores.shape[-1]
         return _by_row(top(prediction.scores) == labels, labels != IGNORED)
 
 

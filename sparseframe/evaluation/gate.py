@@ -43,7 +43,7 @@ class Gate:
     def failures(self, measures: Sequence[Quality]) -> tuple[str, ...]:
         """A sentence for each limit that is passed. NaN passes every limit."""
         found = []
-        for main in measures[:1] if self.max_loss is not None else ():
+        for main in _judged(measures) if self.max_loss is not None else ():
             if not main.loss - self.limits[_MAIN] <= _ROUNDING:
                 found.append(f"max_loss is {self.max_loss:g}, and the result has lost {main.loss:.4g} in {main.metric}")
         for quality in measures:
@@ -57,3 +57,10 @@ class Gate:
             if not (limit - value if quality.metric == "agreement" else value - limit) <= _ROUNDING:
                 found.append(f"{_KEYS[quality.metric][0]} is {limit:g}, and the result has {value:.4g}")
         return tuple(found)
+
+
+def _judged(measures: Sequence[Quality]) -> list[Quality]:
+    """The main one. If that could show no damage, also the first that compares with the dense model."""
+    if not measures or not measures[0].is_at_chance:
+        return list(measures[:1])
+    return [measures[0], *[quality for quality in measures if quality.definition.of_dense is not None][:1]]

@@ -22,6 +22,7 @@ def class_numbers(rows: Sequence[Any], names: Mapping[int, str] | None, notes: l
         by_name = {}
         notes += ["The data set's class names are not the model's, so its class numbers are taken."] * bool(names)
     numbers = {text: int(text) for text in spelt.values() if re.fullmatch(r"[0-9]{1,9}", text)}
+    numbers |= {"false": 0, "true": 1} if names is not None and len(names) == 2 and "true" not in by_name else {}
     numbers = {text: number for text, number in numbers.items() if names is None or number < len(names)}
     known = numbers | by_name
     if any(known[text] != number for text, number in numbers.items()):

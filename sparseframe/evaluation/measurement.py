@@ -150,6 +150,11 @@ class Measurement:
             self.notes.append(
                 f"This data gives no {main.name}, so the main metric is {found[0].metric}, which says less."
             )
+        if found and found[0].is_at_chance:
+            self.notes.append(
+                f"Even the dense model's {found[0].metric} is no better than chance, so it can show no damage. "
+                "Check that the labels go with the model."
+            )
         return found
 
     def _by_task(self, progress: Progress) -> tuple[Quality, ...]:

@@ -78,12 +78,14 @@ class Metric(abc.ABC):
     :cvar unit: What `count` counts.
     :cvar of_dense: For a metric that compares with the dense model, and needs no labels: that model's own value.
     :cvar labels_optional: Whether, without labels, it takes the dense model's answers for the right ones.
+    :ivar chance: The value of a model that knows nothing, if that can be told.
     """
 
     name: ClassVar[str]
     unit: ClassVar[str] = "output"
     of_dense: ClassVar[float | None] = None
     labels_optional: ClassVar[bool] = False
+    chance: float | None = None
 
     def check(self, first: Prediction, labels: Sequence[Tensor]) -> None:  # noqa: B027
         """Check the data before any step has run.

@@ -13,6 +13,8 @@ from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.model.batch import Batch
 from sparseframe.model.decoding import with_decoder_inputs
 
+_POINTS_ABOVE_CHANCE = 5
+
 
 @attrs.frozen(kw_only=True)
 class Quality:
@@ -31,6 +33,12 @@ class Quality:
     interval: tuple[float, float] | None
     against_dense: bool
     definition: Metric = attrs.field(repr=False, eq=False, metadata={"data": False})
+
+    @property
+    def is_at_chance(self) -> bool:
+        """Whether even the dense model has no quality to lose, as when the labels do not go with it."""
+        chance = self.definition.chance
+        return chance is not None and self.definition.loss(self.before, chance) < _POINTS_ABOVE_CHANCE
 
 
 def measure_quality(

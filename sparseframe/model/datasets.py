@@ -1,4 +1,4 @@
-"""All that sparseframe knows about the objects of the `datasets` library, which it never imports."""
+"""All that sparseframe knows about the objects of `datasets` and pandas, which it never imports."""
 
 import sys
 from collections.abc import Iterator
@@ -31,13 +31,17 @@ def holds_inputs(dataset: Any) -> bool:
 def batches(dataset: Any) -> Iterator[Any]:
     """Each row of a tokenized data set is a batch of one. Rows that are whole batches stay as they are."""
     is_custom = getattr(dataset, "format", {}).get("type") == "custom"
-    is_tokenized = not is_custom and _RANKS.keys() & set(dataset.column_names or ())
+    is_tokenized = not is_custom and _RANKS.keys() & set(dataset.column_names or next(iter(dataset), ()))
     for row in dataset.with_format("torch") if is_tokenized else dataset:
         if any(isinstance(row.get(key), Tensor) and row[key].dim() == rank for key, rank in _RANKS.items()):
             inputs = {key: row[key][None] for key in (*_RANKS, *_OTHER_INPUTS) if isinstance(row.get(key), Tensor)}
             yield {"labels" if key == "label" else key: tensor for key, tensor in inputs.items()}
         else:
             yield row
+
+
+def is_data_frame(data: object) -> bool:
+    return isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
 def is_column(data: object) -> bool:

@@ -19,6 +19,7 @@ from sparseframe.model.huggingface import is_model
 
 IMPORT_ADVICE = "this is a sparseframe checkpoint; run `import sparseframe.hf` before you open it"
 
+_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 _WEIGHTS_KEY = "transformers_weights"
 _ONLY_FOR_TRAINING = "masked_spec_embed"  # which the files of wav2vec 2.0 lack
 _LOCAL_IMPLEMENTATIONS = {"eager", "sdpa", "batched_mm", "grouped_mm"}  # any other name may fetch code from the hub
@@ -101,13 +102,21 @@ def weight_files_bytes(name: str, commit: str | None) -> int | None:
             return Path(found) if found else None
         return None
 
-    for file in "model.safetensors", "pytorch_model.bin":
+    for file in _WEIGHT_FILES:
         if whole := find(file):
             return whole.stat().st_size
         if index := find(f"{file}.index.json"):
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
             return sum((index.parent / shard).stat().st_size for shard in shards)
     return None
+
+
+def has_dense_weights(folder: Path) -> bool:
+    """Whether transformers has saved to a checkpoint's folder since, which also replaces config.json."""
+    is_ours = _settings(folder).get(_WEIGHTS_KEY) == IMPORT_ADVICE
+    return not is_ours and any(
+        (folder / f"{file}{end}").is_file() for file in _WEIGHT_FILES for end in ("", ".index.json")
+    )
 
 
 def stored_dtype(name: str, commit: str | None) -> str | None:
@@ -179,6 +188,17 @@ def empty_of(cls: Any, config: Any, folder: Path, attention: str | None, *args: 
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = _transformers().GenerationConfig.from_pretrained(folder)
     return model.eval()
+
+
+def has_pooler(model: nn.Module) -> bool:
+    """False for the base of a model whose head needs no pooler, and so left it out."""
+    return getattr(model, "pooler", True) is not None
+
+
+def with_pooler(model: Any, is_wanted: bool) -> Any:
+    if not is_wanted:
+        model.pooler = None
+    return model
 
 
 def _is_known_quantization(settings: dict[str, Any]) -> bool:

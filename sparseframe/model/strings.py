@@ -19,7 +19,9 @@ def as_batches(model: nn.Module, data: Any) -> Any:
         return data
     if isinstance(data, str):
         raise ConfigError("expected a list of texts, not one text")
-    if not isinstance(data, Iterable) or isinstance(data, Mapping) or hasattr(data, "iterrows"):
+    if datasets.is_data_frame(data):
+        data = data.to_dict("records")
+    if not isinstance(data, Iterable) or isinstance(data, Mapping):
         return data
     items = iter(data)
     first = list(islice(items, 1))

@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from sparseframe.checkpoint.onnx.examples import traced_batch
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.evaluation.batches import tensor_batches
 from sparseframe.evaluation.data.texts import Tensors, read_data
@@ -17,7 +18,7 @@ from sparseframe.evaluation.settings import DataTable, MeasureTable
 from sparseframe.evaluation.tasks.choice import Chooser
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
 from sparseframe.host.text import counted
-from sparseframe.model import huggingface, input_filters, layers
+from sparseframe.model import embedders, huggingface, input_filters, layers
 from sparseframe.model.batch import Batch, each_batch, evaluating
 from sparseframe.model.compressed import densified
 from sparseframe.model.decoding import with_decoder_inputs
@@ -138,6 +139,8 @@ def read_inputs(path: Path, rows: int) -> Batch:
 def _batch(model: Any, inputs: Path | None, table: MeasureTable) -> Batch:
     if inputs is not None:
         return read_inputs(inputs, table.batch_size)
+    if embedders.is_model(model):
+        return timing_batch([traced_batch(model, None, None)], model, None, table)
     batch = next(each_batch(Chooser(DataTable(), {}).choose(model, None).task.sample(model, None)[0]))
     if huggingface.is_model(model) and "input_ids" in batch.kwargs:
         return timing_batch([batch], model, None, table)

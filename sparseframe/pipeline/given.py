@@ -10,7 +10,7 @@ import attrs
 from torch import nn
 
 from sparseframe.errors import located
-from sparseframe.evaluation.data.tables import MAX_ROWS, is_data_frame
+from sparseframe.evaluation.data.tables import MAX_ROWS
 from sparseframe.evaluation.settings import DataTable
 from sparseframe.evaluation.tasks.choice import DataSource
 from sparseframe.model import datasets, huggingface
@@ -62,8 +62,10 @@ def _examined(data: Any, takes_rows: bool) -> tuple[Any, bool]:
     """The data, with nothing taken from it, and whether it holds examples and not batches."""
     if datasets.is_dataset(data):
         return data, not datasets.holds_inputs(data)
-    if is_data_frame(data):
+    if datasets.is_data_frame(data):
         return data, True
+    if takes_rows and _is_slice(data):
+        data = [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
     is_listed = isinstance(data, list | tuple | Iterator) or hasattr(data, "tolist") or datasets.is_column(data)
     if not is_listed or not getattr(data, "shape", True):  # a DataLoader would start its workers
         return data, False
@@ -72,8 +74,14 @@ def _examined(data: Any, takes_rows: bool) -> tuple[Any, bool]:
     if not first or any(True for _ in tensors_in(first)):
         return data, False
     parts = first[0] if isinstance(first[0], list | tuple) else first
-    is_raw = takes_rows if isinstance(first[0], Mapping) else bool(parts) and all(isinstance(p, str) for p in parts)
+    is_raw = takes_rows if isinstance(first[0], Mapping) else any(isinstance(part, str) for part in parts[:1])
     return (list(islice(data, MAX_ROWS + 1)), True) if is_raw else (data, False)
+
+
+def _is_slice(data: Any) -> bool:
+    """Whether it is a list for each column, as `dataset[:10]` is."""
+    are_lists = isinstance(data, dict) and all(isinstance(column, list) for column in data.values())
+    return are_lists and len(set(map(len, data.values()))) == 1 and "input_ids" not in data
 
 
 def _takes_rows(given: Given) -> bool:

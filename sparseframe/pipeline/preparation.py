@@ -66,8 +66,8 @@ def prepare(
             step.check_model(source.model)
     choice = chooser.choose(source.model, source.tokenizer)
     task = choice.task
-    if choice.missing and config.gate.max_loss is not None:
-        raise choice.missing
+    if choice.setback and config.gate.max_loss is not None:
+        raise choice.setback
     function = given.evaluation if is_function(given.evaluation) else None
     supply = Supply(
         source=source,
@@ -105,8 +105,12 @@ def prepare(
         traced = inputs or supply.for_measuring(bool(reading))
         example = traced_batch(source.model, traced and traced.batches[0], source.tokenizer)
     titles = [f"data.{key}: {note}" for key, file in choice.examples.items() for note in getattr(file, "notes", ())]
-    missing = [f'The task is "{choice.name}", which says less, since {choice.missing}.'] if choice.missing else []
-    notes = *source.notes, *missing, *titles, *dict.fromkeys(task.notes), *supply.notes
+    setbacks = (
+        [f'The task is "{choice.name}", since a more telling one could not run: {choice.setback}.']
+        if choice.setback
+        else []
+    )
+    notes = *source.notes, *setbacks, *titles, *dict.fromkeys(task.notes), *supply.notes
     return Prepared(
         source=source,
         task=choice.name,

@@ -18,6 +18,9 @@ import tiny_models
 from sparseframe.checkpoint import library_loading, library_saving
 from sparseframe.layers.fused.fusing import stacks_of
 from sparseframe.model import patching, savers
+from sparseframe.model.reports import no_progress
+from sparseframe.pipeline.bench import bench_folder
+from support import run_script
 
 TEXTS = tiny_models.texts(8)
 INPUTS = tiny_models.tokenizer()(TEXTS, padding=True, return_tensors="pt")
@@ -122,10 +125,52 @@ def test_other_models_and_trainers_keep_their_files(imported, tmp_path):
     assert torch.equal(logits(hf.BertForSequenceClassification.from_pretrained(tmp_path / "export")), logits(model))
 
 
+def test_dense_weights_that_were_saved_over_it_are_what_opens(classifier, imported, tmp_path):
+    later = tiny_models.classifier()
+    later.save_pretrained(tmp_path / "a")
+    assert torch.equal(logits(hf.BertForSequenceClassification.from_pretrained(tmp_path / "a")), logits(later))
+
+
+def test_the_import_alone_makes_a_pruned_model_save_its_masks(tmp_path):
+    source = """
+        import sys, sparseframe as sf, sparseframe.hf, tiny_models
+        model = tiny_models.classifier()
+        sf.prune(model, 0.5)
+        model.save_pretrained(sys.argv[1])
+        print(bool(sf.check_masks(type(model).from_pretrained(sys.argv[1]))))
+    """
+    assert run_script(source, tmp_path) == "True" and (tmp_path / "sparseframe.json").is_file()
+
+
+@torch.no_grad()
+def test_parts_of_a_model_open_and_save(imported, tmp_path):
+    inputs = {key: INPUTS[key] for key in ("input_ids", "attention_mask")}
+    for whole, cls, part in (
+        (tiny_models.masked_lm(), hf.BertModel, "bert"),
+        (tiny_models.t5(), hf.T5EncoderModel, "encoder"),
+    ):
+        sf.prune(whole, 0.5)
+        whole.save_pretrained(tmp_path / part)
+        cls.from_pretrained(tmp_path / part).save_pretrained(tmp_path / part / "part")
+        for opened in cls.from_pretrained(tmp_path / part / "part"), sf.load(tmp_path / part / "part"):
+            assert torch.equal(opened(**inputs)[0], getattr(whole, part)(**inputs)[0])
+
+
 def test_an_embedder_keeps_its_modules_and_prompts(embedder, tmp_path):
     loaded = sf.load(tmp_path / "a")
     assert type(loaded) is SentenceTransformer and loaded.max_seq_length == 6 and stacks_of(loaded)
     assert torch.equal(embeddings(loaded), embeddings(embedder))
+    timed = bench_folder(
+        tmp_path / "a",
+        batch_size=2,
+        sequence_length=5,
+        threads=None,
+        seconds=0,
+        factory=None,
+        inputs=None,
+        progress=no_progress,
+    )
+    assert timed.shape == (2, 5)
     with pytest.raises(ValueError, match=r"import sparseframe\.hf"):
         SentenceTransformer(str(tmp_path / "a"))
 

@@ -75,6 +75,7 @@ def test_a_fused_embedder_with_padding(tmp_path):
     sf.prune(model, "2:4")
     sf.compress(model, weights="int8", activations="int8")
     sf.export(model, tmp_path / "out")
+    model.truncate_dim = 8
     sf.export(model, tmp_path / "out", format="onnx", example=["good film"])
     texts = tiny_models.texts(9)
     found = run(tmp_path / "out", model.preprocess(texts))["sentence_embedding"]

@@ -70,13 +70,14 @@ def test_a_limit_takes_pictures_of_every_class(pictures, tmp_path):
     ("name", "content", "message"),
     [
         ("pictures/tabby_cat/z.jpg", "x", "tabby_cat/z.jpg: cannot read the picture"),
+        ("pictures/train/sea_lion/z.jpg", "x", "splits with folders of their own"),
         ("pictures/z.jpg", "x", "z.jpg is in no class folder"),
         ("pictures/dog/z.jpg", "x", 'dog/z.jpg: "dog" is not a class of the model'),
         ("pictures/metadata.csv", "file_name,label\ngone.png,0", 'line 2: there is no picture "gone.png"'),
     ],
 )
 def test_bad_pictures_show_before_any_work(pictures, tmp_path, name, content, message):
-    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text(content)
     model = classifier()
     with pytest.raises(sf.ConfigError, match=message):
@@ -116,7 +117,8 @@ def test_the_word_error_rate_against_jiwer(kind, tmp_path):
         soundfile.write(folder / f"{k}.wav", sound, 8000, "FLOAT")
         (folder / f"{k}.txt").write_text(f"\ufeff{right[k].title()}!\r\n")
     (tmp_path / "a.tsv").write_text("\n".join(["path\tsentence", *(f"speech/{k}.wav\t{right[k]}" for k in range(5))]))
-    for form in folder, tmp_path / "a.tsv":
+    arrays = [{"audio": {"array": s.T, "sampling_rate": 8000}, "text": t} for s, t in zip(sounds, right, strict=True)]
+    for form in folder, tmp_path / "a.tsv", arrays:
         report, found = measured(model, form, processor, data=folder)
         expected = [jiwer.wer(right, [heard(m, processor, each) for each in samples]) for m in (model, report.model)]
         assert report.task == "speech_recognition" and values(found["word_error_rate"]) == pytest.approx(expected)

@@ -148,6 +148,32 @@ def test_reranking_agrees_with_trec_eval(reranker):
     assert bare.task == "reranking" and values(alike["ndcg_at_10"]) == pytest.approx(expected)
 
 
+def test_a_classifier_of_two_classes_reranks(reranker):
+    model = tiny_models.classifier()
+
+    def score(row):
+        inputs = reranker.tokenizer(row["query"], row["passage"], return_tensors="pt")
+        return model(**inputs).logits.double().softmax(1)[0, 1].item()
+
+    expected = trec(by_query(JUDGED, lambda row: row["relevance"]), by_query(JUDGED, score))
+    assert measured(model, JUDGED, reranker.tokenizer)[1]["ndcg_at_10"].before == pytest.approx(expected)
+
+
+def test_labels_that_the_dense_model_gets_wrong_vouch_for_nothing(embedder):
+    rows = [pair | {"score": -float(cosine)} for pair, cosine in zip(PAIRS, cosines(embedder), strict=True)]
+    with pytest.raises(sf.QualityError, match="cosine_to_dense") as caught:
+        measured(embedder, rows, gate={"max_loss": 1})
+    assert caught.value.report.quality[0].loss < 0 and "no better than chance" in str(caught.value.report)
+
+
+def test_a_text_column_is_still_read_whatever_the_others_hold(embedder):
+    rows = [{"question": "good", "text": text, "label": "spam"} for text in TEXTS]
+    report = measured(embedder, rows)[0]
+    assert report.task == "generic" and 'row 1: "spam" is not a number' in str(report)
+    with pytest.raises(sf.ConfigError, match='"spam" is not a number'):
+        measured(embedder, rows, gate={"max_loss": 1})
+
+
 def test_a_cross_encoder_scores_pairs(reranker):
     report, found = measured(reranker, PAIRS)
     scores = report.model.predict([(pair["sentence1"], pair["sentence2"]) for pair in PAIRS], batch_size=1)

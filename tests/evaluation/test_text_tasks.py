@@ -39,6 +39,15 @@ def test_classes_against_scikit_learn():
     assert values(unlabelled["macro_f1"]) == pytest.approx((1, f1_score(old, new, average="macro")))
     tokenized = dataset.map(lambda row: TOKENIZER(row["premise"], row["hypothesis"]))
     assert measured(model, tokenized, data=tokenized)[1]["accuracy"].before == accuracy_score(rows["label"], old)
+    stream = dataset.to_iterable_dataset().map(lambda row: TOKENIZER(row["premise"], row["hypothesis"]))
+    for form in stream, dataset[:]:
+        assert measured(model, form, TOKENIZER)[1]["accuracy"].before == accuracy_score(rows["label"], old)
+
+
+def test_a_tuple_with_a_label_is_no_pair():
+    for label in "positive", 1:
+        with pytest.raises(sf.ConfigError, match="label"):
+            measured(tiny_models.classifier(), [("good film", label)], TOKENIZER)
 
 
 def tagger():

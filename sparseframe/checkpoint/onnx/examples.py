@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, located
 from sparseframe.model import embedders, huggingface
-from sparseframe.model.batch import Batch, each_batch
+from sparseframe.model.batch import Batch, each_batch, evaluating
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.strings import as_batches
 
@@ -21,7 +21,7 @@ _TEXTS = (
 
 
 def traced_batch(model: nn.Module, example: Any, tokenizer: Any) -> Batch:
-    """With two rows or more, since the exporter takes a size of one for a constant."""
+    """With two rows if it can be, since the exporter takes a size of one for a constant."""
     with located("example"):
         example = _made_up(model, tokenizer) if example is None else example
         batch = next(each_batch(as_batches(model, [example])))
@@ -33,7 +33,17 @@ def traced_batch(model: nn.Module, example: Any, tokenizer: Any) -> Batch:
         kwargs["use_cache"] = False
     batch = Batch(batch.args, kwargs).mapped(Tensor.detach)
     is_single = all(tensor.shape[:1] == (1,) for tensor in batch.tensors)
-    return batch.mapped(lambda tensor: torch.cat([tensor, tensor]) if is_single else tensor.clone())
+    doubled = batch.mapped(lambda tensor: torch.cat([tensor, tensor])) if is_single else None
+    return doubled if doubled and takes(model, doubled) else batch.mapped(Tensor.clone)
+
+
+def takes(model: nn.Module, batch: Batch) -> bool:
+    try:
+        with evaluating(model):
+            batch.run(model)
+    except Exception:  # as a classifier without a padding token does for several rows
+        return False
+    return True
 
 
 def other_shapes(batch: Batch) -> list[Batch]:
@@ -54,19 +64,19 @@ def _made_up(model: Any, tokenizer: Any) -> Any:
     if embedders.is_model(model):
         is_paired = embedders.kind(model) == "CrossEncoder"
         return embedders.features(model, list(pairwise(_TEXTS)) if is_paired else _TEXTS)
-    takes = model.main_input_name if huggingface.is_model(model) else None
+    kind = model.main_input_name if huggingface.is_model(model) else None
     generator = torch.Generator().manual_seed(0)
-    if takes == "input_ids" and hasattr(tokenizer, "encode"):
+    if kind == "input_ids" and hasattr(tokenizer, "encode"):
         can_pad = None not in (tokenizer.pad_token, getattr(model.config, "pad_token_id", None))
         return tokenizer(list(_TEXTS if can_pad else _TEXTS[:1]), padding=can_pad, return_tensors="pt")
-    if takes == "input_ids":
+    if kind == "input_ids":
         tokens = torch.randint(model.get_input_embeddings().num_embeddings, (1, 12), generator=generator)
         types = {"token_type_ids": torch.zeros_like(tokens)} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), **types}
-    if takes == "pixel_values":
+    if kind == "pixel_values":
         side = getattr(model.config, "image_size", 224)
         size = getattr(model.config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
-        return {takes: torch.randn(2, *size, generator=generator).to(model.dtype)}
+        return {kind: torch.randn(2, *size, generator=generator).to(model.dtype)}
     if hasattr(tokenizer, "feature_extractor"):
         rate = tokenizer.feature_extractor.sampling_rate
         noise = torch.randn(rate, generator=generator).numpy() / 10

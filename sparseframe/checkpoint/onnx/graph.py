@@ -39,6 +39,8 @@ def results(model: nn.Module, output: Any) -> dict[str, Tensor]:
     """By their names in the graph. An embedder hands back its inputs too, and a transformers model its states."""
     if embedders.is_model(model):
         output = {key: output[key] for key in (*embedders.RESULTS, "token_embeddings") if key in output}
+        if "sentence_embedding" in output:
+            output["sentence_embedding"] = output["sentence_embedding"][:, : getattr(model, "truncate_dim", None)]
     elif huggingface.is_output(output):
         output = {key: value for key, value in output.items() if isinstance(value, Tensor) and "encoder_" not in key}
     if isinstance(output, Mapping) and all(isinstance(value, Tensor) for value in output.values()):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sparseframe.checkpoint.manifest import EXPORT_GRAPH
 from sparseframe.checkpoint.onnx import examples, graph
-from sparseframe.errors import CheckpointError, ConfigError, describe
+from sparseframe.errors import CheckpointError, describe
 from sparseframe.host.extras import require
 from sparseframe.model.batch import Batch, evaluating, explained
 from sparseframe.model.compressed import densified
@@ -42,7 +42,7 @@ def write(model: nn.Module, example: Any, tokenizer: Any, folder: Path, notes: l
     if fixed := [each.name for each in session.get_inputs() if each.shape and isinstance(each.shape[0], int)]:
         notes.append(f"The model's code fixes the first size of {fixed[0]}, so the graph takes no other.")
     else:
-        batches += [other for other in examples.other_shapes(batch) if _takes(model, other)]
+        batches += [other for other in examples.other_shapes(batch) if examples.takes(model, other)]
     error = _error(model, batches, functools.partial(_run, session, inputs))
     if error > _TOLERANCE:
         notes.append(_explanation(error, model, batches))
@@ -95,14 +95,6 @@ def _error(model: nn.Module, batches: list[Batch], other: Callable[[Batch], Iter
             both = torch.stack([found - right, right]).where(right.isfinite(), 0)
             sums[name] = sums.get(name, 0) + both.reshape(2, -1).square().sum(1)
     return max(float((change / size.clamp(min=1e-60)).sqrt()) for change, size in sums.values())
-
-
-def _takes(model: nn.Module, batch: Batch) -> bool:
-    try:
-        _results(model, batch)
-    except ConfigError:
-        return False
-    return True
 
 
 def _results(model: nn.Module, batch: Batch) -> dict[str, Tensor]:

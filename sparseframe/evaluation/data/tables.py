@@ -2,7 +2,6 @@
 
 import abc
 import json
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -137,15 +136,11 @@ def open_table(source: Any, text_column: str | Sequence[str] = TEXT_COLUMN) -> T
         return _from_file(source, text_column if isinstance(text_column, str) else text_column[0])
     if datasets.is_dataset(source):
         return _Keyed(Path(), lambda: _numbered(arrow.dataset_rows(source)))
-    if is_data_frame(source):
+    if datasets.is_data_frame(source):
         return _Keyed(Path(), lambda: _numbered(source.astype(object).where(source.notna(), None).to_dict("records")))
     if isinstance(source[0], Mapping):
         return _Keyed(Path(), lambda: _numbered(source))
     return Unnamed((place, _texts(place, item)) for place, item in _numbered(source))
-
-
-def is_data_frame(source: object) -> bool:
-    return isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
 def read_json(path: Path) -> Any:
@@ -225,5 +220,7 @@ def _numbered(rows: Iterable[Any]) -> Iterator[Record]:
 def _texts(place: str, item: object) -> Sequence[str]:
     texts = [item] if isinstance(item, str) else item
     if not isinstance(texts, list | tuple) or len(texts) not in (1, 2) or not all(isinstance(t, str) for t in texts):
-        raise ConfigError(f"{place} is neither a text nor a pair of texts, but {item!r:.60}")
+        raise ConfigError(
+            f"{place} is neither a text nor a pair of texts, but {item!r:.60}; a row with a label is a dict"
+        )
     return texts

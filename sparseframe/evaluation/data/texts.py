@@ -41,11 +41,15 @@ class Row:
 
 @attrs.frozen(eq=False)
 class Texts:
-    """The rows that are not blank, and the text that a language model reads: a .txt as it is, else the rows joined."""
+    """The rows that are not blank, and the text that a language model reads: a .txt as it is, else the rows joined.
+
+    `columns` are those of the texts, if it is a table.
+    """
 
     rows: list[Row]
     whole: str
     notes: tuple[str, ...] = ()
+    columns: Columns = ()
 
 
 @attrs.frozen(eq=False)
@@ -70,6 +74,7 @@ def read_data(
     if isinstance(source, Path) and source.suffix.lower() == ".safetensors":
         return _tensors(source, label_column, labelled)
     table = open_table(source, text_column)
+    columns: Columns = ()
     if isinstance(table, Unnamed):
         if labelled and label_column:
             raise Unsuited(f'plain text has no columns, so none is "{label_column}"')
@@ -82,7 +87,7 @@ def read_data(
         whole = "\n\n".join(row.text if row.pair is None else f"{row.text}\n{row.pair}" for row in rows)
     elif not isinstance(text_column, str):
         table.notes.append("it has no columns, so each line is one text, and no pair.")
-    return Texts(rows, whole, tuple(table.notes))
+    return Texts(rows, whole, tuple(table.notes), columns)
 
 
 def _rows(table: Table, columns: Columns, label_column: str | None, label_names: Sequence[str]) -> list[Row]:

@@ -97,6 +97,7 @@ class Evaluator:
         if examples.rows[0].label is not None and huggingface.is_classifier(model):
             classes = class_numbers(examples.rows, huggingface.class_names(model), self.notes)
         else:
+            _refuse_classes_as_pairs(examples, model)
             self._leave_labels(examples, model, table)
         return [batch for batch, _ in text_batches(examples.rows[:limit], model, tokenizer, table, classes)]
 
@@ -149,6 +150,12 @@ class Evaluator:
             batches = self.batches(attrs.evolve(examples, rows=rows), model, tokenizer, table, None)
             return list(each_batch(batches)), len(rows), len(examples.rows)
         return spread_batches(list(each_batch(self.batches(examples, model, tokenizer, table, None))), count)
+
+
+def _refuse_classes_as_pairs(examples: Texts, model: nn.Module) -> None:
+    names = {name.casefold() for name in (huggingface.class_names(model) or {}).values()}
+    if all(row.pair is not None and row.pair.casefold() in names for row in examples.rows):
+        raise ConfigError('the second text of each pair is a class; give rows such as {"text": ..., "label": ...}')
 
 
 def spread_batches(batches: list[Batch], count: int) -> tuple[list[Batch], int, int]:

@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 from torch import nn
 
-from sparseframe.errors import ConfigError, MissingLibrary, PluginError, PluginWarning, Unsuited, blamed, located
-from sparseframe.evaluation.settings import DataTable
+from sparseframe.errors import ConfigError, PluginError, PluginWarning, Unsuited, blamed, located
+from sparseframe.evaluation.settings import TEXT_COLUMN, DataTable
 from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.host.registry import advice, configured, default_registry
 from sparseframe.host.specs import Task
@@ -30,12 +30,12 @@ class DataSource:
 
 @attrs.frozen(eq=False)
 class Choice:
-    """`missing` is the complaint of a task that would have been taken, if a library were installed."""
+    """`setback` is the complaint of a better task, which lacks a library or has failed on the other columns."""
 
     name: str
     task: Evaluator
     examples: Examples
-    missing: MissingLibrary | None = None
+    setback: ConfigError | None = None
 
 
 class Chooser:
@@ -61,21 +61,28 @@ class Chooser:
                 raise ConfigError(f'data.task: "{self._table.task}" does not fit {type(model).__name__}, or its data')
             with located("data.task"):
                 return Choice(str(self._table.task), self._named, self._set_up(self._named, model, tokenizer))
-        complaints: list[Unsuited] = []
+        complaints: list[ConfigError] = []
         for tasks in self._fitting(model):
             ready = {}
             for name, task in tasks.items():
                 try:
                     ready[name] = task, self._set_up(task, model, tokenizer)
-                except Unsuited as error:
+                except ConfigError as error:
+                    if not isinstance(error, Unsuited) and not self._is_plain_text(tokenizer):
+                        raise
                     complaints.append(error)
             if len(ready) > 1:
                 raise _undecided(f"the tasks {' and '.join(ready)} fit the model alike")
             if ready:
                 ((name, (task, examples)),) = ready.items()
-                missing = next((each for each in complaints if isinstance(each, MissingLibrary)), None)
-                return Choice(default_registry().offers(Task)[name].name, task, examples, missing)
+                setback = next((each for each in complaints if type(each) is not Unsuited), None)
+                return Choice(default_registry().offers(Task)[name].name, task, examples, setback)
         raise complaints[0] if complaints else _undecided("no task fits the model")
+
+    def _is_plain_text(self, tokenizer: Any) -> bool:
+        """Whether the data has a column "text", and no setting says that the other columns are meant for the task."""
+        has_text = getattr(_main(self._first), "columns", ()) == (TEXT_COLUMN,)
+        return has_text and hasattr(tokenizer, "encode") and self._table.label_column is None
 
     def _fitting(self, model: nn.Module) -> list[dict[str, Evaluator]]:
         """Those of each priority, from the highest down."""

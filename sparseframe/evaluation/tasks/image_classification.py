@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import nn
 
-from sparseframe.errors import ConfigError, describe
+from sparseframe.errors import ConfigError, describe, some
 from sparseframe.evaluation.batches import LazyBatches
 from sparseframe.evaluation.data import media
 from sparseframe.evaluation.data.media import Item, Media
@@ -28,6 +28,7 @@ _PICTURE = media.Kind(
     columns=("image", "img", "picture", "photo", "image_path"),
     labels=("label", "labels", "class", "category"),
 )
+_SPLITS = "train", "training", "test", "testing", "val", "valid", "validation", "dev", "calibration", "evaluation"
 _BATCH_SIZE = 4
 
 _Processor = Callable[[list[Image.Image]], Batch]
@@ -84,6 +85,8 @@ def _read(source: Any, table: DataTable, labelled: bool) -> Media:
     folders = [Path(row.content).relative_to(source).parts[:-1] for row in rows]
     if not labelled or not any(folders):
         return Media(rows, tuple(notes))
+    if splits := sorted({own[0] for own in folders if own and own[0].lower() in _SPLITS and own[1:]}):
+        raise ConfigError(f"it holds splits with folders of their own; name one of them: {some(splits)}")
     if not all(folders):
         raise ConfigError(f"{rows[folders.index(())].place} is in no class folder, and other pictures are")
     rows = [attrs.evolve(row, label=own[0]) for row, own in zip(rows, folders, strict=True)]

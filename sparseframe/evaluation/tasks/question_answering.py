@@ -112,6 +112,7 @@ class _AnswerMetric(Ratio):
 
 class AnswerF1(_AnswerMetric):
     name = "f1"
+    chance = 0.0
 
     def match(self, found: list[str], right: list[str]) -> float:
         shared = (Counter(found) & Counter(right)).total()

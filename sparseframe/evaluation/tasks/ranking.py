@@ -47,6 +47,7 @@ class Spearman(Gathering):
     """The rank correlation of the pairs' scores with the right ones. A row holds the two. Without a spread it is 0."""
 
     name = "spearman"
+    chance = 0.0
     unit = "pair"
 
     def score(self, observations: Sequence[Tensor]) -> float:
@@ -64,6 +65,7 @@ class Ndcg(Gathering):
     """The mean nDCG@10 of the queries. A passage's gain is its relevance, and equal scores share their ranks."""
 
     name = "ndcg_at_10"
+    chance = 0.0
     unit = "query"
 
 

@@ -11,7 +11,7 @@ from sparseframe.errors import ConfigError, Unsuited
 from sparseframe.evaluation.batches import spread, text_batches
 from sparseframe.evaluation.data.cells import as_number
 from sparseframe.evaluation.data.search import Search, read_search
-from sparseframe.evaluation.data.texts import Row
+from sparseframe.evaluation.data.texts import Row, Tensors, Texts
 from sparseframe.evaluation.metrics import Metric, Prediction
 from sparseframe.evaluation.settings import DataTable
 from sparseframe.evaluation.tasks.base import Evaluator, first_suited
@@ -36,13 +36,21 @@ class _Scoring(Evaluator):
         return huggingface.is_scorer(model)
 
     def answer(self, model: nn.Module, prediction: Prediction) -> Tensor | None:
-        return prediction.scores.flatten().cpu() if prediction.batch.examples else None
+        scores = prediction.scores.cpu()
+        if not prediction.batch.examples:
+            return None
+        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) and prediction.ranks else scores.flatten()
 
     def _batches(self, pairs: Sequence[Any], model: nn.Module, tokenizer: Any, table: DataTable) -> list[Batch]:
         return [attrs.evolve(batch, examples=rows) for batch, rows in text_batches(pairs, model, tokenizer, table)]
 
 
 class Reranking(_Scoring):
+    def fits(self, model: nn.Module, examples: Any) -> bool:
+        """So does a classifier whose second class is "relevant", but what can be read as its classes stays that."""
+        has_two_classes = huggingface.is_classifier(model) and len(huggingface.class_names(model) or ()) == 2
+        return huggingface.is_scorer(model) or (has_two_classes and not isinstance(examples, Texts | Tensors))
+
     def read(self, path: Any, table: DataTable, labelled: bool) -> Any:
         return first_suited(lambda: read_search(path, table, labelled), lambda: Evaluator().read(path, table, labelled))
 

@@ -91,6 +91,7 @@ class WordErrorRate(Ratio):
     """The words that are substituted, left out or added, over the right ones. Case and punctuation do not count."""
 
     name = "word_error_rate"
+    chance = 1.0
     unit = "word"
     labels_optional = True
 
@@ -161,7 +162,7 @@ def _batch(extractor: Any, dtype: Any, rows: list[Item]) -> Batch:
 def _seconds(row: Item) -> float:
     with _decoding(row):
         if isinstance(row.content, Mapping):
-            seconds = len(row.content["array"]) / row.content["sampling_rate"]
+            seconds = len(_frames(row.content["array"])) / row.content["sampling_rate"]
         else:
             seconds = require("soundfile", "reading recordings").info(row.opened()).duration
     if not seconds:
@@ -173,11 +174,18 @@ def _samples(row: Item, rate: int) -> Any:
     """In one channel, at that rate."""
     with _decoding(row):
         if isinstance(row.content, Mapping):
-            samples, own_rate = np.asarray(row.content["array"], np.float32), row.content["sampling_rate"]
+            samples, own_rate = _frames(row.content["array"]), row.content["sampling_rate"]
         else:
             samples, own_rate = require("soundfile", "reading recordings").read(row.opened(), dtype="float32")
         samples = samples.reshape(len(samples), -1).mean(1)
         return samples if own_rate == rate else require("soxr", "resampling").resample(samples, own_rate, rate)
+
+
+def _frames(array: Any) -> Any:
+    """As floats, with the channels last, as soundfile has them. torchaudio and librosa have them first."""
+    samples = np.asarray(array)
+    scale = np.iinfo(samples.dtype).max if samples.dtype in (np.int16, np.int32) else 1
+    return (samples.T if samples.shape[0] < samples.shape[-1] else samples).astype(np.float32) / scale
 
 
 @contextmanager
@@ -186,7 +194,7 @@ def _decoding(row: Item) -> Iterator[None]:
         yield
     except SparseframeError:
         raise
-    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+    except (IndexError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise ConfigError(
             f"{row.place}: cannot read the recording, which may be WAV, FLAC, MP3, Ogg or AIFF: {describe(error)}"
         ) from error

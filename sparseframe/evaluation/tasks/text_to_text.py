@@ -86,6 +86,7 @@ class Chrf(Metric):
     """
 
     name = "chrf"
+    chance = 0.0
     unit = "text"
     labels_optional = True
 

@@ -125,6 +125,7 @@ class EntityF1(Metric):
     """The F1 of whole entities, as CoNLL scores them. A row counts a sentence's hits, found and right ones."""
 
     name = "entity_f1"
+    chance = 0.0
     unit = "entity"
     labels_optional = True
 

@@ -87,7 +87,7 @@ class PipelineReport(Report):
         yield _size_row("bytes in memory", self.bytes_before, self.bytes_after)
         if self.saved:
             yield _size_row("bytes on disk", self.file_bytes_before or self.saved.dense_bytes, self.saved.weight_bytes)
-        has_better = bool(self.quality) and not isinstance(self.quality[0].definition, _LAST_RESORTS)
+        has_better = any(not isinstance(q.definition, _LAST_RESORTS) and not q.is_at_chance for q in self.quality[:1])
         for quality in self.quality:
             if not (has_better and isinstance(quality.definition, _LAST_RESORTS)):
                 yield _quality_row(quality)
