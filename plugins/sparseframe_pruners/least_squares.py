@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import sparseframe as sf
-from sparseframe_pruners.smoothing import smoothed_squares
+from sparseframe_pruners.smoothing import smoothed_squares, without_faint_inputs
 
 Pattern = sf.NM | sf.Unstructured | sf.Blocks
 Select = Callable[[Tensor, Pattern], Tensor]
@@ -25,7 +25,8 @@ class Problem:
     def __init__(self, weight: Tensor, statistics: sf.Statistics, damping: float, smoothing: float) -> None:
         if statistics.hessian is None:
             raise sf.ConfigError("this pruner needs statistics with a Hessian")
-        norms = smoothed_squares(statistics, smoothing).sqrt()[:, None]
+        squares = smoothed_squares(statistics, smoothing)
+        norms = (without_faint_inputs(squares, weight) if smoothing else squares).sqrt()[:, None]
         self._norms = torch.where(norms > 0, norms, float(norms.max()) * _DEAD_INPUT or 1.0)
         self._notes = statistics.notes
         self._dtype = weight.dtype

@@ -12,6 +12,7 @@ import sparseframe as sf
 
 _LAYER_KURTOSIS = 6  # that of a normal variable behind a ReLU
 _INPUT_KURTOSIS = 12  # more than a normal input reaches by chance
+_FAINT = 0.01  # of the median input's share in the output's mean square
 _OUTLIERS = 0.01  # the fraction of the inputs whose size is capped: a few can outweigh all others
 
 
@@ -31,3 +32,16 @@ def smoothed_squares(statistics: sf.Statistics, smoothing: float) -> Tensor:
     median = kurtosis.where(is_seen, torch.nan).nanmedian(1, keepdim=True).values
     rarity = (torch.maximum(median / _LAYER_KURTOSIS, kurtosis / _INPUT_KURTOSIS) - 1).clamp(0, 1)
     return squares + (smoothing * rarity * typical).nan_to_num(0)
+
+
+def without_faint_inputs(squares: Tensor, weight: Tensor) -> Tensor:
+    """Return the mean squares, raised for each input that is faint and has no large weights to make up for that.
+
+    A norm's gain may all but switch off a channel. A fit would use it all the same, through weights thousands of times
+    the others', and those would leave the others no bits when the layer is rounded to int8.
+    """
+    sizes = weight.view(len(squares), -1, weight.shape[1]).to(squares.dtype).square().mean(1)
+    counts = (squares > 0) & (sizes > 0)
+    share, size = (each.where(counts, torch.nan).nanmedian(1, keepdim=True).values for each in (squares * sizes, sizes))
+    floor = (_FAINT * share / sizes.maximum(size)).nan_to_num(0)
+    return squares.maximum(floor).where(squares > 0, 0)

@@ -146,6 +146,19 @@ def test_too_few_samples_and_a_silent_input_are_reported(method):
     assert layer.weight.isfinite().all() and not layer.weight[:, 3].any()
 
 
+@pytest.mark.parametrize("method", ["sparsegpt", "admm"])
+def test_a_faint_input_gets_no_weights_that_int8_cannot_hold(method):
+    """As behind Whisper's norms, some of whose gains are near zero."""
+    x = torch.randn(2000, 16) @ torch.randn(16, 64) + torch.randn(2000, 64)
+    x[:, :8] *= 1e-4
+    dense = nn.Linear(64, 32)
+    model = nn.Sequential(pruned(dense, x, "2:4", method))
+    expected = model(x)
+    assert model[0].weight.abs().max() < 5 * dense.weight.abs().max()
+    sf.compress(model, weights="int8")
+    assert (model(x) - expected).norm() < 0.02 * expected.norm()
+
+
 def test_damping_is_raised_when_the_hessian_has_no_inverse():
     layer, x = nn.Linear(16, 8), torch.randn(100, 8).repeat(1, 2)
     assert "damping was raised" in sf.prune(layer, "2:4", "sparsegpt", [x], options={"damping": 0}).layers[0].note
