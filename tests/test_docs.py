@@ -25,7 +25,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page", sorted(page.name for page in DOCS.glob("*.md") if blocks(page, "python") and page.name != "tutorial.md")
 )
-def test_each_page_runs_and_asserts_for_itself(page, tmp_path, monkeypatch, registry):
+def test_each_page_runs_and_asserts_for_itself(page, tmp_path, monkeypatch, registry, libraries_restored):
     source = "\n".join(blocks(page, "python"))
     assert "assert " in source
     monkeypatch.chdir(tmp_path)
@@ -81,7 +81,7 @@ def public_names(name):
     public = {name: getattr(module, name) for name in module.__all__}
     for owner, cls in [(owner, cls) for owner, cls in public.items() if inspect.isclass(cls)]:
         methods = {key: getattr(cls, key) for key in vars(cls) if key == "__init__" or key[0] != "_"}
-        public |= {f"{owner}.{key}": method for key, method in methods.items() if inspect.isroutine(method)}
+        public |= {f"{owner}.{key}": method for key, method in methods.items() if callable(method)}
     return public
 
 

@@ -109,7 +109,8 @@ class PackedModule(nn.Module):
 
     def _check_seal(self) -> None:
         """Raise `TensorError` if arithmetic has changed the integer buffers, or if torch is exporting to ONNX."""
-        if (torch.compiler.is_exporting() or is_jit_tracing()) and is_in_onnx_export():
+        is_traced = torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and is_jit_tracing())
+        if is_traced and is_in_onnx_export():
             raise TensorError(
                 f"torch.onnx.export cannot follow the kernels of {type(self).__name__}; "
                 'use sparseframe.export(model, folder, format="onnx", example=batch)'
