@@ -34,6 +34,7 @@ from .host.specs import LayoutHandler as LayoutHandler
 from .host.specs import MaskAlgorithm as MaskAlgorithm
 from .host.specs import Pruner as Pruner
 from .host.specs import QuantizationRewrite as QuantizationRewrite
+from .host.specs import Scorer as Scorer
 from .host.specs import StepKind as StepKind
 from .host.specs import Task as Task
 from .host.switches import uses_kernels as uses_kernels
@@ -56,6 +57,7 @@ from .model.reports import Report as Report
 from .model.steps import Step as Step
 from .model.steps import StepContext as StepContext
 from .pipeline.runner import Pipeline as Pipeline
+from .pipeline.search.optimize import optimize as optimize
 from .pruning.activations.sparsifier import ActivationSparsifier as ActivationSparsifier
 from .pruning.activations.sparsify import SparsifyActivations as SparsifyActivations
 from .pruning.activations.sparsify import sparsify_activations as sparsify_activations
@@ -66,6 +68,8 @@ from .pruning.masks.models import remove_masks as remove_masks
 from .pruning.masks.tensors import calculate_density as calculate_density
 from .pruning.masks.tensors import check_sparsity as check_sparsity
 from .pruning.masks.tensors import create_mask as create_mask
+from .pruning.structure.shrink import Shrink as Shrink
+from .pruning.structure.shrink import shrink as shrink
 from .pruning.training.keeper import keep_masks as keep_masks
 from .pruning.training.schedule import Gradual as Gradual
 from .pruning.weights.prune import Prune as Prune

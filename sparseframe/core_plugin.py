@@ -14,6 +14,7 @@ def sparseframe_layer_formats() -> Iterator[sf.LayerFormat]:
         ("sparse", "sparse.linear:SparseLinear", "A linear layer that stores only its non-zeros, in some layout."),
         ("low_precision", "low_precision.linear:LowPrecisionLinear", "A linear layer with int8 or bfloat16 weights."),
         ("columns", "sparse_inputs.linear:ColumnLinear", "A linear layer that skips the weights of zero inputs."),
+        ("removed", "removed:RemovedLinear", "A linear layer that has no weights left, and returns its bias."),
         ("quantized", "quantized:QuantizedFormat", "A weight that a quantization rewrite has made."),
     ]:
         yield sf.LayerFormat(name=name, summary=summary, target=f"sparseframe.layers.{target}")
@@ -22,6 +23,7 @@ def sparseframe_layer_formats() -> Iterator[sf.LayerFormat]:
 @sf.hookimpl
 def sparseframe_steps() -> Iterator[sf.StepKind]:
     for name, target, summary in [
+        ("shrink", "Shrink", "Remove heads, neurons and halves of blocks, and refit what stays."),
         ("prune", "Prune", "Set weights to zero, and give each layer a mask."),
         ("recover", "Recover", "Train the kept weights to do what the dense model did."),
         ("sparsify_activations", "SparsifyActivations", "Set part of each layer's input to zero."),

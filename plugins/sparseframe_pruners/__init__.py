@@ -1,4 +1,4 @@
-"""Built-in pruners."""
+"""Built-in pruners and scorers."""
 
 from collections.abc import Iterator
 
@@ -64,4 +64,19 @@ def sparseframe_pruners() -> Iterator[sf.Pruner]:
         target="sparseframe_pruners.admm:prune",
         needs="hessian",
         options=AdmmOptions,
+        objective="model",
+    )
+
+
+@sf.hookimpl
+def sparseframe_scorers() -> Iterator[sf.Scorer]:
+    yield sf.Scorer(
+        name="obs",
+        summary="Remove in turn the heads and neurons that the others can best make up for. The best quality.",
+        target="sparseframe_pruners.scorers:obs",
+    )
+    yield sf.Scorer(
+        name="activation",
+        summary="Keep the heads and neurons that add most to the output by themselves.",
+        target="sparseframe_pruners.scorers:activation",
     )

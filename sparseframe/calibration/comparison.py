@@ -3,12 +3,13 @@
 import math
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data, batch_at
-from sparseframe.calibration.fisher import real_scores
+from sparseframe.calibration.fisher import Objective
 from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
@@ -18,35 +19,45 @@ from sparseframe.model.padding import Padding
 DIVERGENCE = "KL divergence"
 
 _LEAST_BATCHES = 3
-_MOST_BATCHES = 24
+MOST_BATCHES = 24
 _PREDICTIONS = 256  # a confident classifier's divergence comes from the few that flip, so three batches are too few
 _SHARE_OF_TIME = 0.03
 
 
-class Comparison:
-    """Holds the teacher's scores for `count` of this rank's batches, which took it `forward_seconds` each.
+class Gap(NamedTuple):
+    """The mean `distance` from the teacher by that `measure`. `sharp` is a divergence at a temperature of one."""
 
-    It takes a small part of the `budget`, which is in seconds.
+    distance: float
+    measure: str
+    sharp: float
+
+
+class Comparison:
+    """Holds the teacher's scores for some of this rank's `batches`, which took it `forward_seconds` each.
+
+    It takes a small part of the `budget`, which is in seconds. `count` is the most batches that a rank has taken.
     """
 
-    def __init__(self, teacher: nn.Module, data: Data, budget: float = math.inf) -> None:
+    def __init__(self, teacher: nn.Module, data: Data, objective: Objective, budget: float = math.inf) -> None:
+        self.batches = list[Batch]()
         self._group = data.group
-        self._batches = list[Batch]()
+        self._objective = objective
         self._targets = OffloadStore()
         shares = data.group.gather(lambda: self._teach(teacher, data.batches, budget))
         self.count = max(map(len, shares))
         self.forward_seconds = max(1e-6, statistics.median(seconds for share in shares for seconds in share))
 
-    def distance(self, model: nn.Module) -> tuple[float, str]:
-        """The mean over all predictions, and the name of the measure."""
-        shares = self._group.gather(lambda: [self._distance(model, k) for k in range(len(self._batches))])
-        distances, counts, are_logits = zip(*(each for share in shares for each in share), strict=True)
-        return statistics.fmean(distances, counts), DIVERGENCE if are_logits[0] else "relative error"
+    def gap(self, model: nn.Module) -> Gap:
+        """Over all predictions."""
+        shares = self._group.gather(lambda: [self._gap(model, k) for k in range(len(self.batches))])
+        gaps, counts = zip(*(each for share in shares for each in share), strict=True)
+        distances, measures, sharps = zip(*gaps, strict=True)
+        return Gap(statistics.fmean(distances, counts), measures[0], statistics.fmean(sharps, counts))
 
     def _teach(self, teacher: nn.Module, batches: list[Batch], budget: float) -> list[float]:
         seconds = list[float]()
         predictions = 0
-        for k in range(min(len(batches), _MOST_BATCHES)):
+        for k in range(min(len(batches), MOST_BATCHES)):
             is_enough = predictions * self._group.size >= _PREDICTIONS or sum(seconds) > _SHARE_OF_TIME * budget
             is_late = k > 0 and sum(seconds) > 2 * _SHARE_OF_TIME * budget
             if is_late or (k * self._group.size >= _LEAST_BATCHES and is_enough):
@@ -54,22 +65,26 @@ class Comparison:
             start = time.monotonic()
             batch = batches[batch_at(k, len(batches), 0)]
             with FastMatmuls(), explained(batch, "the teacher"):
-                scores = real_scores(teacher, batch, batch.run(teacher))[0]
+                scores = self._objective.scores(teacher, batch, batch.run(teacher))[0]
             seconds.append(time.monotonic() - start)
             predictions += _predictions(scores)
-            self._batches.append(batch)
+            self.batches.append(batch)
             self._targets.put(k, scores)
         return seconds
 
-    def _distance(self, model: nn.Module, k: int) -> tuple[float, int, bool]:
-        batch = self._batches[k]
+    def _gap(self, model: nn.Module, k: int) -> tuple[Gap, int]:
+        batch = self.batches[k]
         target = self._targets.get(k)
         with FastMatmuls(), explained(batch):
-            scores, are_logits = real_scores(model, batch, batch.run(model))
+            scores, are_logits = self._objective.scores(model, batch, batch.run(model))
         if scores.shape != target.shape:
             raise ConfigError(f"the model's output is {list(scores.shape)}, and the teacher's {list(target.shape)}")
-        distance = divergence(scores, target) if are_logits else float(relative_error(scores, target))
-        return distance, _predictions(scores), are_logits
+        if not are_logits:
+            return Gap(float(relative_error(scores, target)), "relative error", math.inf), _predictions(scores)
+        distance = divergence(scores, target)
+        factor = self._objective.temperature
+        sharp = distance if factor == 1 else divergence(scores * factor, target * factor)
+        return Gap(distance, DIVERGENCE, sharp), _predictions(scores)
 
 
 def _predictions(scores: Tensor) -> int:

@@ -30,7 +30,7 @@ class Moments:
     def __init__(self, model: nn.Module, weights: Mapping[Slot, Axes], hessian: bool) -> None:
         self._model = model
         self._axes = {id(slot.weight): axes for slot, axes in weights.items()}
-        self._sums = {id(slot.weight): _Sums(slot, axes, hessian) for slot, axes in weights.items()}
+        self._sums = {id(slot.weight): Sums(slot, axes, hessian) for slot, axes in weights.items()}
 
     def watching(self, batch: Batch, *, stop: bool = False) -> Uses:
         """The context in which the weights' uses on this batch are added. With `stop`, it ends when each had one."""
@@ -63,7 +63,9 @@ class Moments:
         return {sums.slot: sums.means(group) for sums in self._sums.values()}
 
 
-class _Sums:
+class Sums:
+    """Those of one weight."""
+
     def __init__(self, slot: Slot, axes: Axes, hessian: bool) -> None:
         weight = slot.weight
         groups = 3 if slot.name == "in_proj_weight" and _is_attention(slot) else axes.groups

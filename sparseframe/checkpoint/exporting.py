@@ -19,7 +19,16 @@ from sparseframe.checkpoint.saving import SaveReport, check_tokenizer, kept_file
 from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
 from sparseframe.errors import CheckpointError, ConfigError, some, suggest
 from sparseframe.layers.quantized import quantized_weights
-from sparseframe.model import companions, embedders, huggingface, input_filters, layer_masks, layers, pretrained
+from sparseframe.model import (
+    companions,
+    embedders,
+    huggingface,
+    input_filters,
+    layer_masks,
+    layers,
+    pretrained,
+    structure,
+)
 from sparseframe.model.compressed import densified
 from sparseframe.model.input_filters import InputFilter
 from sparseframe.model.layer_masks import filled_masks_warning
@@ -113,6 +122,9 @@ def _export_weights(model: nn.Module, path: Path, tokenizer: Any, size: int) -> 
     check_writable(path, EXPORT_RECORD, [EXPORT_WEIGHTS])
     dense = densified(model)
     notes = [*filled_masks_warning(model), *_fold_filters(dense)]
+    if structure.recorded(dense):
+        structure.restore(dense)
+        notes.append('The layers have their old shapes again, with zeros for what was removed; "onnx" stays small.')
     state = _float_state(dense)
     more_files = companions.of_model(model, notes)
 

@@ -9,7 +9,7 @@ from torch import nn
 from sparseframe.checkpoint import embedders as embedder_files
 from sparseframe.checkpoint.saving import save
 from sparseframe.errors import ConfigError
-from sparseframe.model import embedders, huggingface, input_filters, layer_masks, savers
+from sparseframe.model import embedders, huggingface, input_filters, layer_masks, savers, structure
 from sparseframe.model.packed import PackedModule
 
 
@@ -34,4 +34,4 @@ def _write(model: Any, arguments: Mapping[str, Any]) -> bool:
 
 def _is_changed(model: nn.Module) -> bool:
     is_compressed = any(isinstance(module, PackedModule) or input_filters.filters(module) for module in model.modules())
-    return is_compressed or bool(layer_masks.masks(model))
+    return is_compressed or bool(layer_masks.masks(model) or structure.recorded(model))

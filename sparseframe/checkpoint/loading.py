@@ -21,7 +21,7 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
-from sparseframe.model import companions, huggingface, input_filters, layer_types, layers
+from sparseframe.model import companions, huggingface, input_filters, layer_types, layers, structure
 from sparseframe.model.compressed import CompressedLayer, accepted, as_dense_layer, install
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.packed import PackedModule, StoredWeight
@@ -104,6 +104,7 @@ def _check_plugins(manifest: Manifest) -> None:
 def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Module:
     devices = {key: _device(item) for key, item in dense_state(model).items()}
     model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLayer)})
+    structure.reshape(model, reader.manifest.structure)
     state: Any = dense_state(model)
     _compare(state, reader)
     modules = dict(model.named_modules(remove_duplicate=False))

@@ -12,8 +12,9 @@ from sparseframe.errors import CheckpointError
 from sparseframe.layers.encoding import WHOLE
 from sparseframe.model.embedders import Kind
 from sparseframe.model.packed import Dtype
+from sparseframe.model.structure import Cut
 
-VERSION = 6
+VERSION = 7
 MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"
@@ -110,6 +111,7 @@ class Manifest:
     for the float buffers that are not part of the state, which a constructor makes in its own dtype. `roles`
     lets a file be checked without its model. `filters` goes by the layers' names. `fused` says that the model ran
     its blocks fused. With an `embedder`, the keys are that model's, and `transformers` describes the one within it.
+    `structure` has what `shrink` has cut, by the modules' names.
     """
 
     version: int = VERSION
@@ -122,6 +124,7 @@ class Manifest:
     filters: dict[str, tuple[Filter, ...]] = attrs.Factory(dict)
     fused: bool = False
     embedder: Embedder | None = None
+    structure: dict[str, Cut] = attrs.Factory(dict)
 
 
 @attrs.frozen(kw_only=True)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from sparseframe.checkpoint.manifest import TransformersModel
 from sparseframe.checkpoint.rebuilding import check_settings
 from sparseframe.checkpoint.state import State, dense_shapes, dense_state
-from sparseframe.errors import CheckpointError, ConfigError, some
-from sparseframe.model import huggingface, layers, pretrained
+from sparseframe.errors import CheckpointError, ConfigError, TensorError, some
+from sparseframe.model import huggingface, layers, pretrained, structure
 from sparseframe.model.packed import PackedModule
 
 _TRANSPARENT = "sparseframe", "transformers", "accelerate"  # whose hooks and wrappers come back, or change no result
@@ -42,9 +42,10 @@ def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str], *,
     try:
         check_settings(staging / "config.json")
         rebuilt = pretrained.empty_model(staging, architecture, huggingface.attention(model))
-    except (CheckpointError, ConfigError) as error:
+        pretrained.with_pooler(rebuilt, is_export or pretrained.has_pooler(model))
+        structure.reshape(rebuilt, structure.recorded(model))
+    except (CheckpointError, ConfigError, TensorError) as error:
         return str(error)
-    pretrained.with_pooler(rebuilt, is_export or pretrained.has_pooler(model))
     if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):
         return "its weights have other names or shapes"
     doubts: list[str] = []

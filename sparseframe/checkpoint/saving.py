@@ -33,7 +33,7 @@ from sparseframe.host.specs import LayerFormat
 from sparseframe.host.text import format_bytes
 from sparseframe.layers import encoding
 from sparseframe.layers.fused.fusing import stacks_of
-from sparseframe.model import companions, embedders, huggingface, layer_masks, layers, pretrained, savers
+from sparseframe.model import companions, embedders, huggingface, layer_masks, layers, pretrained, savers, structure
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
 from sparseframe.model.layers import dtype_name
 from sparseframe.model.packed import PackedModule, StoredWeight
@@ -163,7 +163,13 @@ def _described(manifest: Manifest, model: Any, staging: Path, notes: list[str]) 
 def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[Manifest, dict[str, Tensor]]:
     dtypes: Any = {key: dtype_name(getattr(*at).dtype) for key, at in unsaved_buffers(model).items()}
     manifest = Manifest(
-        transformers=None, weights={}, masks={}, tied=ties(state), buffer_dtypes=dtypes, roles=roles.recorded(model)
+        transformers=None,
+        weights={},
+        masks={},
+        tied=ties(state),
+        buffer_dtypes=dtypes,
+        roles=roles.recorded(model),
+        structure=structure.recorded(model),
     )
     slots: dict[str, Slot] = {}  # by the key that holds their weight, which may be a tied embedding's
     for slot in [*layer_masks.masks(model), *(c.slot for c in select(model, None, None) if c.orientation)]:

@@ -11,7 +11,7 @@ import click
 
 import sparseframe
 from sparseframe.cli import listing
-from sparseframe.cli.console import quieten_transformers, reporting, show
+from sparseframe.cli.console import INTERRUPTED, quieten_transformers, reporting, show
 from sparseframe.cli.progress import ProgressBars
 from sparseframe.errors import ConfigError, QualityError
 from sparseframe.host.registry import default_registry
@@ -28,10 +28,62 @@ _axis_option = click.option("--axis", type=int, help="Group along this axis, not
 _traceback_option = click.option("--traceback", is_flag=True, help="Show where an error came from.")
 
 
+def _speaks() -> bool:
+    """Under torchrun, only rank 0 does."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(sparseframe.__version__, message="sparseframe %(version)s")
 def main() -> None:
     """Prune a PyTorch model, save it smaller and run it faster on an ordinary CPU."""
+
+
+@main.command()
+@click.argument("model")
+@click.option("--calibration", required=True, metavar="FILE", help="Typical inputs. They need no labels.")
+@click.option("--evaluation", metavar="FILE", help="Examples to measure on. By default, part of the calibration data.")
+@click.option("--max-loss", type=float, metavar="POINTS", help="The most that the task's main metric may lose.")
+@click.option("--speedup", type=float, metavar="X", help="In place of that: the least speed, over the dense model's.")
+@click.option("--minutes", type=float, default=30, show_default=True, help="The budget of time.")
+@click.option("--output", "-o", type=Path, required=True, help="The folder for the checkpoint and the reports.")
+@click.option("--task", metavar="NAME", help="By default it is found from the model and the data.")
+@click.option("--text-column", multiple=True, metavar="NAME", help="The column of the text. Twice for pairs.")
+@click.option("--label-column", metavar="NAME", help="The column of the evaluation file's answers.")
+@click.option("--batch-size", type=int, help="To time at. By default 4 for text, and else the data's own.")
+@click.option("--sequence-length", type=int, help="To time at, for text. By default 128.")
+@click.option("--html", type=Path, metavar="FILE", help="Write the report here too, even if the target is not met.")
+@click.option("--seed", type=int, default=0, show_default=True)
+@_json_option
+@_traceback_option
+def optimize(
+    model: str,
+    calibration: str,
+    text_column: tuple[str, ...],
+    batch_size: int | None,
+    sequence_length: int | None,
+    json: bool,
+    traceback: bool,
+    **options: Any,
+) -> None:
+    """Find the fastest MODEL within a loss of quality: a Hugging Face name, a folder, or MODULE:FUNCTION.
+
+    The exit status is 1 at an error, 3 if nothing meets the target, and 130 at Ctrl-C, which saves the best so far.
+    The same command goes on from there.
+    """
+    quieten_transformers()
+    with reporting(traceback), ProgressBars(log=True) as bars:
+        options |= {"text_column": text_column[0] if len(text_column) == 1 else text_column} if text_column else {}
+        shape: Any = (batch_size,) if sequence_length is None else (batch_size, sequence_length)
+        try:
+            report = sparseframe.optimize(
+                model, calibration, shape=shape, progress=bars if _speaks() else None, **options
+            )
+        except QualityError as error:
+            report = error.report
+    if _speaks():
+        show(report, json)
+        sys.exit(3 if report.best is None else INTERRUPTED * report.stopped)
 
 
 @main.command()
@@ -64,7 +116,7 @@ def run(config: str, changes: tuple[str, ...], dry_run: bool, html: Path | None,
     The exit status is 1 at an error, 3 if the result was saved but is past the file's quality gate, and 130 at Ctrl-C.
     """
     quieten_transformers()
-    speaks = "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+    speaks = _speaks()
     with reporting(traceback), ProgressBars(log=not dry_run) as bars:
         from sparseframe.pipeline.overrides import read_assignment
         from sparseframe.pipeline.runner import Pipeline

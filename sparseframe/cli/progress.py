@@ -15,8 +15,16 @@ class ProgressBars:
         self._bar: Any = None
         self._stage = ""
         self._started = 0.0
+        self._searched = -1
 
     def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage == "search":  # it spans the other stages
+            self._close()
+            self._stage = ""
+            if done != self._searched:
+                print(f"search: {done}% of the time is spent", file=sys.stderr)
+            self._searched = done
+            return
         if stage != self._stage:  # the one before ended early, and its bar stays short
             self._close()
         self._stage = stage

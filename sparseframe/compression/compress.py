@@ -10,6 +10,8 @@ import torch
 from attrs.validators import ge, le
 from torch import nn
 
+from sparseframe.calibration.data import prepare
+from sparseframe.compression.compensation import compensated_weights
 from sparseframe.compression.low_precision import Rounding
 from sparseframe.compression.outliers import input_errors
 from sparseframe.compression.planning import Goal, find_ties, plan_layers
@@ -25,10 +27,11 @@ from sparseframe.layers.low_precision import choice as low_precision_choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.precision import Precision
 from sparseframe.layers.sparse.checked import find_layout
-from sparseframe.model import layer_masks
+from sparseframe.model import layer_masks, layers
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import CompressedLayer, accepted, install
-from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, tracked
+from sparseframe.model.process_group import ProcessGroup
+from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, tracked
 from sparseframe.model.retired import retire
 from sparseframe.model.selection import Globs
 from sparseframe.model.steps import Step, StepContext, arguments, globs_field
@@ -45,6 +48,7 @@ class Settings:
     group_size: int | None = None
     activations: Literal["int8"] | None = None
     max_input_error: float = attrs.field(default=MAX_INPUT_ERROR, validator=[ge(0), le(1)])
+    compensate: bool = True
     tune: bool = False
     fuse: bool = True
 
@@ -66,6 +70,7 @@ def compress(
     activations: Literal["int8"] | None = None,
     data: Iterable[Any] | None = None,
     max_input_error: float = MAX_INPUT_ERROR,
+    compensate: bool = True,
     layout: str | None = None,
     rows: int | Iterable[int] | None = None,
     tune: bool = False,
@@ -94,8 +99,9 @@ def compress(
     :param weights: The precision for the frozen weights of every linear layer, dense ones and heads too.
     :param group_size: How many inputs share an int8 scale. By default each output has one scale.
     :param activations: With "int8", each row of a layer's input is rounded too, and the matmul runs on integers.
-    :param data: Batches of inputs, on which to check what rounding them does to each layer.
+    :param data: Batches of inputs, for int8: to round the weights by, and to check what rounding the inputs does.
     :param max_input_error: The relative error in a layer's output on `data` above which it keeps float inputs.
+    :param compensate: Whether, with `data`, later weights make up for the rounding of earlier ones.
     :param layout: A layout's name, such as "csr". Layers are then compressed whatever their speed.
     :param rows: The row counts to choose kernels for. A call's row count is the product of its input's leading sizes.
     :param tune: Whether to time the kernels on this machine. By default their speed is estimated.
@@ -112,11 +118,13 @@ def compress(
     :raises PluginError: If a name is unknown, or a plugin fails.
     """
     given = {"weights": weights, "group_size": group_size, "activations": activations, "tune": tune}
-    precision = read_precision(given | {"max_input_error": max_input_error, "fuse": fuse}, layout)
+    precision = read_precision(
+        given | {"max_input_error": max_input_error, "compensate": compensate, "fuse": fuse}, layout
+    )
     counts = read_rows(rows)
     make = _builder(format, options, bool(precision or tune or counts or layout))
-    if data is not None and activations is None:
-        raise ConfigError('compress reads data only to check activations = "int8"')
+    if data is not None and activations is None and not (weights == "int8" and compensate):
+        raise ConfigError('compress reads data only to compensate weights = "int8", and to check activations = "int8"')
     goal: Goal = (
         "format" if make else "low_precision" if precision else "kernels" if tune or counts or layout else "sparse"
     )
@@ -126,9 +134,14 @@ def compress(
     notes = layer_masks.filled_masks_warning(model)
     chosen: dict[Any, str] = {candidate.module: candidate.name for candidate, reason in plan.items() if reason is None}
     tuner = Tuner(sum(layer.weight.numel() for layer in chosen)) if tune else None
-    errors = None if data is None else input_errors(model, chosen, data, progress)
+    batches = None if data is None else prepare(model, data, ProcessGroup())
+    errors = input_errors(model, chosen, batches, progress) if batches and activations else None
+    dense = [c for c, reason in plan.items() if reason is None and layers.is_linear(c.module)]
+    codes = {}
+    if batches and precision and compensate and dense:
+        codes = compensated_weights(model, dense, precision, batches, progress or no_progress)
     full_layout = layout and default_registry().full_name(LayoutHandler, layout)
-    rounding = Rounding(precision, full_layout, counts, tuner, errors, max_input_error)
+    rounding = Rounding(precision, full_layout, counts, tuner, errors, max_input_error, codes)
 
     def new_layer(layer: nn.Module) -> tuple[CompressedLayer, list[str]] | str:
         if make is not None:
@@ -225,6 +238,7 @@ class Compress(Step):
     group_size: int | None = None
     activations: Literal["int8"] | None = None
     max_input_error: float = MAX_INPUT_ERROR
+    compensate: bool = True
     layout: str | None = None
     rows: tuple[int, ...] | None = attrs.field(default=None, converter=read_rows, metadata={READ: read_rows})
     tune: bool = False
@@ -241,7 +255,7 @@ class Compress(Step):
             _builder(self.format, self.options, bool(precision or self.tune or self.rows or self.layout))
 
     def reads_data(self, has_data: bool) -> bool:
-        return self.activations is not None
+        return self.activations is not None or (self.weights == "int8" and self.compensate)
 
     def check_model(self, model: nn.Module) -> None:
         plan_layers(model, self.include, self.exclude, "sparse" if self.format is None else "format")
@@ -250,4 +264,5 @@ class Compress(Step):
         return compress(model, **arguments(self), data=context.data, progress=context.progress)
 
     def dry_run(self, model: nn.Module, context: StepContext) -> Report | None:
-        return Step.dry_run(attrs.evolve(self, tune=False), model, context)
+        quick = attrs.evolve(self, tune=False, compensate=False)
+        return Step.dry_run(quick, model, attrs.evolve(context, data=context.data if self.activations else None))

@@ -1,13 +1,12 @@
 """Measures what rounding its inputs to int8 does to each layer's output."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from sparseframe.calibration.data import prepare, spread_sample
+from sparseframe.calibration.data import Data, spread_sample
 from sparseframe.errors import TensorError
 from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.precision import round_inputs
@@ -15,7 +14,6 @@ from sparseframe.model import input_filters
 from sparseframe.model.batch import evaluating, explained
 from sparseframe.model.fast_matmul import FastMatmuls, matmul
 from sparseframe.model.padding import Padding
-from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress, tracked
 
 _BATCHES = 8
@@ -24,7 +22,7 @@ _OUTLIER = 8  # times the typical channel's size
 
 
 def input_errors(
-    model: nn.Module, names: Mapping[nn.Module, str], data: Iterable[Any], progress: Progress | None
+    model: nn.Module, names: Mapping[nn.Module, str], data: Data, progress: Progress | None
 ) -> dict[nn.Module, float]:
     """For each layer that the data reaches: the mean over rows of the error in the output, relative to its size.
 
@@ -46,7 +44,7 @@ def input_errors(
 
     for layer in names:
         input_filters.Tap(functools.partial(watch, layer)).attach(copy_of[layer])
-    batches = spread_sample(prepare(model, data, ProcessGroup.current(False)), _BATCHES)
+    batches = spread_sample(data, _BATCHES)
     for batch in tracked(batches, "calibrate", progress):
         padding = Padding(copied, batch)
         with evaluating(copied), FastMatmuls(), explained(batch):

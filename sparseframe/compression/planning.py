@@ -7,6 +7,7 @@ from torch import nn
 from sparseframe.errors import ConfigError
 from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.removed import RemovedLinear
 from sparseframe.model import input_filters, layer_masks, layers, sharding
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.selection import Candidate, Globs, is_pruned, select, skipped_by_default, weight_problem
@@ -23,7 +24,7 @@ _REPLACED: dict[Goal, Any] = {
 
 def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) -> dict[Candidate, str | None]:
     """The layers for the report, each with the reason if it cannot be replaced. Raises `ConfigError` if none could."""
-    candidates = select(model, include, exclude)
+    candidates = [c for c in select(model, include, exclude) if not isinstance(c.module, RemovedLinear)]
     again = _REPLACED.get(goal, ())
 
     def is_wanted(candidate: Candidate) -> bool:

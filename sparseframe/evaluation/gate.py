@@ -43,7 +43,7 @@ class Gate:
     def failures(self, measures: Sequence[Quality]) -> tuple[str, ...]:
         """A sentence for each limit that is passed. NaN passes every limit."""
         found = []
-        for main in _judged(measures) if self.max_loss is not None else ():
+        for main in judged(measures) if self.max_loss is not None else ():
             if not main.loss - self.limits[_MAIN] <= _ROUNDING:
                 found.append(f"max_loss is {self.max_loss:g}, and the result has lost {main.loss:.4g} in {main.metric}")
         for quality in measures:
@@ -59,7 +59,7 @@ class Gate:
         return tuple(found)
 
 
-def _judged(measures: Sequence[Quality]) -> list[Quality]:
+def judged(measures: Sequence[Quality]) -> list[Quality]:
     """The main one. If that could show no damage, also the first that compares with the dense model."""
     if not measures or not measures[0].is_at_chance:
         return list(measures[:1])

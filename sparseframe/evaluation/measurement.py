@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, PluginError, SparseframeError, describe, located
 from sparseframe.evaluation.functions import OwnEvaluation
-from sparseframe.evaluation.metrics import Metric, predict
+from sparseframe.evaluation.metrics import Metric, Prediction, predict
 from sparseframe.evaluation.quality import Quality, answered, measure_quality
-from sparseframe.evaluation.samples import timing_batch, with_masked_tokens
+from sparseframe.evaluation.samples import timing_batch, with_masked_tokens, with_rows
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
@@ -78,6 +78,7 @@ class Measurement:
         if not all(isinstance(metric, Metric) and hasattr(metric, "name") for metric in self._metrics):
             raise PluginError(f"{type(task).__name__}.metrics must return instances of Metric, each with a name")
         self._mask_token: int | None = None
+        self._known: list[Prediction] | None = None
         if not (table.quality or table.latency):
             return
         try:
@@ -105,7 +106,7 @@ class Measurement:
         labels = [torch.as_tensor(batch.labels) for batch in self.batches if batch.labels is not None]
         for metric in self._metrics:
             metric.check(first, labels)
-        self._timed = self._first
+        self._timed = self._first if self._table.batch_size is None else with_rows(self._first, self._table.batch_size)
         if inputs.from_text and "input_ids" in self._first.kwargs and self._table.latency:
             self._timed = timing_batch(inputs.batches, self.model, tokenizer, self._table)
             self._timed.run(self.model)
@@ -130,6 +131,20 @@ class Measurement:
     def batches(self) -> Sequence[Batch]:
         """Those that are measured on. There are some if there is a `before`."""
         return self._inputs.batches
+
+    @property
+    def timed(self) -> Batch:
+        return self._timed
+
+    def remember_dense(self) -> None:
+        """For measuring many models: the dense one then runs only once, if its outputs are not too large."""
+        self._known = []
+
+    def quality_of(self, model: nn.Module, only: Metric | None, more: Metric, progress: Progress) -> list[Quality]:
+        """Of any model, by all metrics or `only` that one, and last by one `more`."""
+        own = () if self._own is None else self._own.quality(model)[:1]
+        metrics = [] if own else self._metrics if only is None else [only]
+        return [*own, *self._compared(model, [*metrics, more], progress)]
 
     def metrics(self) -> list[str]:
         """The names of the measures that `quality` will give."""
@@ -160,14 +175,18 @@ class Measurement:
     def _by_task(self, progress: Progress) -> tuple[Quality, ...]:
         if self.before is None or not self._table.quality:
             return ()
-        before = on_every_token(self.before)
-        after = on_every_token(self.model)
-        if after is not self.model:
+        if on_every_token(self.model) is not self.model:
             self.notes.append("Quality was measured with every token sparsified, whatever max_tokens, as in decoding.")
+        return self._compared(self.model, self._metrics, progress)
+
+    def _compared(self, model: nn.Module, metrics: Sequence[Metric], progress: Progress) -> tuple[Quality, ...]:
+        assert self.before is not None
+        before = on_every_token(self.before)
+        after = on_every_token(model)
         with evaluating(after), located(self._inputs.name):
             batches = tracked(self.batches, "evaluate", progress)
             return measure_quality(
-                before, after, self._task, self._metrics, batches, self._inputs.name, self._mask_token
+                before, after, self._task, metrics, batches, self._inputs.name, self._mask_token, self._known
             )
 
     def latency(self, progress: Progress) -> Latency | None:

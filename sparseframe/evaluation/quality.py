@@ -10,10 +10,11 @@ from sparseframe.errors import blamed
 from sparseframe.evaluation.bootstrap import loss_interval
 from sparseframe.evaluation.metrics import Metric, Prediction, predict
 from sparseframe.evaluation.tasks.base import Evaluator
-from sparseframe.model.batch import Batch
+from sparseframe.model.batch import Batch, tensors_in
 from sparseframe.model.decoding import with_decoder_inputs
 
 _POINTS_ABOVE_CHANCE = 5
+_KNOWN_BYTES = 2**28
 
 
 @attrs.frozen(kw_only=True)
@@ -49,15 +50,24 @@ def measure_quality(
     batches: Iterable[Batch],
     data: str,
     mask_token: int | None = None,
+    known: list[Prediction] | None = None,
 ) -> tuple[Quality, ...]:
-    """Each of the metrics that applies, in order. With a `mask_token`, only its positions are compared."""
+    """Each of the metrics that applies, in order. With a `mask_token`, only its positions are compared.
+
+    `known` has the dense model's predictions for the first batches, and gets as many more as fit.
+    """
     observed: list[tuple[list[Any], list[Any]]] = [([], []) for _ in metrics]
     has_labels = False
-    for batch in batches:
+    room = _KNOWN_BYTES - sum(map(_bytes, known or ()))
+    for number, batch in enumerate(batches):
         has_labels |= batch.labels is not None or any(example.label is not None for example in batch.examples)
-        (batch,) = with_decoder_inputs(before, [batch])
-        dense = answered(task, before, batch, mask_token)
-        prediction = dense if after is before else answered(task, after, batch, mask_token)
+        if known and number < len(known):
+            dense = known[number]
+        else:
+            dense = answered(task, before, with_decoder_inputs(before, [batch])[0], mask_token)
+            if known is not None and (room := room - _bytes(dense)) >= 0:
+                known.append(dense)
+        prediction = dense if after is before else answered(task, after, dense.batch, mask_token)
         for metric, (old, new) in zip(metrics, observed, strict=True):
             with blamed(f'the metric "{metric.name}"'):
                 observation = metric.observe(prediction, dense)
@@ -66,6 +76,11 @@ def measure_quality(
                     old.append(metric.observe(dense, dense) if metric.of_dense is None else None)
     found = (compared(metric, *both, data, has_labels) for metric, both in zip(metrics, observed, strict=True))
     return tuple(quality for quality in found if quality is not None)
+
+
+def _bytes(prediction: Prediction) -> int:
+    tensors = tensors_in([prediction.output, prediction.compared, prediction.batch.tensors])
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
 def answered(task: Evaluator, model: nn.Module, batch: Batch, mask_token: int | None = None) -> Prediction:

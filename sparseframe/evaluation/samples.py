@@ -15,6 +15,7 @@ from sparseframe.model.batch import Batch
 from sparseframe.model.compressed import CompressedLayer, as_dense_layer
 from sparseframe.model.decoding import with_source_decoded
 
+_TIMED_TEXTS = 4
 _HIDDEN_ONE_IN = 7  # about the 15% of such models' training
 _SENTENCES = (
     "The ferry leaves the harbour at six and reaches the island before noon.",
@@ -67,7 +68,7 @@ def _kind(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 def timing_batch(batches: Sequence[Batch], model: nn.Module, tokenizer: Any, table: MeasureTable) -> Batch:
     """The batches' own tokens, without padding, repeated to fill the shape that `table` asks for."""
     tokens = torch.cat([_real_tokens(batch) for batch in batches[:64]])
-    shape = table.batch_size, min(table.sequence_length, context_length(model, tokenizer))
+    shape = table.batch_size or _TIMED_TEXTS, min(table.sequence_length, context_length(model, tokenizer))
     if getattr(getattr(model, "config", None), "pad_token_id", 0) is None and not huggingface.is_causal_language_model(
         model
     ):
@@ -78,6 +79,13 @@ def timing_batch(batches: Sequence[Batch], model: nn.Module, tokenizer: Any, tab
     inputs = {key: _like(key, ids) if isinstance(value, torch.Tensor) else value for key, value in given.items()}
     inputs["input_ids"] = ids
     return with_source_decoded(model, inputs) if huggingface.decodes(model) else Batch((), inputs)
+
+
+def with_rows(batch: Batch, count: int) -> Batch:
+    """Its examples, repeated or cut to that count. It stays as it is unless all of its tensors have a row for each."""
+    if not all(tensor.dim() and tensor.shape[:1] == batch.shape[:1] for tensor in batch.tensors):
+        return batch
+    return Batch(batch.args, batch.kwargs).mapped(lambda x: x[torch.arange(count, device=x.device) % len(x)])
 
 
 def with_masked_tokens(batch: Batch, model: nn.Module, tokenizer: Any) -> Batch:

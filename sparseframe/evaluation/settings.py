@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from attrs.validators import ge, le, optional
+from attrs.validators import ge, gt, le, lt, optional
 
 from sparseframe.errors import ConfigError
 from sparseframe.host.records import READ
@@ -47,13 +47,14 @@ class DataTable:
     calibration_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
     recovery_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
     evaluation_limit: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    hold_out: float | None = attrs.field(default=None, validator=optional([gt(0), lt(1)]))
 
 
 @attrs.frozen(kw_only=True)
 class MeasureTable:
     quality: bool = True
     latency: bool = True
-    batch_size: int = attrs.field(default=4, validator=[ge(1), le(MAX_BATCH_SIZE)])
+    batch_size: int | None = attrs.field(default=None, validator=optional([ge(1), le(MAX_BATCH_SIZE)]))
     sequence_length: int = attrs.field(default=128, validator=[ge(1), le(MAX_LENGTH)])
 
 

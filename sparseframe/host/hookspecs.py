@@ -12,12 +12,13 @@ from sparseframe.host.specs import (
     MaskAlgorithm,
     Pruner,
     QuantizationRewrite,
+    Scorer,
     Spec,
     StepKind,
     Task,
 )
 
-PLUGIN_API_VERSION = 2
+PLUGIN_API_VERSION = 3
 """Rises when plugins gain something. A plugin states the least that it needs as `SPARSEFRAME_PLUGIN_API`."""
 
 PROJECT = "sparseframe"
@@ -40,6 +41,12 @@ def sparseframe_checkers() -> Iterable[Checker]:
 @_hookspec
 def sparseframe_pruners() -> Iterable[Pruner]:
     """Yield ways to score, and perhaps adjust, a layer's weights."""
+    return ()
+
+
+@_hookspec
+def sparseframe_scorers() -> Iterable[Scorer]:
+    """Yield ways to rank whole heads and neurons."""
     return ()
 
 
@@ -83,6 +90,7 @@ YIELDS: dict[str, type[Spec]] = {
     "sparseframe_mask_algorithms": MaskAlgorithm,
     "sparseframe_checkers": Checker,
     "sparseframe_pruners": Pruner,
+    "sparseframe_scorers": Scorer,
     "sparseframe_layout_handlers": LayoutHandler,
     "sparseframe_activation_sparsifiers": ActivationStrategy,
     "sparseframe_quantization_rewrites": QuantizationRewrite,

@@ -127,11 +127,27 @@ class Pruner(Spec):
     `needs` says what `statistics` must hold: "nothing", "squares" or "hessian". By default the pruner gets whole
     `Statistics` when there is calibration data, and None when there is not. With `takes_name`, it also gets the keyword
     `name`: that of the layer, as in reports.
+
+    `objective` is the default for that argument of `prune`. "model" suits a pruner that fits the weights which it
+    keeps: it then gets a weight that has been refitted, and statistics that are weighted and centred.
     """
 
     kind: ClassVar[str] = "pruner"
     needs: str | None = attrs.field(default=None, validator=optional(in_(("nothing", "squares", "hessian"))))
     takes_name: bool = attrs.field(default=False, validator=instance_of(bool))
+    objective: str = attrs.field(default="layer", validator=in_(("layer", "model")))
+
+
+@attrs.frozen(kw_only=True)
+class Scorer(Spec):
+    """`target(weight, statistics, size)` returns a score for each head or neuron. `shrink` removes the lowest first.
+
+    `weight` is that of the layer which reads them, as (outputs, inputs), and each has `size` inputs in a row. Its
+    outputs are mixed so that all matter equally to the model. The `statistics` have a Hessian that can be inverted, in
+    which each token counts by its effect on the model's output.
+    """
+
+    kind: ClassVar[str] = "scorer"
 
 
 @attrs.frozen(kw_only=True)

@@ -97,6 +97,16 @@ def class_names(model: Any) -> dict[int, str] | None:
     return getattr(getattr(inner, "config", None), "id2label", None)
 
 
+def vocabulary_size(model: Any) -> int | None:
+    return getattr(getattr(model, "config", None), "vocab_size", None)
+
+
+def special_tokens(model: Any) -> set[int]:
+    """The numbers of those that the configuration names."""
+    values = [value for key, value in vars(model.config).items() if key.endswith("token_id")]
+    return {each for own in values for each in (own if isinstance(own, list) else [own]) if isinstance(each, int)}
+
+
 def decodes(model: Any) -> bool:
     """Whether the model needs an input for its decoder too."""
     return is_model(core(model)) and core(model).config.is_encoder_decoder and not is_classifier(model)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from sparseframe.host.records import read_switch
 
 _Result = TypeVar("_Result")
 _KNOWN_TO_ALL = "_sparseframe_known_to_all"
+_is_alone = ContextVar("is_alone", default=False)
 
 
 @attrs.frozen
@@ -30,7 +32,8 @@ class ProcessGroup:
 
     @classmethod
     def current(cls, wanted: bool = True) -> "ProcessGroup":
-        if read_switch(wanted, "distributed") and distributed.is_available() and distributed.is_initialized():
+        is_wanted = read_switch(wanted, "distributed") and not _is_alone.get()
+        if is_wanted and distributed.is_available() and distributed.is_initialized():
             return cls(distributed.get_rank(), distributed.get_world_size())
         return cls()
 
@@ -105,6 +108,16 @@ def _all_reduce(tensor: Tensor) -> Tensor:
     moved = tensor.to(torch.cuda.current_device()) if on_gpu else tensor
     distributed.all_reduce(moved)
     return tensor.copy_(moved)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within it, this rank does not share the work of a step."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import CheckpointError, TensorError, some
-from sparseframe.model import embedders, huggingface
+from sparseframe.model import embedders, huggingface, structure
 from sparseframe.model.patching import wrap
 
 _ADVICE = "use sf.save or import sparseframe.hf to keep the model as it is, or sf.export for plain weights"
@@ -85,6 +85,8 @@ def _save(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> 
         if embedders.is_model(model):  # each of its transformers models then writes a checkpoint of its own
             return method(model, *args, **kwargs)
     _refuse_loss(model, method.__name__)
+    if call.arguments.get("state_dict") is None and dense_weights.get() is None and structure.recorded(model):
+        warnings.warn(f"the model is shrunk, so its library cannot open these files; {_ADVICE}", stacklevel=3)
     if call.arguments.get("state_dict") is not None and any(map(_is_packed, model.modules())):
         call.arguments["state_dict"] = _with_dense_weights(model, call.arguments["state_dict"])
     with _writing_dense():

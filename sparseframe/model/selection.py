@@ -16,6 +16,7 @@ from sparseframe.model.layer_masks import Slot
 
 Globs = str | Sequence[str] | None
 
+OUTPUT_HEAD = "an output head"
 LEAST_SPARSITY = 0.05
 """Fewer zeros than this are chance, not pruning."""
 
@@ -130,7 +131,7 @@ def skipped_by_default(model: nn.Module) -> dict[nn.Module, str]:
             heads |= huggingface.head_modules(module)
         if re.search(r"Patch\w*Embed|(Vision|Conv)Embedding", type(module).__name__):
             found |= {part: "an embedding" for part in module.modules() if isinstance(part, layer_types.CONVOLUTIONS)}
-    return found | dict.fromkeys(heads, "an output head") | dict.fromkeys(adapter_modules(model), "an adapter")
+    return found | dict.fromkeys(heads, OUTPUT_HEAD) | dict.fromkeys(adapter_modules(model), "an adapter")
 
 
 def type_problem(candidate: Candidate) -> str | None:
@@ -138,7 +139,7 @@ def type_problem(candidate: Candidate) -> str | None:
     if candidate.orientation is not None:
         return None
     if isinstance(candidate.module, CompressedLayer):
-        return "already compressed"
+        return "already compressed" if candidate.module.format != "core:removed" else "removed by shrink"
     if isinstance(candidate.module, nn.Embedding | nn.EmbeddingBag):
         return "an embedding"
     if candidate.slot.name != "weight":

@@ -135,6 +135,9 @@ class Step(abc.ABC):
         """
         return self.dry_run(model, context)
 
+    def _reads_training_data(self) -> bool:
+        return "training_data" in self.needs
+
     def table(self) -> dict[str, Any]:
         """Return the step's `[[steps]]` table, with the defaults filled in."""
         return {"kind": self.kind, **arguments(self)}

@@ -13,7 +13,7 @@ from sparseframe.checkpoint.onnx.examples import traced_batch
 from sparseframe.errors import ConfigError, SparseframeError, describe, located
 from sparseframe.evaluation.batches import tensor_batches
 from sparseframe.evaluation.data.texts import Tensors, read_data
-from sparseframe.evaluation.samples import timing_batch
+from sparseframe.evaluation.samples import timing_batch, with_rows
 from sparseframe.evaluation.settings import DataTable, MeasureTable
 from sparseframe.evaluation.tasks.choice import Chooser
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
@@ -138,13 +138,13 @@ def read_inputs(path: Path, rows: int) -> Batch:
 
 def _batch(model: Any, inputs: Path | None, table: MeasureTable) -> Batch:
     if inputs is not None:
-        return read_inputs(inputs, table.batch_size)
+        return read_inputs(inputs, table.batch_size or 1)
     if embedders.is_model(model):
         return timing_batch([traced_batch(model, None, None)], model, None, table)
     batch = next(each_batch(Chooser(DataTable(), {}).choose(model, None).task.sample(model, None)[0]))
     if huggingface.is_model(model) and "input_ids" in batch.kwargs:
         return timing_batch([batch], model, None, table)
-    return Batch(tuple(x[torch.arange(table.batch_size) % len(x)] for x in batch.args))
+    return with_rows(batch, table.batch_size or 1)
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:

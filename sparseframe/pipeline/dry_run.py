@@ -94,7 +94,8 @@ def dry_run_steps(steps: Sequence[Step], prepared: Prepared) -> DryRunReport:
 
 def check_order(steps: Sequence[Step], prepared: Prepared) -> None:
     """Raise now what a step would raise because an earlier one has replaced its layers. A copy goes through them."""
-    replacing = [index for index, step in enumerate(steps) if step.replaces_layers]
+    first = int(bool(steps) and steps[0].kind == "shrink")  # any step can take what that leaves
+    replacing = [index for index, step in enumerate(steps) if step.replaces_layers and index >= first]
     kinds = [step.kind for step in steps[replacing[0] :]] if replacing else []
     if sorted(kinds) in ([], ["compress"], ["quantize"], ["compress", "quantize"]):  # these take different layers
         return

@@ -23,7 +23,7 @@ Data = Iterable[Any] | PathLike
 
 @attrs.frozen(kw_only=True, eq=False)
 class Given:
-    """They override the file's tables."""
+    """They override the file's tables. With `keeps_model` it is not changed, and all ranks measure."""
 
     model: nn.Module | None = None
     data: Any = None
@@ -32,6 +32,7 @@ class Given:
     output: PathLike | None = None
     html: PathLike | None = None
     measure: bool = True
+    keeps_model: bool = False
 
 
 def is_function(evaluation: object) -> bool:

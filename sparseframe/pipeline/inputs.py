@@ -20,6 +20,7 @@ from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.evaluation.tasks.choice import DataSource, Examples
 from sparseframe.model import huggingface
 from sparseframe.model.batch import Batch, each_batch
+from sparseframe.pipeline.held_out import split_examples, split_items
 from sparseframe.pipeline.sources import Source
 
 _COMPARED_BATCHES = 8  # of calibration data, when there is no evaluation data
@@ -39,6 +40,26 @@ class Supply:
     data: Iterable[Any] | None
     evaluation: Iterable[Any] | None
     notes: list[str] = attrs.Factory(list)
+
+    def holding_out(self) -> "Supply":
+        """With the part of the calibration data that `hold_out` asks for as the evaluation data."""
+        fraction = self.table.hold_out
+        if fraction is None:
+            return self
+        with located("data.hold_out"):
+            if self.evaluation is not None or "evaluation" in self.files:
+                raise ConfigError("it stands in for evaluation data, so give only one of them")
+            if self.data is None and "calibration" not in self.files:
+                raise ConfigError("it needs calibration data")
+            if self._given is not None:
+                rest, held = split_items(self._given, fraction)
+                return attrs.evolve(self, data=rest, evaluation=self._unlabelled(held))
+            files = dict(
+                zip(("calibration", "evaluation"), split_examples(self.files["calibration"], fraction), strict=True)
+            )
+        source = self.sources["calibration"]
+        held_out = attrs.evolve(source, name=f"the held-out part of {source.name}")
+        return attrs.evolve(self, files=files, sources={"calibration": source, "evaluation": held_out})
 
     @functools.cached_property
     def calibration(self) -> list[Batch] | None:

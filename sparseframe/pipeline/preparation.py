@@ -77,12 +77,13 @@ def prepare(
         files=choice.examples,
         data=given.data,
         evaluation=None if function else given.evaluation,
-    )
-    batches = {k: supply.recovery if "training_data" in steps[k].needs else supply.calibration for k in reading}
+    ).holding_out()
+    batches = {k: supply.recovery if steps[k]._reads_training_data() else supply.calibration for k in reading}
     is_needed = any("evaluation" in step.needs for step in steps)
     other = list(supply.for_evaluation) if is_needed and supply.for_evaluation else None
-    teacher = next((_teacher(source.model, step) for step in steps if "teacher" in step.needs), None)
-    table = config.measure if given.measure and not group.rank else MeasureTable(quality=False, latency=False)
+    teacher = next((_teacher(source.model, step, given) for step in steps if "teacher" in step.needs), None)
+    measures = given.measure and (given.keeps_model or not group.rank)
+    table = config.measure if measures else MeasureTable(quality=False, latency=False)
     inputs = supply.for_measuring(bool(reading)) if table.quality or table.latency else None
     own = OwnEvaluation(function, source.model) if function and table.quality else None
     measurement = Measurement(source.model, source.tokenizer, task, inputs, table, teacher, own)
@@ -147,9 +148,9 @@ def _check_steps(steps: Sequence[Step], has_data: bool) -> list[int]:
     for index, step in enumerate(steps):
         step.check(f"steps[{index}]")
         with located(f"steps[{index}]"):
-            if "masks" in step.needs and not any(other.prunes for other in steps[:index]):
+            if "masks" in step.needs and not any(other.prunes or other.kind == "shrink" for other in steps[:index]):
                 reason = "its teacher is the model before that" if "teacher" in step.needs else "it needs masks"
-                raise ConfigError(f"{step.kind} must follow a prune step, since {reason}")
+                raise ConfigError(f"{step.kind} must follow a prune or shrink step, since {reason}")
             reading += [index] if step.reads_data(has_data) and has_data else []
     return reading
 
@@ -166,8 +167,8 @@ def _source(config: Config, base: Path, given: Given, progress: Progress) -> Sou
     return source if given.tokenizer is None else attrs.evolve(source, tokenizer=given.tokenizer)
 
 
-def _teacher(model: nn.Module, step: Step) -> nn.Module:
+def _teacher(model: nn.Module, step: Step, given: Given) -> nn.Module:
     try:
-        return copy.deepcopy(model).eval()
+        return (layers.detached_copy(model)[0] if given.keeps_model else copy.deepcopy(model)).eval()
     except Exception as error:
         raise ConfigError(f"{step.kind} needs a copy of the model as its teacher: {describe(error)}") from error

@@ -46,7 +46,7 @@ class FinishedSteps:
         self.notes = list[str]()
         if worth_it:
             first = (contexts[worth_it[0]].data or [])[0]
-            key = digest([VERSION, versions(), contexts[0].seed, *_traits(model, first)])
+            key = digest([VERSION, versions(), contexts[0].seed, *traits(model, first)])
             for k in range(worth_it[-1] + 1):
                 batches = [*(contexts[k].data or ()), *(contexts[k].evaluation or ())]
                 key = digest([key, repr(steps[k]), *contents(batches)])
@@ -64,7 +64,7 @@ class FinishedSteps:
             except (KeyError, TypeError, ValueError) as error:
                 raise CheckpointError(f"{_STEPS} is damaged") from error
             model = load(self._folder, model)
-            reports = [_report(name, fields, model) for name, fields in kept["reports"]]
+            reports = [restored_report(name, fields, model) for name, fields in kept["reports"]]
         self.notes.append(f"The steps up to steps[{len(reports) - 1}] were finished by an earlier run.")
         return model, reports
 
@@ -73,10 +73,10 @@ class FinishedSteps:
         if len(reports) not in self._keys:
             return
         try:
-            kept = [(_class_name(type(report)), report.to_dict()) for report in reports]
+            kept = list(map(kept_report, reports))
             text = json.dumps({"key": self._keys[len(reports)], "reports": kept})
             for name, fields in json.loads(text)["reports"]:
-                _report(name, fields, model)  # a plugin's report may not come back from JSON
+                restored_report(name, fields, model)  # a plugin's report may not come back from JSON
             with interrupt_deferred():
                 save(model, self._folder)
                 annotate(self._folder, MANIFEST, {_STEPS: text})
@@ -110,7 +110,7 @@ def interrupt_deferred() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _traits(model: nn.Module, batch: Batch) -> list[object]:
+def traits(model: nn.Module, batch: Batch) -> list[object]:
     """Its output stands for its code, and for the settings that its tensors do not show."""
     with plainly(model), explained(batch), torch.random.fork_rng(devices=[]):
         outputs = list(tensors_in(with_decoder_inputs(model, [batch])[0].run(model)))
@@ -120,11 +120,12 @@ def _traits(model: nn.Module, batch: Batch) -> list[object]:
     return [str(model), repr(records), str(model.config) if huggingface.is_model(model) else None, *plain]
 
 
-def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+def kept_report(report: Report) -> tuple[str, dict[str, Any]]:
+    """The name of its class, and its fields."""
+    return f"{type(report).__module__}:{type(report).__qualname__}", report.to_dict()
 
 
-def _report(name: str, fields: dict[str, Any], model: nn.Module) -> Report:
+def restored_report(name: str, fields: dict[str, Any], model: nn.Module) -> Report:
     """The steps have imported their reports' classes, so nothing that the file names is imported."""
     module, _, own = name.partition(":")
     kind: Any = getattr(sys.modules.get(module), own, None)

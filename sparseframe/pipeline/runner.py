@@ -84,8 +84,7 @@ class Pipeline:
             config = read_config(Path(path), overrides or {})
             if not config.steps:
                 raise ConfigError("there is no [[steps]] table")
-            pipeline = cls(read_step(table, f"steps[{index}]") for index, table in enumerate(config.steps))
-        pipeline._config = config
+            pipeline = cls._of([read_step(table, f"steps[{k}]") for k, table in enumerate(config.steps)], config)
         pipeline._file = path
         pipeline._base = Path(path).parent.absolute()
         return pipeline
@@ -168,7 +167,21 @@ class Pipeline:
                 prepare(self.steps, self._config, self._base, given, progress or no_progress, ProcessGroup()),
             )
 
-    def _run(self, prepared: Prepared, given: Given, progress: Progress, group: ProcessGroup) -> PipelineReport:
+    @classmethod
+    def _of(cls, steps: Sequence[Step], config: Config) -> "Pipeline":
+        pipeline = cls(steps)
+        pipeline._config = config
+        return pipeline
+
+    def _run(
+        self,
+        prepared: Prepared,
+        given: Given,
+        progress: Progress,
+        group: ProcessGroup,
+        done: tuple[nn.Module, list[Report]] | None = None,
+    ) -> PipelineReport:
+        """`done` is the result of the steps, and their reports, if they have been applied already."""
         model = prepared.source.model
         destinations = prepared.destinations
         measurement = prepared.measurement
@@ -178,11 +191,11 @@ class Pipeline:
             dense_bytes(model, dense_state(model)) if destinations.folders else 0
         )  # compress may part tied weights
         finished = FinishedSteps(
-            destinations.progress if group.size == 1 else None, model, self.steps, prepared.contexts
+            destinations.progress if group.size == 1 and not done else None, model, self.steps, prepared.contexts
         )
         saved = exported = None
         try:
-            model, reports = self._apply(prepared, finished)
+            model, reports = done or self._apply(prepared, finished)
             measurement.model = model
             with interrupt_deferred():
                 saved, exported = group.first(lambda: self._save(model, prepared, given, progress))
@@ -319,7 +332,7 @@ def _with_generations(steps: Sequence[Step], prepared: Prepared) -> list[StepCon
 
     return [
         context
-        if "training_data" in step.needs
+        if step._reads_training_data()
         else attrs.evolve(context, data=completed(context.data), evaluation=completed(context.evaluation))
         for step, context in zip(steps, prepared.contexts, strict=True)
     ]

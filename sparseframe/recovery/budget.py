@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from sparseframe.calibration.data import Data
+from sparseframe.calibration.fisher import Objective
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress
 from sparseframe.model.steps import Loss
 from sparseframe.recovery.journal import Journal
+from sparseframe.recovery.lessons import Lessons
 from sparseframe.recovery.student import Student
 
 _DEFAULT_STEPS = 24  # times the root of the count of batches
@@ -104,5 +106,7 @@ class Run:
     pace: float
     seed: int
     loss: Loss | None
+    objective: Objective
+    lessons: Lessons
     progress: Progress
     notes: list[str]

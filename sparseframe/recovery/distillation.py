@@ -1,8 +1,9 @@
 """Trains the whole student towards the teacher's predictions and the outputs of its blocks."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
 from sparseframe.calibration.comparison import relative_error
-from sparseframe.calibration.data import batch_at
-from sparseframe.calibration.fisher import real_scores
+from sparseframe.calibration.fisher import Objective
 from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.padding import Padding
+from sparseframe.model.selection import OUTPUT_HEAD, skipped_by_default
 from sparseframe.model.steps import Distance, Loss
 from sparseframe.recovery.budget import Run, schedule
 from sparseframe.recovery.journal import Entry
@@ -28,6 +29,7 @@ SAVE_SECONDS = 120.0
 _RATE = 0.002
 _KEPT_FOR_A_BATCH, _KEPT_IN_ALL = 2**26, 2**32  # bytes of the teacher's outputs, kept for later passes
 
+See = Callable[[str, Tensor], object]
 Targets = tuple[Tensor, dict[str, list[Tensor]]]
 """The teacher's scores, and the outputs of each of its blocks, by name, for each call."""
 
@@ -45,18 +47,17 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
             tensor.copy_(saved[0].pop(key))
         steps = saved[1]["steps"]
         fraction = saved[1]["fraction"]
-    batches = run.data.batches or [run.data.probe]
-    distance = run.loss if isinstance(run.loss, Distance) else None
     kept = OffloadStore()
     last_saved = clock.now()
     total = run.plan.steps if deadline == math.inf else 100
 
-    def targets(index: int) -> Targets:
+    def targets(batch: Batch, index: int | None) -> Targets:
         if index in kept:
             return kept.get(index)  # type: ignore[no-any-return]
-        scores, hidden = found = teach(run.teacher, batches[index], distance)
+        scores, hidden = found = teach(run.teacher, batch, run.objective, student.is_shrunk)
         size = scores.nbytes + sum(output.nbytes for outputs in hidden.values() for output in outputs)
-        if run.plan.expected_steps > len(batches) and size <= min(_KEPT_FOR_A_BATCH, _KEPT_IN_ALL - kept.bytes):
+        comes_again = index is not None and run.plan.expected_steps > len(run.lessons.batches)
+        if comes_again and size <= min(_KEPT_FOR_A_BATCH, _KEPT_IN_ALL - kept.bytes):
             kept.put(index, found)
         return found
 
@@ -66,10 +67,10 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
                 _save(run, optimizer.state, step, over)
                 last_saved = clock.now()
             run.progress("distil", min(total - 1, round(over * total)), total)
-            batch = batches[index := batch_at(step, len(batches), run.seed)]
+            batch, index = run.lessons.at(step)
             with FastMatmuls(), explained(batch), torch.enable_grad():
-                if run.loss is None or distance is not None:
-                    loss = _loss(student.model, batch, targets(index), distance)
+                if run.loss is None or isinstance(run.loss, Distance):
+                    loss = _loss(student.model, batch, targets(batch, index), run.objective, student.is_shrunk)
                 else:
                     loss = own_loss(run.loss, student.model, run.teacher, batch)
                 loss.backward(inputs=[*student.trained.values()])
@@ -84,21 +85,17 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     return steps
 
 
-def teach(teacher: nn.Module, batch: Batch, distance: Distance | None = None) -> Targets:
+def teach(teacher: nn.Module, batch: Batch, objective: Objective, is_shrunk: bool) -> Targets:
     hidden: dict[str, list[Tensor]] = {}
     with (
         FastMatmuls(),
         explained(batch, "the teacher"),
-        _block_outputs(teacher, lambda name, output: hidden.setdefault(name, []).append(output.clone())),
+        _states(teacher, is_shrunk, lambda name, output: hidden.setdefault(name, []).append(output.clone())),
     ):
-        return _scores(teacher, batch, batch.run(teacher), distance)[0], hidden
+        return objective.scores(teacher, batch, batch.run(teacher))[0], hidden
 
 
-def _scores(model: nn.Module, batch: Batch, output: Any, distance: Distance | None) -> tuple[Tensor, bool]:
-    return real_scores(model, batch, output) if distance is None else (distance.part(output, batch), False)
-
-
-def _loss(model: nn.Module, batch: Batch, targets: Targets, distance: Distance | None) -> Tensor:
+def _loss(model: nn.Module, batch: Batch, targets: Targets, objective: Objective, is_shrunk: bool) -> Tensor:
     target, hidden = targets
     padding = Padding(model, batch)
     errors = []
@@ -109,14 +106,38 @@ def _loss(model: nn.Module, batch: Batch, targets: Targets, distance: Distance |
             errors.append(relative_error(output, expected, padding, name))
             tokens.append(math.prod(output.shape[:-1]) if output.dim() == 3 else len(output))
 
-    with _block_outputs(model, compare):
-        scores, are_logits = _scores(model, batch, batch.run(model, grad=True), distance)
+    with _states(model, is_shrunk, compare):
+        scores, are_logits = objective.scores(model, batch, batch.run(model, grad=True))
     loss = (with_divergence_gradient if are_logits else relative_error)(scores, target)
     if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
-        loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)
+        loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) * float(os.environ.get("X_OUT", 1)) + sum(
+            errors
+        ) / len(errors)
     if not loss.requires_grad:
         raise ConfigError("no gradient reaches the pruned weights from the model's output")
     return loss
+
+
+def _states(model: nn.Module, is_shrunk: bool, see: See) -> AbstractContextManager[None]:
+    """A shrunk model has kept only what its output needs, so it cannot match the blocks."""
+    return (_head_inputs if is_shrunk or os.environ.get("X_HEAD") else _block_outputs)(model, see)
+
+
+@contextmanager
+def _head_inputs(model: nn.Module, see: See) -> Iterator[None]:
+    """Shows what the first layer of an output head gets."""
+    heads = {module for module, what in skipped_by_default(model).items() if what == OUTPUT_HEAD and is_layer(module)}
+    seen = list[nn.Module]()
+
+    def hook(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if not seen and (tensor := main_tensor(inputs)) is not None:
+            seen.append(layer)
+            see("decoder head", tensor)
+
+    with ExitStack() as hooks:
+        for layer in heads:
+            hooks.enter_context(layer.register_forward_pre_hook(hook))
+        yield
 
 
 def own_loss(function: Loss, model: nn.Module, teacher: nn.Module, batch: Batch) -> Tensor:
@@ -131,7 +152,7 @@ def own_loss(function: Loss, model: nn.Module, teacher: nn.Module, batch: Batch)
 
 
 @contextmanager
-def _block_outputs(model: nn.Module, see: Callable[[str, Tensor], object]) -> Iterator[None]:
+def _block_outputs(model: nn.Module, see: See) -> Iterator[None]:
     """Shows the output of each block that is more than one layer."""
     names = {block: name for block, name in find_blocks(model).items() if not is_layer(block)}
 

@@ -32,7 +32,7 @@ class Optimizer:
         self._channels = {key: student.channels(key) for key in parameters}
         for key, parameter in parameters.items():
             size = parameter.detach().norm() / max(1, int(parameter.count_nonzero())) ** 0.5
-            is_vector = key not in self._masks and not key.endswith("values")
+            is_vector = parameter.dim() < 2 and not key.endswith("values")
             self.state[f"rate/{key}"] = rate * size.clamp(min=_LEAST_SIZE * is_vector)
             self.state[f"step/{key}"] = torch.zeros((), dtype=torch.float32, device="cpu")
             self.state |= {f"{name}/{key}": torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}

@@ -1,8 +1,10 @@
 """The function `recover`."""
 
+import functools
 import marshal
 import math
 import os
+import statistics
 from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
@@ -11,14 +13,16 @@ from attrs.validators import ge, gt, le, optional
 from torch import nn
 
 from sparseframe.calibration.blocks import plainly
-from sparseframe.calibration.comparison import DIVERGENCE, Comparison
+from sparseframe.calibration.comparison import Comparison
 from sparseframe.calibration.data import Data, digest, prepare
+from sparseframe.calibration.fisher import Objective
 from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import folder_path
 from sparseframe.errors import ConfigError, TensorError, located, some
 from sparseframe.host.records import build
 from sparseframe.host.text import counted
 from sparseframe.model import layer_masks, layers
+from sparseframe.model.batch import Batch
 from sparseframe.model.commit import commit
 from sparseframe.model.layers import unwrapped
 from sparseframe.model.outputs import require_dependence
@@ -29,6 +33,7 @@ from sparseframe.model.steps import GIVE_DATA, Loss, Step, StepContext, is_own_l
 from sparseframe.recovery import distillation
 from sparseframe.recovery.budget import Clock, Plan, Run
 from sparseframe.recovery.journal import Journal
+from sparseframe.recovery.lessons import Lessons, split
 from sparseframe.recovery.reconstruction import Reconstruction
 from sparseframe.recovery.slicing import sliced_to_fit
 from sparseframe.recovery.student import Student, trainable_masks, upcast, upcast_copy
@@ -37,7 +42,7 @@ _ROUNDING = 1e-6
 _LEAST_DENSITY = 0.05
 _LARGE_DIVERGENCE = 0.5
 _SMALL_DIVERGENCE = 0.03
-_JOURNAL_VERSION = 1
+_JOURNAL_VERSION = 2
 _GENERATING = 0.25  # of the time, at most, for the teacher to generate what a decoder reads
 _FORWARDS_TO_TRACE = 12
 _FORWARDS_PER_STEP = 4
@@ -52,6 +57,7 @@ class Settings:
     minutes: float | None = attrs.field(default=None, validator=optional([gt(0), le(10**6)]))
     reconstruction: float | None = attrs.field(default=None, validator=optional([ge(0), le(1)]))
     pace: float = attrs.field(default=1.0, validator=[gt(0), le(1000)])
+    made_up: float | None = attrs.field(default=None, validator=optional([ge(0), le(1)]))
     seed: int = 0
 
 
@@ -59,7 +65,8 @@ class Settings:
 class RecoverReport(Report):
     """`blocks` were rebuilt in `block_steps` each, on average, and then `steps` of distillation followed.
 
-    `before` and `after` are the distance from the teacher by `measure`, on a sample of the training data.
+    `before` and `after` are the distance from the teacher by `measure`, on batches that were held out if there
+    were enough.
     """
 
     kind: ClassVar[str] = "recover"
@@ -91,15 +98,17 @@ def recover(
     minutes: float | None = None,
     reconstruction: float | None = None,
     pace: float = 1.0,
+    made_up: float | None = None,
     seed: int = 0,
     loss: Loss | None = None,
     folder: str | os.PathLike[str] | None = None,
     distributed: bool = True,
     progress: Progress | None = None,
 ) -> RecoverReport:
-    """Train the kept weights of a pruned model, in place, to do what the dense model does. The masks hold.
+    """Train the weights of a pruned or shrunk model, in place, to do what the dense model does. The masks hold.
 
-    Each block is reconstructed in turn, and then the whole model is distilled. On any error the model is as it was.
+    Each block is reconstructed in turn, and then the whole model is distilled. If that makes it worse, and on
+    any error, the model stays as it was.
 
     >>> import copy, torch, sparseframe as sf
     >>> dense = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
@@ -108,7 +117,7 @@ def recover(
     >>> report.after < report.before, sf.calculate_density(model[0].weight)
     (True, 0.5)
 
-    :param model: A pruned model, which may be compressed.
+    :param model: A pruned or shrunk model, which may be compressed.
     :param teacher: The dense model. It is not changed.
     :param data: Batches of inputs, each a tensor, a tuple of arguments or a mapping of keyword arguments. Only a `loss`
         of your own reads their labels.
@@ -116,6 +125,8 @@ def recover(
     :param minutes: The budget in time. With both, the one that ends first counts.
     :param reconstruction: The fraction of the budget that goes to the blocks, from 0 to 1.
     :param pace: A factor on the learning rates.
+    :param made_up: The fraction of the batches for distillation that are made up, from the data's texts or pictures.
+        By default it is half if the teacher is sure of the data, and else none.
     :param seed: The seed for the order of the batches.
     :param loss: `loss(output, teacher_output, batch)` returns the scalar that the second phase minimises. The batch has
         `args`, `kwargs` and `labels`. The default is the distance from the teacher's output.
@@ -127,7 +138,7 @@ def recover(
     :raises TensorError: If a weight or an output is not finite.
     """
     given = {"steps": steps, "minutes": minutes, "reconstruction": reconstruction, "pace": pace, "seed": seed}
-    settings = build(Settings, given)
+    settings = build(Settings, given | {"made_up": made_up})
     clock = Clock(math.inf if minutes is None else 60 * minutes)
     group = ProcessGroup.current(distributed)
     with group.together():
@@ -177,8 +188,14 @@ def _recover(
         notes.append(f"There was no time to generate a decoder's input for {data.left_out} of the batches.")
     if settings.minutes is not None:
         data = sliced_to_fit(data, teacher, clock.limit, notes)
-    comparison = Comparison(teacher, data, clock.limit)
-    before, measure = comparison.distance(student.model)
+    objective = Objective.of(teacher, data, loss)
+    data, held_out = split(data)
+    is_sure = objective.temperature > 1 and not is_own_loss(loss)
+    lessons = Lessons(teacher, data, settings.made_up, is_sure, settings.seed)
+    if settings.made_up and (is_own_loss(loss) or not lessons.made_up):
+        raise ConfigError("made_up needs texts or pictures for a Hugging Face model, and no loss of your own")
+    comparison = Comparison(teacher, held_out, objective, clock.limit)
+    before, measure, sharp = comparison.gap(student.model)
     if not math.isfinite(before):
         raise TensorError("the model or the teacher gives NaN or infinity on the data")
     if before == 0:
@@ -197,7 +214,7 @@ def _recover(
             resumed=False,
             notes=tuple(notes),
         )
-    share = settings.reconstruction
+    share = 0 if settings.reconstruction is None and student.is_shrunk else settings.reconstruction
     if begun is None and share != 0 and forwards_left < 2 * _FORWARDS_TO_TRACE:
         notes.append("The time was too short to rebuild the blocks, so all of it went to distillation.")
         share = 0
@@ -218,12 +235,15 @@ def _recover(
         plan=plan,
         clock=clock,
         journal=journal,
-        pace=settings.pace * _pace(student.density, before if measure == DIVERGENCE else math.inf),
+        pace=settings.pace * _pace(student.density, sharp),
         seed=settings.seed,
         loss=loss,
+        objective=objective,
+        lessons=lessons,
         progress=progress,
         notes=notes,
     )
+    own_before = _own_loss(run, comparison)
 
     if saved is None:
         counts = blocks.run(run) if blocks is not None and plan.block_steps else []
@@ -237,13 +257,19 @@ def _recover(
     if plan.steps and (saved is None or saved[1]["fraction"] < 1):
         steps = distillation.distil(run, saved, clock.limit)
 
-    after = comparison.distance(student.model)[0] if steps or any(counts) else before
+    after = comparison.gap(student.model).distance if steps or any(counts) else before
     if not steps and not any(counts):
         notes.append(_no_step(comparison))
     elif before > _ROUNDING and (idle := student.unchanged()):
         notes.append(f"No gradient reached {some(idle)}.")
-    if not is_own_loss(loss) and not after <= before + _ROUNDING:
-        notes.append("The model is further from the teacher than before; try a lower pace, or more steps.")
+    start, end = (before, after) if own_before is None else (own_before, _own_loss(run, comparison) or 0)
+    if not end <= start:
+        student.reset()
+        after = before
+        notes.append(
+            f"Training took the {measure if own_before is None else 'loss'} from {start:.3g} to {end:.3g}, "
+            "so the model stays as it was; try a lower pace, or more data."
+        )
     if seconds is not None and clock.now() > _OVERRUN * seconds + 1:
         notes.append(f"That is more than the {seconds:.0f} s that were given, since a step cannot be interrupted.")
     rebuilt = [count for count in counts if count]
@@ -258,6 +284,21 @@ def _recover(
         resumed=begun is not None,
         notes=tuple(notes),
     )
+
+
+def _own_loss(run: Run, comparison: Comparison) -> float | None:
+    """The mean of the user's loss on the batches that judge, if there is one."""
+    if run.loss is None or not is_own_loss(run.loss):
+        return None
+    values = functools.partial(_own_losses, run.loss, run.student, run.teacher, comparison.batches)
+    return statistics.fmean(value for share in run.data.group.gather(values) for value in share)
+
+
+def _own_losses(loss: Loss, student: Student, teacher: nn.Module, batches: list[Batch]) -> list[float]:
+    trained = nn.ParameterList(student.trained.values()).requires_grad_()
+    values = [distillation.own_loss(loss, student.model, teacher, batch).item() for batch in batches]
+    trained.requires_grad_(False)
+    return values
 
 
 def _no_step(comparison: Comparison) -> str:
@@ -289,9 +330,7 @@ def _key(model: nn.Module, teacher: nn.Module, data: Data, settings: Settings) -
 
 def _traits(loss: Loss, student: Student, teacher: nn.Module, data: Data) -> str:
     """A loss is known by its code, and by its value on one batch, which shows what it reads from elsewhere."""
-    trained = nn.ParameterList(student.trained.values()).requires_grad_()
-    value = distillation.own_loss(loss, student.model, teacher, data.probe).item()
-    trained.requires_grad_(False)
+    (value,) = _own_losses(loss, student, teacher, [data.probe])
     return f"{value:.5g} {marshal.dumps(getattr(loss, '__code__', None), 2).hex()}"
 
 
@@ -305,6 +344,7 @@ class Recover(Step):
     minutes: float | None = None
     reconstruction: float | None = None
     pace: float = 1.0
+    made_up: float | None = None
     seed: int = 0
 
     def check(self, path: str) -> None:

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sparseframe.calibration.blocks import find_blocks
+from sparseframe.calibration.blocks import find_blocks, is_layer
 from sparseframe.errors import ConfigError, some
 from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.sparse.checked import scatter
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.layers.sparse.operators import flat_indices
-from sparseframe.model import layer_masks, layers
+from sparseframe.model import layer_masks, layers, structure
+from sparseframe.model.selection import weight_problem
 
 _DENSEST_FOR_KERNELS = 0.25  # from here on, training a SparseLinear is faster than training the dense layer
 _SMALLEST_FOR_KERNELS = 2**17  # weights
@@ -38,19 +39,25 @@ def trainable_masks(model: nn.Module) -> dict[layer_masks.Slot, Tensor]:
     masks = layer_masks.fitting_masks(model)
     if frozen := [name for name, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.is_pruned]:
         raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
-    if not masks and not any(isinstance(module, SparseLinear) for module in model.modules()):
-        raise ConfigError("the model has no masks: prune it first, or call adopt_masks if it has zeros already")
+    if not masks and not _shrunk(model) and not any(isinstance(module, SparseLinear) for module in model.modules()):
+        raise ConfigError(
+            "the model has no masks: prune or shrink it first, or call adopt_masks if it has zeros already"
+        )
     return masks
 
 
 class Student:
-    """`trained` has the pruned weights, and the biases and norms that go with them, by their keys in the model."""
+    """`trained` has the pruned and the shrunk weights, and their biases and norms, by their keys in the model."""
 
     def __init__(self, model: nn.Module) -> None:
         masks = trainable_masks(model)
         self.model, copies = upcast_copy(model)
+        shrunk = _shrunk(model)
+        self.is_shrunk = bool(structure.recorded(model))
         self.density = _density(model, masks.values())
-        wanted = {id(slot.weight) for slot in masks} | set(map(id, _companions(model, {s.module for s in masks})))
+        changed = shrunk | {slot.module for slot in masks}
+        wanted = {id(slot.weight) for slot in masks} | {id(layer.weight) for layer in shrunk}
+        wanted |= set(map(id, _companions(model, changed)))
         self._originals = {key: p for key, p in model.named_parameters() if id(p) in wanted}
         self.trained = {key: copies[id(p)] for key, p in self._originals.items()}
         by_weight = {id(slot.weight): mask for slot, mask in masks.items()}
@@ -60,8 +67,13 @@ class Student:
         for slot, mask in masks.items():
             if len(sharers[id(slot.weight)]) == 1 and slot.name == "weight" and slot.path:
                 self._use_kernels(slot, mask)
+        self._start = {key: parameter.data for key, parameter in self.trained.items()}
+        self.reset()
+
+    def reset(self) -> None:
+        """Take the model's own values again."""
         for key, parameter in self.trained.items():
-            values = parameter.data
+            values = self._start[key]
             parameter.data = (values.where(self.masks[key], 0) if key in self.masks else values.clone()).contiguous()
 
     def within(self, block: nn.Module) -> list[str]:
@@ -130,7 +142,19 @@ class Student:
 def _density(model: nn.Module, masks: Iterable[Tensor]) -> float:
     counts = [(int(mask.count_nonzero()), mask.numel()) for mask in masks]
     counts += [(len(m.values), m.in_features * m.out_features) for m in model.modules() if isinstance(m, SparseLinear)]
-    return sum(kept for kept, _ in counts) / sum(size for _, size in counts)
+    return sum(kept for kept, _ in counts) / sum(size for _, size in counts) if counts else 1
+
+
+def _shrunk(model: nn.Module) -> set[nn.Module]:
+    """In a model that has been shrunk: the linear layers that were cut, and all others within its blocks."""
+    cuts = structure.recorded(model)
+    cut = (
+        model.get_submodule(path).get_submodule(key.rpartition(".")[0]) for path in cuts for key in cuts[path].tensors
+    )
+    within = (module for block in find_blocks(model) if cuts and not is_layer(block) for module in block.modules())
+    return {
+        m for m in (*cut, *within) if layers.is_plain_linear(m) and not weight_problem(layer_masks.Slot(m, "weight"))
+    }
 
 
 def _companions(model: nn.Module, masked: set[nn.Module]) -> Iterable[nn.Parameter]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sparseframe.errors import CheckpointError, SparseframeError, describe, some
 from sparseframe.host.extras import require
 from sparseframe.layers.quantized import module_name, quantized_weights
-from sparseframe.model import embedders, huggingface, input_filters, layers
+from sparseframe.model import embedders, huggingface, input_filters, layers, structure
 from sparseframe.model.batch import Batch, tensors_in
 from sparseframe.model.compressed import CompressedLayer
 
@@ -60,6 +60,7 @@ def portable(model: nn.Module, notes: list[str]) -> nn.Module:
     for key, weight in quantized_weights(copied).items():
         copied.set_submodule(module_name(key), stand_ins[weight])
     copied = layers.replace(copied, {m: m.for_onnx() for m in copied.modules() if isinstance(m, CompressedLayer)})
+    structure.skip_unread_tokens(copied)
     by_size = []
     for name, module in copied.named_modules():
         by_size += [name] * any(map(_goes_by_size, input_filters.filters(module)))

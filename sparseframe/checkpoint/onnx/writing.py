@@ -33,17 +33,17 @@ def write(model: nn.Module, example: Any, tokenizer: Any, folder: Path, notes: l
     inputs = graph.input_names(model, batch)
     outputs = list(_results(model, batch))
     portable = graph.portable(model, notes)
-    program = graph.traced(portable, batch.mapped(_as_fed), inputs, [_own_name(name, inputs) for name in outputs])
+    program = graph.traced(portable, batch.mapped(as_fed), inputs, [_own_name(name, inputs) for name in outputs])
     program.save(folder / EXPORT_GRAPH, external_data=memory_bytes(portable) > _LARGEST_FILE)
     del program, portable
 
-    session = _session(folder / EXPORT_GRAPH)
+    opened = session(folder / EXPORT_GRAPH)
     batches = [batch]
-    if fixed := [each.name for each in session.get_inputs() if each.shape and isinstance(each.shape[0], int)]:
+    if fixed := [each.name for each in opened.get_inputs() if each.shape and isinstance(each.shape[0], int)]:
         notes.append(f"The model's code fixes the first size of {fixed[0]}, so the graph takes no other.")
     else:
         batches += [other for other in examples.other_shapes(batch) if examples.takes(model, other)]
-    error = _error(model, batches, functools.partial(_run, session, inputs))
+    error = _error(model, batches, functools.partial(run, opened, inputs))
     if error > _TOLERANCE:
         notes.append(_explanation(error, model, batches))
     return error
@@ -63,20 +63,21 @@ def _explanation(error: float, model: nn.Module, batches: list[Batch]) -> str:
     return note
 
 
-def _session(path: Path) -> Any:
+def session(path: Path) -> Any:
     runtime = require("onnxruntime", "an export to ONNX")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would slow down torch's
     try:
         return runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors have no base of their own
         raise CheckpointError(f"ONNX Runtime cannot open the graph: {describe(error)}") from error
 
 
-def _run(session: Any, inputs: list[str], batch: Batch) -> Iterable[Tensor]:
-    fed = {name: _as_fed(tensor).numpy() for name, tensor in zip(inputs, batch.tensors, strict=True)}
+def run(session: Any, inputs: list[str], batch: Batch) -> Iterable[Tensor]:
+    fed = {name: as_fed(tensor).numpy() for name, tensor in zip(inputs, batch.tensors, strict=True)}
     try:
         return map(torch.from_numpy, session.run(None, {each.name: fed[each.name] for each in session.get_inputs()}))
     except Exception as error:
@@ -105,7 +106,7 @@ def _results(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     return found
 
 
-def _as_fed(tensor: Tensor) -> Tensor:
+def as_fed(tensor: Tensor) -> Tensor:
     return tensor.cpu().float() if tensor.is_floating_point() else tensor.cpu()
 
 

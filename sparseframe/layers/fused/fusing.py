@@ -17,7 +17,7 @@ from sparseframe.layers.fused.padding import may_skip_padding
 from sparseframe.layers.fused.probing import Trace
 from sparseframe.layers.fused.recognition import Unrecognised, recognise
 from sparseframe.layers.fused.stack import Stack
-from sparseframe.model import huggingface, interception, layers
+from sparseframe.model import huggingface, interception, layers, structure
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.packed import PackedModule
 
@@ -96,6 +96,7 @@ def stacks_of(model: nn.Module) -> dict[nn.Module, Stack]:
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         interception.release(module)
+    structure.skip_unread_tokens(model)
 
 
 def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:

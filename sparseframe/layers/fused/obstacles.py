@@ -6,6 +6,7 @@ from torch import nn
 from sparseframe.layers.fused.probing import is_linear
 from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.removed import RemovedLinear
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.model import input_filters, layers, sharding
 from sparseframe.model.compressed import all_filters
@@ -26,14 +27,14 @@ def obstacle(root: nn.Module) -> str | None:
 def _own_obstacle(module: nn.Module) -> str | None:
     if all_filters(module) or input_filters.filters(module):
         return "has sparse inputs"
-    if isinstance(module, PackedModule) and not isinstance(module, LowPrecisionLinear | SparseLinear):
+    if isinstance(module, PackedModule) and not isinstance(module, LowPrecisionLinear | SparseLinear | RemovedLinear):
         return f"is a {type(module).__name__}, which has a kernel of its own"
     layout = module._asked[0] if isinstance(module, LowPrecisionLinear) else getattr(module, "_layout", None)
     if isinstance(module, CompressedLinear) and layout is not None and not layout.startswith(_OWN_LAYOUTS):
         return f'has the layout "{layout}", which has a kernel of its own'
     if (layers.is_linear(module) and not is_linear(module)) or torch.nn.utils.parametrize.is_parametrized(module):
         return "has a forward of its own"
-    if isinstance(module, CompressedLinear):
+    if isinstance(module, CompressedLinear | RemovedLinear):
         tensors = [module._like(), *([] if module.bias is None else [module.bias])]
     else:
         tensors = list(module.parameters(recurse=False))

@@ -6,6 +6,8 @@ from typing import Any
 import attrs
 from torch import Tensor, nn
 
+from sparseframe.layers.removed import RemovedLinear
+
 MASKED = -9000.0
 """A bias of at most this hides a key. Models write -10000, the lowest float, or minus infinity."""
 
@@ -92,6 +94,15 @@ class Sublayer:
     gain: Tensor | None = None
     is_residual: bool = False
     after: Norm | None = None
+
+    @property
+    def is_removed(self) -> bool:
+        """Whether it only adds a bias."""
+        return self.is_residual and isinstance(self.output.linear.layer, RemovedLinear)
+
+    @property
+    def attends(self) -> bool:
+        return isinstance(self.mixer, Attention) and not self.is_removed
 
     def projections(self) -> list[Projection]:
         """The first reads the sublayer's input."""

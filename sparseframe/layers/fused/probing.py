@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparseframe.layers.fused.plan import Linear
 from sparseframe.layers.linear import CompressedLinear
+from sparseframe.layers.removed import RemovedLinear
 from sparseframe.model import layers
 from sparseframe.model.torch_private import redispatch
 
@@ -37,7 +38,7 @@ Filler = Callable[[int, tuple[int, ...]], Tensor]
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, CompressedLinear) or layers.is_plain_linear(module)
+    return isinstance(module, CompressedLinear | RemovedLinear) or layers.is_plain_linear(module)
 
 
 def activation_name(function: Any, kwargs: Mapping[str, Any]) -> str | None:
@@ -158,7 +159,7 @@ class ScoresTrace(Trace):
 
 def sizes_of(layer: nn.Module) -> tuple[int, int]:
     """A linear layer's inputs and outputs."""
-    if isinstance(layer, CompressedLinear):
+    if isinstance(layer, CompressedLinear | RemovedLinear):
         return layer.in_features, layer.out_features
     outputs, inputs = layers.matrix(layer).shape
     return inputs, outputs

@@ -5,16 +5,22 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 from torch import Tensor
 
 from sparseframe.layers.fused.kernels import amx, amx_attention, amx_matmul, attention, matmul, rowwise, runner, tables
 from sparseframe.layers.fused.packing import Packed
 from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer
 from sparseframe.layers.fused.steps import Buffer, Step, table_of, tasks_for
+from sparseframe.model.structure import computes_first_token
 
 
 class Program:
-    """The steps from a stack's input to its output. Its kernels are compiled when a tile width is first needed."""
+    """The steps from a stack's input to its output. Its kernels are compiled when a tile width is first needed.
+
+    If the model reads only the first token after some attention, the steps end with that sublayer, and give only that
+    token's output. The program for the `rest` is then to run on it.
+    """
 
     def __init__(self, sublayers: Sequence[Sublayer], packed: Callable[..., Packed]) -> None:
         self._packed = packed
@@ -26,10 +32,17 @@ class Program:
         self.passing_rows = 0
         self.scratch_floats = 0
         self.uses_amx = False
+        self._is_for_first_tokens = False
 
-        self.inputs = packed(sublayers[0].projections()[0]).inputs
+        last = max((k for k, each in enumerate(sublayers) if each.attends), default=None)
+        end = last + 1 if last is not None and _is_for_first_token(sublayers[last]) else None
+        self.gives_first_token = end is not None
+        self.rest = Program(sublayers[end:], packed) if end and sublayers[end:] else None
+        sublayers = sublayers[:end]
+        first = sublayers[0]
+        self.inputs = len(first.output.rows) if first.is_removed else packed(first.projections()[0]).inputs
         self.outputs = len(sublayers[-1].output.rows)
-        mixers = [each.mixer for each in sublayers if isinstance(each.mixer, Attention)]
+        mixers = [each.mixer for each in sublayers if isinstance(each.mixer, Attention) and each.attends]
         self._stream = Buffer(0, True)
         self._stream_rows = _rounded_up(max(self.inputs, *(len(each.output.rows) for each in sublayers)))
         heads = [each.heads * _rounded_up(max(each.depth, each.value_depth)) for each in mixers]
@@ -37,8 +50,8 @@ class Program:
         self.kept_rows = self._stream_rows + 5 * self._projection_rows + attention.MOST_TOGETHER
 
         self._add(rowwise.transfer, (False,), self._stream, self._stream, [self.inputs], "waits")
-        for sublayer in sublayers:
-            self._add_sublayer(sublayer)
+        for k, sublayer in enumerate(sublayers, 1):
+            self._add_sublayer(sublayer, k == end)
         self._add(rowwise.transfer, (True,), self._stream, self._stream, [self.outputs], "waits")
 
         self.table = table_of(self._steps)
@@ -59,16 +72,20 @@ class Program:
         runner.runner()
         for width in tables.WIDTHS:
             self.compile(width)
+        if self.rest is not None:
+            self.rest.compile_all()
 
-    def _add_sublayer(self, sublayer: Sublayer) -> None:
+    def _add_sublayer(self, sublayer: Sublayer, is_for_first_tokens: bool) -> None:
         self._free = 0
         self._rounded.clear()
         x = self._stream
+        if sublayer.is_removed:
+            sublayer = attrs.evolve(sublayer, before=None, mixer=None)
         if sublayer.before is not None:
             x = self._passing(len(sublayer.before.weight))
             self._add_norm(sublayer.before, x)
         if isinstance(sublayer.mixer, Attention):
-            x = self._add_attention(sublayer.mixer, x)
+            x = self._add_attention(sublayer.mixer, x, is_for_first_tokens)
         elif sublayer.mixer is not None:
             x = self._add_mlp(sublayer.mixer, x)
         self._add_matmuls(x, {self._stream: sublayer.output}, gain=sublayer.gain, adds=sublayer.is_residual)
@@ -85,7 +102,7 @@ class Program:
         self._add_matmuls(x, projections, activation=mlp.activation)
         return list(projections)[-1]
 
-    def _add_attention(self, mixer: Attention, x: Buffer) -> Buffer:
+    def _add_attention(self, mixer: Attention, x: Buffer, is_for_first_tokens: bool) -> Buffer:
         # Keys and values alternate between two places, since other tiles may still be reading the last block's.
         number = self.attentions
         self.attentions += 1
@@ -109,8 +126,11 @@ class Program:
         else:
             kernel = attention.attention
             self._add_matmuls(x, projections)
+            if is_for_first_tokens:  # the queries' matmul
+                self._steps[-3] = attrs.evolve(self._steps[-3], is_for_first_tokens=not self._steps[-3].takes_group)
             self._add_rotation(mixer, query, mixer.heads, number)
             self._add_rotation(mixer, key, mixer.key_heads, number)
+        self._is_for_first_tokens = is_for_first_tokens
         shape = [mixer.heads, mixer.heads // mixer.key_heads, mixer.depth, mixer.value_depth]
         arguments = [*shape, key.row, value.row, _bits(mixer.scale), number]
         self._add(kernel, (), query, mixed, arguments, "waits", reads_other_tiles=True)
@@ -162,7 +182,13 @@ class Program:
         return buffer
 
     def _add(self, kernel: Callable[..., Any], constants: tuple[Any, ...], *fields: Any, **flags: Any) -> None:
+        flags["is_for_first_tokens"] = self._is_for_first_tokens and not flags.get("takes_group")
         self._steps.append(Step(lambda width: kernel(width, *constants), *fields, **flags))
+
+
+def _is_for_first_token(sublayer: Sublayer) -> bool:
+    layer = sublayer.output.linear.layer
+    return layer is not None and computes_first_token(layer)
 
 
 def _rounded_up(rows: int) -> int:

@@ -172,7 +172,7 @@ class _Call:
         self, form: Form, own: Own, leaves: Sequence[Any], sequences: int, length: int
     ) -> list[Operands] | None:
         """None if a tensor has a shape that the probe has not covered."""
-        if not form.attends:
+        if not form.attends or not any(sublayer.attends for sublayer in form.sublayers):
             return []
         biases = [] if own.bias is None else [own.bias]
         if own.is_causal:

@@ -30,13 +30,14 @@ class Step:
     sharing: Literal["none", "waits", "follows"]
     reads_other_tiles: bool = False
     takes_group: bool = False
+    is_for_first_tokens: bool = False
 
 
 def table_of(steps: Sequence[Step]) -> Array:
     """It has no functions yet."""
     table = np.zeros((len(steps), tables.STEP_FIELDS), np.int64)
     for row, step in zip(table, steps, strict=True):
-        fields = *step.source, *step.target, step.takes_group, *step.arguments
+        fields = *step.source, *step.target, step.takes_group, step.is_for_first_tokens, *step.arguments
         row[tables.SOURCE : tables.SOURCE + len(fields)] = fields
     return table
 

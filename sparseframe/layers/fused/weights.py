@@ -9,6 +9,7 @@ from sparseframe.layers.fused.packing import Matrix, Packed, pack
 from sparseframe.layers.fused.plan import Linear, Projection
 from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.removed import RemovedLinear
 
 
 class PackedWeights:
@@ -48,4 +49,6 @@ def _tensors(linear: Linear) -> tuple[Any, Tensor | None, Any]:
     if isinstance(layer, LowPrecisionLinear):
         rounded = layer.rounded()
         return rounded.codes.to_dense(), rounded.scales, layer.bias
+    if isinstance(layer, RemovedLinear):  # the kernel reads no input where there is no weight
+        return torch.zeros(layer.out_features, 1, dtype=torch.float32, device="cpu"), None, layer.bias
     return any_matrix(layer), None, layer.bias

@@ -1,7 +1,7 @@
 """The two kinds of work that are put off: a run of blocks, and the first half of an MLP."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from sparseframe.layers.fused.plan import Operands, Sublayer
 from sparseframe.layers.fused.probing import activation_name
 from sparseframe.layers.fused.recognition import Form
 from sparseframe.model.interception import call_plainly
+
+if TYPE_CHECKING:
+    from sparseframe.layers.fused.program import Program
 
 
 class BlockWork(Work):
@@ -77,9 +80,12 @@ class UpWork(Work):
 def fused(
     compiled: Compiled, sublayers: tuple[Sublayer, ...], x: Tensor, operands: Sequence[Operands], is_batch_first: bool
 ) -> Tensor:
+    return _run(compiled.program(sublayers), x, operands, is_batch_first)
+
+
+def _run(program: "Program", x: Tensor, operands: Sequence[Operands], is_batch_first: bool) -> Tensor:
     from sparseframe.layers.fused.execution import execute
 
-    program = compiled.program(sublayers)
     y = torch.empty((*x.shape[:-1], program.outputs), dtype=torch.float32, device="cpu")
     if not program.attentions:
         execute(program, x.reshape(-1, 1, x.shape[-1]), (), y.view(-1, 1, program.outputs))
@@ -87,4 +93,7 @@ def fused(
         execute(program, x, operands, y)
     else:
         execute(program, x.transpose(0, 1), operands, y.transpose(0, 1))
-    return y
+    if not program.gives_first_token:
+        return y
+    first = y[:, :1] if program.rest is None else _run(program.rest, y[:, :1], (), True)
+    return functional.pad(first, (0, 0, 0, x.shape[1] - 1))

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe.model import layer_types
+from sparseframe.model import layer_types, layers, structure
 from sparseframe.model.batch import Batch, evaluating
-from sparseframe.model.compressed import CompressedLayer
+from sparseframe.model.compressed import CompressedLayer, as_dense_layer
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.torch_private import tree_leaves
 
@@ -35,7 +35,7 @@ def output_errors(
     batches = with_decoder_inputs(before, batches[:_BATCHES])
     with ExitStack() as hooks, evaluating(after):
         for name in names:
-            if name in old and name in new and _is_layer(old[name]) and _can_run(new[name]):
+            if name in old and name in new and _is_layer(old[name]) and _can_stand_in(new[name], old[name]):
                 hooks.enter_context(old[name].register_forward_hook(functools.partial(compare, name), with_kwargs=True))
         for batch in batches:
             real[0] = batch.kwargs.get("attention_mask")
@@ -49,9 +49,11 @@ def _is_layer(module: nn.Module) -> bool:
     return isinstance(module, (*others, CompressedLayer)) or bool(layer_types.built_in_weights(module))
 
 
-def _can_run(module: nn.Module) -> bool:
-    """A rewritten graph keeps bare modules under the layers' names."""
-    return type(module).forward is not nn.Module.forward
+def _can_stand_in(new: nn.Module, old: nn.Module) -> bool:
+    """A rewritten graph keeps bare modules under the layers' names, and `shrink` changes their shapes."""
+    shell = as_dense_layer(new)
+    is_cut = layers.is_linear(shell) and shell.weight.shape != as_dense_layer(old).weight.shape
+    return type(new).forward is not nn.Module.forward and not is_cut and not structure.computes_first_token(new)
 
 
 def _rows(output: Any, attention_mask: Any) -> Tensor:

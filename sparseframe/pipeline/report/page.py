@@ -4,7 +4,6 @@ import base64
 import io
 import os
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
 
 import jinja2
@@ -41,11 +40,16 @@ def check_writable(path: Path) -> None:
 
 def write(path: Path, title: str, report: PipelineReport, measurement: Measurement, pipeline: str, about: str) -> None:
     """`pipeline` and `about`, the versions, are shown as they are."""
-    template = jinja2.Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
     rows = _layer_rows(measurement)
-    text = template.render(
-        title=title, report=report, layers=rows, pipeline=pipeline, about=about, format_bytes=format_bytes
-    )
+    write_text(path, render("page.html", title=title, report=report, layers=rows, pipeline=pipeline, about=about))
+
+
+def render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    return environment.get_template(template).render(**values, format_bytes=format_bytes)
+
+
+def write_text(path: Path, text: str) -> None:
     with located(path), file_errors("cannot write the report"):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.partial")
@@ -64,7 +68,7 @@ def _layer_rows(
     errors = {} if before is None else output_errors(before, after, owners, measurement.batches)
     for weight, values, axes in matrices(after):
         old = as_tensor(earlier[weight.name]).detach().cpu().float() if weight.name in earlier else None
-        change = None if old is None else float((values.float() - old).norm() / old.norm())
+        change = None if old is None or old.shape != values.shape else float((values.float() - old).norm() / old.norm())
         pictures = [] if weight.pattern == "dense" else _pictures(axes.ordered(values.bool()).flatten(1).float())
         yield weight, errors.get(weight.name.rpartition(".")[0]), change, pictures
 

@@ -99,6 +99,10 @@ class PipelineReport(Report):
                 yield _time_row("dense int8", time.dense_int8_ms, time.after_ms, "torch's dynamic layers")
 
 
+def title_of(metric: str) -> str:
+    return _TITLES.get(metric, metric.replace("_", " "))
+
+
 def _pruned_names(step: PruneReport) -> tuple[str, ...]:
     return tuple(layer.name for layer in step.layers if layer.action == "pruned")
 
@@ -109,8 +113,7 @@ def _quality_row(quality: Quality) -> tuple[str, str, str, str]:
     about += ", against the dense model" * (quality.against_dense and metric.of_dense is None)
     about += f"; loss {quality.loss:.2f}"
     about += " (95%: {:.2f} to {:.2f})".format(*quality.interval) if quality.interval else ""
-    name = _TITLES.get(metric.name, metric.name.replace("_", " "))
-    return name, metric.text(quality.before), metric.text(quality.after), about
+    return title_of(metric.name), metric.text(quality.before), metric.text(quality.after), about
 
 
 def _size_row(name: str, before: int, after: int) -> tuple[str, str, str, str]:

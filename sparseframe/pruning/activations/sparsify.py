@@ -12,6 +12,7 @@ from torch import nn
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.comparison import Comparison
 from sparseframe.calibration.data import Data, prepare, spread_sample
+from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import ConfigError, PatternError, located
 from sparseframe.host.patterns import NM, Pattern, PatternLike, Unstructured, parse_pattern
 from sparseframe.host.records import READ, build
@@ -134,12 +135,12 @@ def sparsify_activations(
         other = None if evaluation is None else prepare(unwrapped(model), evaluation, group, "evaluation")
         own, other, where = _held_out(own, other)
         trial = Trial(unwrapped(model), sites, group)
-        comparison = None if other is None else Comparison(trial.model, other)
+        comparison = None if other is None else Comparison(trial.model, other, Objective())
         patterns = fitting.run(trial, dict.fromkeys(sites, target), own, scope)
         if other is not None and comparison is not None:
             counts = trial.count_zeros(tracked(spread_sample(other, _COUNTED_BATCHES), "count", progress))
             measured = {site: float(sums["zeros"] / sums["inputs"]) for site, sums in counts.items()}
-            distance, measure = comparison.distance(trial.model)
+            distance, measure = comparison.gap(trial.model)[:2]
     plan |= {site.name: "no sample reached it" for site in sites if site not in patterns}
     require_some(plan)
     filters = {site: attrs.evolve(each, max_tokens=max_tokens) for site, each in trial.filters.items()}

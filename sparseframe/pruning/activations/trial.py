@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.calibration.fisher import random_loss
+from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import TensorError
 from sparseframe.layers.sparse_inputs.filters import Strategy, StrategyFilter, blamed
 from sparseframe.model import input_filters
@@ -101,7 +101,7 @@ class Trial:
             return x
 
         def differentiate(batch: Batch) -> None:
-            loss = random_loss(self.model, batch, generator)
+            loss = Objective().random_loss(self.model, batch, generator)
             if loss.requires_grad:
                 loss.backward()
 

@@ -7,8 +7,10 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from sparseframe.calibration.augmentation import Augmenter
 from sparseframe.calibration.blocks import plainly
-from sparseframe.calibration.data import Data, prepare
+from sparseframe.calibration.data import MAX_BATCHES, Data, prepare
+from sparseframe.calibration.fisher import Objective
 from sparseframe.calibration.offload import Undo
 from sparseframe.errors import ConfigError, PatternError, TensorError, located, some, suggest
 from sparseframe.host.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
@@ -23,9 +25,10 @@ from sparseframe.model.layer_masks import Slot
 from sparseframe.model.layers import unwrapped
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, note_lines
-from sparseframe.model.selection import Candidate, Globs
-from sparseframe.model.steps import GIVE_DATA, Step, StepContext, arguments, globs_field
+from sparseframe.model.selection import Candidate, Globs, read_globs
+from sparseframe.model.steps import GIVE_DATA, Loss, Step, StepContext, globs_field
 from sparseframe.pruning.masks.algorithms import find_spec
+from sparseframe.pruning.weights.aiming import aim_for
 from sparseframe.pruning.weights.planning import Plan, Rule, plan_layers
 from sparseframe.pruning.weights.pruners import BoundPruner
 from sparseframe.pruning.weights.sensitivity import sensitive_sparsities
@@ -33,6 +36,9 @@ from sparseframe.pruning.weights.solving import UNREACHED, Solution, solve
 from sparseframe.pruning.weights.threshold import global_sparsities
 
 Scope = Literal["layer", "global", "sensitivity"]
+ObjectiveName = Literal["layer", "model"]
+
+_OWN_DRAW = 1000  # on the seed, so that it reads other batches than a shrink before it
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -93,6 +99,8 @@ def prune(
     *,
     algorithm: str | None = None,
     scope: Scope = "layer",
+    objective: ObjectiveName | None = None,
+    batches: int | None = None,
     include: Globs = None,
     exclude: Globs = None,
     options: Mapping[str, Any] | None = None,
@@ -118,6 +126,10 @@ def prune(
     :param algorithm: The mask algorithm's name. The default depends on the pattern.
     :param scope: With "layer", each layer gets the sparsity. With "global", one threshold reaches it over all layers.
         With "sensitivity", it is spent where it harms the output on `data` least.
+    :param objective: With "layer", each layer is to keep its own output on `data`. With "model", the default of
+        "admm", linear layers and their biases are fitted for the model's output, which takes longer and keeps more.
+    :param batches: How many batches to draw from `data`. Texts and pictures are made up if there are too few. By
+        default it reads all, and no others.
     :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
     :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
     :param options: The pruner's options.
@@ -130,21 +142,17 @@ def prune(
     :raises TensorError: If a weight, or its input on the data, is not finite.
     :raises PluginError: If a name is unknown, or a plugin fails.
     """
-    patterns = parse_patterns(pattern)
-    pruners = bind_pruners(patterns, scope, method, algorithm, options, algorithm_options)
-    pruner = next(iter(pruners.values()))
-    progress = progress or no_progress
-    if data is None or not uses_data(pruner, scope):
-        plan = plan_layers(model, patterns, include, exclude)
-        require_data(pruner, scope, "pass data, an iterable of batches")
-        report = carry_out(model, plan, pruners, scope, progress)
-        unread = () if data is None else (f'The data was not read, since "{method}" needs none; "admm" uses it.',)
-        return attrs.evolve(report, notes=(*report.notes, *unread))
-    group = ProcessGroup.current(distributed)
-    with group.together():
-        plan = plan_layers(model, patterns, include, exclude)
-        with plainly(model):
-            return carry_out(model, plan, pruners, scope, progress, prepare(unwrapped(model), data, group))
+    given: dict[str, Any] = {"algorithm": algorithm, "scope": scope, "objective": objective, "options": options}
+    step = Prune(
+        pattern,
+        method,
+        **given,
+        batches=batches,
+        include=read_globs(include),
+        exclude=read_globs(exclude),
+        algorithm_options=algorithm_options,
+    )
+    return step._run(model, data, StepContext(progress=progress or no_progress), distributed)
 
 
 def carry_out(
@@ -154,8 +162,10 @@ def carry_out(
     scope: Scope,
     progress: Progress,
     data: Data | None = None,
+    objective: str = "layer",
+    loss: Loss | None = None,
 ) -> PruneReport:
-    """Prune each layer of the plan by its rule."""
+    """Prune each layer of the plan by its rule. A task's `loss` may name the part of the output that counts."""
     sharers = layer_masks.sharers(model)
     firsts = {id(c.slot.weight): (c, rule) for c, rule in reversed(plan.items()) if isinstance(rule, Rule)}
     chosen = dict(reversed(firsts.values()))
@@ -173,7 +183,10 @@ def carry_out(
             )
         jobs = {candidate: (pruners[chosen[candidate].pattern], target) for candidate, target in targets.items()}
         given = data if next(iter(pruners.values())).needs != "nothing" else None
-        solutions = solve(unwrapped(model), jobs, given, "prune", progress, notes, in_turn=True) if jobs else ()
+        aim = aim_for(unwrapped(model), jobs, given, loss, progress, notes) if given and objective == "model" else None
+        solutions = (
+            solve(unwrapped(model), jobs, given, "prune", progress, notes, in_turn=True, aim=aim) if jobs else ()
+        )
         changes = {id(c.slot.weight): _change(c, solution, sharers, undo) for c, solution in solutions}
         if data is not None:
             data.group.meet()  # so that no rank keeps what another takes back
@@ -239,6 +252,8 @@ def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Sl
     if solution.values is not None or solution.squares is not None:
         values = own if solution.values is None else sharding.local_part(solution.values.to(weight.device), weight)
         undo.write(own, values.where(kept, 0))
+    if solution.bias is not None:
+        undo.write(candidate.module.get_parameter("bias"), solution.bias.to(weight.device))
     slots = [slot for slot in sharers[id(weight)] if not slot.is_blocked]
     return _Change(slots=slots, mask=mask, weight=own, kept=kept, notes=solution.notes)
 
@@ -285,6 +300,8 @@ class Prune(Step):
     method: str = "magnitude"
     algorithm: str | None = attrs.field(default=None, kw_only=True)
     scope: Scope = attrs.field(default="layer", kw_only=True)
+    objective: ObjectiveName | None = attrs.field(default=None, kw_only=True)
+    batches: int | None = attrs.field(default=None, kw_only=True)
     include: tuple[str, ...] | None = globs_field()
     exclude: tuple[str, ...] | None = globs_field()
     options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
@@ -299,7 +316,7 @@ class Prune(Step):
         for algorithm in algorithms:
             algorithm.read_options(self.algorithm_options, f"{path}.algorithm_options")
         with located(path):
-            self._pruner()
+            self._objective(self._pruner())
 
     def reads_data(self, has_data: bool) -> bool:
         if not has_data:
@@ -310,17 +327,62 @@ class Prune(Step):
         plan_layers(model, self.pattern, self.include, self.exclude)
 
     def apply(self, model: nn.Module, context: StepContext) -> Report:
-        return prune(model, **arguments(self), data=context.data, progress=context.progress)
+        return self._run(model, context.data, context, True)
 
     def dry_run(self, model: nn.Module, context: StepContext) -> Report:
         scope: Scope = "global" if self.scope == "global" else "layer"
-        quick = attrs.evolve(self, method="magnitude", options=None, scope=scope)
+        quick = attrs.evolve(self, method="magnitude", options=None, scope=scope, objective=None)
         return quick.apply(model, attrs.evolve(context, data=None))
 
     def table(self) -> dict[str, Any]:
         options = default_registry().get(Pruner, self.method).read_options(self.options)
         return super().table() | {"options": options or None}
 
+    def _reads_training_data(self) -> bool:
+        return self.batches is not None
+
+    def _run(self, model: nn.Module, data: object, context: StepContext, distributed: bool) -> PruneReport:
+        progress = context.progress
+        pruners = self._pruners()
+        pruner = next(iter(pruners.values()))
+        objective = self._objective(pruner)
+        if data is None or not uses_data(pruner, self.scope):
+            plan = plan_layers(model, self.pattern, self.include, self.exclude)
+            require_data(pruner, self.scope, "pass data, an iterable of batches")
+            report = carry_out(model, plan, pruners, self.scope, progress)
+            unread = f'The data was not read, since "{self.method}" needs none; "admm" uses it.'
+            return attrs.evolve(report, notes=(*report.notes, *[unread] * (data is not None)))
+        group = ProcessGroup.current(distributed)
+        with group.together():
+            plan = plan_layers(model, self.pattern, self.include, self.exclude)
+            with plainly(model):
+                batches = self._drawn(unwrapped(model), data, context, group)
+                return carry_out(model, plan, pruners, self.scope, progress, batches, objective, context.loss)
+
+    def _drawn(self, model: nn.Module, data: object, context: StepContext, group: ProcessGroup) -> Data:
+        found = prepare(model, data, group, decoded=self.batches)
+        if self.batches is None:
+            return found
+        is_sure = Objective.of(model, found, context.loss).temperature > 1
+        return Augmenter(model, found).drawn(found, self.batches, context.seed + _OWN_DRAW, is_sure=is_sure)
+
+    def _objective(self, pruner: BoundPruner) -> str:
+        if self.batches is not None and not (type(self.batches) is int and 1 <= self.batches <= MAX_BATCHES):
+            raise ConfigError(f"batches: expected a whole number from 1 to {MAX_BATCHES:,}, found {self.batches!r:.40}")
+        names = get_args(ObjectiveName)
+        if self.objective not in (None, *names):
+            raise ConfigError(
+                f"objective: {self.objective!r:.80} is not allowed. {suggest(str(self.objective), names)}"
+            )
+        if self.objective == "model" and not pruner.needs_data:
+            raise ConfigError(
+                f'objective "model" goes with a pruner that needs data, such as "admm", not "{self.method}"'
+            )
+        return self.objective or pruner.objective
+
     def _pruner(self) -> BoundPruner:
+        return next(iter(self._pruners().values()))
+
+    def _pruners(self) -> dict[Pattern, BoundPruner]:
         names = self.method, self.algorithm, self.options, self.algorithm_options
-        return next(iter(bind_pruners(self.pattern, self.scope, *names).values()))
+        return bind_pruners(self.pattern, self.scope, *names)

@@ -39,6 +39,7 @@ class BoundPruner:
         self._author = f'the pruner "{method}"'
         spec = default_registry().get(Pruner, method)
         self.needs = spec.needs
+        self.objective = spec.objective
         self._takes_name = spec.takes_name
         self._target = spec.bind(options)
         self._algorithm = BoundAlgorithm(algorithm, pattern, algorithm_options)
@@ -47,9 +48,11 @@ class BoundPruner:
     def needs_data(self) -> bool:
         return self.needs in ("squares", "hessian")
 
-    def prune(self, layer: Candidate, pattern: Pattern, statistics: Statistics | None) -> tuple[Tensor | None, Tensor]:
-        """The new values, or None if they are the old ones, and the mask. Both have the weight's shape."""
-        weight = sharding.whole(layer.slot.weight)
+    def prune(
+        self, layer: Candidate, pattern: Pattern, statistics: Statistics | None, weight: Tensor | None = None
+    ) -> tuple[Tensor | None, Tensor]:
+        """The new values, or None if they are the old ones, and the mask. A `weight` stands in for the layer's."""
+        weight = sharding.whole(layer.slot.weight) if weight is None else weight
         view = _MatrixView(weight.shape, layer.axes, pattern)
 
         def select(scores: Tensor, pattern: Pattern) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data, spread_sample
-from sparseframe.calibration.fisher import random_loss
+from sparseframe.calibration.fisher import Objective
 from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import TensorError
 from sparseframe.host.patterns import NM, Blocks, Pattern, Unstructured
@@ -119,7 +119,7 @@ def _harms(
         generator = torch.Generator().manual_seed(data.group.rank)
         for batch in tracked(batches, "measure", progress):
             with FastMatmuls(), explained(batch):
-                loss = random_loss(copied, batch, generator)
+                loss = Objective().random_loss(copied, batch, generator)
                 if loss.requires_grad:
                     loss.backward()
 

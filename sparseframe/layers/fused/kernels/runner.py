@@ -49,6 +49,15 @@ def width_of(call: Offsets, tile: int) -> int:
 
 
 @subroutine
+def _has_first_token(call: Offsets, tile: int) -> bool:
+    positions = table_at(call[tables.POSITION_OF])
+    found = False
+    for token in range(tile * tables.WIDEST, min((tile + 1) * tables.WIDEST, call[tables.TOKENS])):
+        found |= positions[token] == 0
+    return found
+
+
+@subroutine
 def share_of(outputs: int, task: Offsets) -> tuple[int, int]:
     """The first of the task's outputs, and the end. Steps that share by this can follow each other without a wait."""
     part, parts = task[tables.PART], task[tables.PARTS]
@@ -119,6 +128,8 @@ def runner() -> Kernel:
                 passed = advance(passing, (tile - first_passing) * tables.WIDEST * call[tables.PASSING_ROWS])
                 for at in range(first, end):
                     step = advance(steps, at * tables.STEP_FIELDS)
+                    if step[tables.IS_FOR_FIRST_TOKENS] and not _has_first_token(call, tile):
+                        continue
                     source = advance(kept if step[tables.SOURCE_IS_KEPT] else passed, step[tables.SOURCE] * width)
                     target = advance(kept if step[tables.TARGET_IS_KEPT] else passed, step[tables.TARGET] * width)
                     _call_step(step[variant], source, target, advance(step, tables.OWN), call, task, tile, scratch)

@@ -22,11 +22,11 @@ AMX_PANEL = 1024  # inputs, for which a slice's weights fit the L1 cache
 GROUP = 8  # tiles that AMX multiplies with each weight that it has fetched
 INDEX_UNIT = WIDEST // 2  # a row's index is stored times this, so that x86 can scale it to any width's bytes
 
-# A step: its function for each width, two buffers, whether it takes all of a task's tiles at once, and then its own
-# arguments. A buffer is a first row, and whether that lies in the memory that the tile keeps from block to block, or
-# in that for passing values.
-SOURCE, SOURCE_IS_KEPT, TARGET, TARGET_IS_KEPT, TAKES_GROUP, OWN = range(3, 9)
-STEP_FIELDS = 25
+# A step: its function for each width, two buffers, whether it takes all of a task's tiles at once, whether only tiles
+# with a sequence's first token need it, and then its own arguments. A buffer is a first row, and whether that lies in
+# the memory that the tile keeps from block to block, or in that for passing values.
+SOURCE, SOURCE_IS_KEPT, TARGET, TARGET_IS_KEPT, TAKES_GROUP, IS_FOR_FIRST_TOKENS, OWN = range(3, 10)
+STEP_FIELDS = 26
 
 # A matmul's own arguments: the sizes and arrays of its weight, and then what becomes of the results. The gate's rows
 # lie that many after the target's, and zero means none. The activation takes three fields.

@@ -1,0 +1,105 @@
+"""Measures how much each token and each output of a linear layer matters to the model's output."""
+
+import functools
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from sparseframe.calibration.data import Data
+from sparseframe.calibration.fisher import Objective
+from sparseframe.errors import TensorError, describe, is_out_of_memory
+from sparseframe.model import layers
+from sparseframe.model.batch import Batch
+from sparseframe.model.fast_matmul import FastMatmuls, matmul
+from sparseframe.model.reports import Progress, tracked
+
+
+class NoGradient(TensorError):
+    """The model's output cannot be differentiated."""
+
+
+class Emphasis:
+    """It takes one backward pass for each batch. The layers go by their names.
+
+    `outputs` has the mean over the batches of the sum over their tokens of g g', for the gradient g at a layer's
+    output: all of it for the layers in `whole`, and else its diagonal. An error e costs about e' outputs e.
+    `first_token_only` has the layers of which the model reads only each sequence's first output.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Data,
+        objective: Objective,
+        names: Collection[str],
+        whole: Collection[str],
+        progress: Progress,
+    ) -> None:
+        self.outputs = dict[str, Tensor]()
+        self._tokens = dict[tuple[Batch, str], Tensor]()
+        for name in names:
+            weight = layers.matrix(model.get_submodule(name))
+            shape = (len(weight),) * (1 + (name in whole))
+            self.outputs[name] = weight.new_zeros(shape, dtype=torch.promote_types(weight.dtype, torch.float32))
+        group = data.group
+        counts = group.gather(lambda: self._measure(model, data, objective, progress))
+        group.add_up(*self.outputs.values())
+        if not all(each.isfinite().all() for each in self.outputs.values()):
+            raise NoGradient("the model's output has no finite gradient on the data")
+        if not any(each.any() for each in self.outputs.values()):
+            raise NoGradient("no gradient reaches the layers from the model's output")
+        for each in self.outputs.values():
+            each /= sum(counts)
+        first, later = zip(*group.gather(self._readings), strict=True)
+        self.first_token_only: set[str] = set.union(*first) - set.union(*later)
+
+    def of_tokens(self, batch: Batch, name: str) -> Tensor | None:
+        """The size of the gradient at each of the layer's tokens, or None if that tells nothing.
+
+        Its square would be the true weight, and leave too few tokens that count.
+        """
+        return self._tokens.get((batch, name)) if self.outputs[name].any() else None
+
+    def _measure(self, model: nn.Module, data: Data, objective: Objective, progress: Progress) -> int:
+        copied = layers.detached_copy(model)[0]
+        generator = torch.Generator().manual_seed(data.group.rank)
+        zero = torch.zeros((), device="cpu", requires_grad=True)  # all gradients lead here, and none to a weight
+
+        def watch(name: str, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+            shifted = output + zero
+            if shifted.requires_grad:
+                shifted.register_hook(functools.partial(self._note, batch, name))
+            return shifted
+
+        for name in self.outputs:
+            copied.get_submodule(name).register_forward_hook(functools.partial(watch, name))
+        for batch in tracked(data.batches, "weigh", progress):
+            try:
+                with FastMatmuls():
+                    loss = objective.random_loss(copied, batch, generator)
+                    if loss.requires_grad:
+                        loss.backward(inputs=[zero])
+            except Exception as error:
+                cause = "there is not the memory" if is_out_of_memory(error) else describe(error)
+                raise NoGradient(f"the model cannot be differentiated ({cause})") from error
+        return len(data.batches)
+
+    def _note(self, batch: Batch, name: str, gradient: Tensor) -> None:
+        total = self.outputs[name]
+        gradient = gradient.to(total.dtype)
+        sizes = self._tokens[batch, name] = gradient.norm(dim=-1)
+        columns = gradient[sizes != 0].T.contiguous()
+        with torch.autocast(total.device.type, enabled=False):
+            total += matmul(columns, columns) if total.dim() == 2 else columns.square().sum(1)
+
+    def _readings(self) -> tuple[set[str], set[str]]:
+        """The layers that were read at the first of several tokens, and those that were read at any other."""
+        first = set[str]()
+        later = set[str]()
+        for (_, name), sizes in self._tokens.items():
+            if sizes.dim() != 2 or sizes[:, 1:].any():
+                later.add(name)
+            elif sizes.shape[1] > 1 and sizes.any():
+                first.add(name)
+        return first, later

@@ -1,0 +1,203 @@
+"""Fits linear layers toward the model as it was, on what the changed layers before them give.
+
+A layer's target is its own earlier output. If that goes into a residual sum, the target is the earlier sum, so the
+layer also makes up for what is wrong in the stream.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from sparseframe.calibration.emphasis import Emphasis
+from sparseframe.calibration.moments import Sums
+from sparseframe.calibration.offload import OffloadStore
+from sparseframe.calibration.statistics import Statistics
+from sparseframe.calibration.stream import Route, Stop, Stream
+from sparseframe.calibration.taps import Place, tapped
+from sparseframe.calibration.uses import Input
+from sparseframe.model import layers
+from sparseframe.model.axes import Axes
+from sparseframe.model.batch import Batch
+from sparseframe.model.fast_matmul import matmul
+from sparseframe.model.layer_masks import Slot
+from sparseframe.model.padding import Padding
+from sparseframe.model.process_group import ProcessGroup
+
+_LEAST_DAMPING = 1e-3
+_DAMPING = 0.1  # with as many samples as inputs
+_LEAST_VARIANCE = 1e-5  # of an input's mean square; less is rounding error
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Fit(Statistics):
+    """Means in which each token counts by its emphasis. For a layer with a bias, they are taken around the `mean`.
+
+    With the error e, from the layer's output to its target, `offset` is the mean of e and `cross` that of e x'.
+    `effective` is the count of equal samples that would be as good.
+    """
+
+    hessian: Tensor
+    mean: Tensor
+    offset: Tensor
+    cross: Tensor | None
+    effective: float
+
+    def damped(self) -> Tensor:
+        """The Hessian as a matrix. The fewer the samples, the less it trusts what the inputs have in common."""
+        squares = self.squares[0]
+        typical = squares[squares > 0].median().nan_to_num(1)
+        damping = _LEAST_DAMPING + _DAMPING * len(squares) / self.effective
+        matrix = self.hessian[0].clone()
+        matrix.diagonal().add_(squares + typical, alpha=damping)
+        return matrix
+
+    def weight(self, old: Tensor) -> Tensor:
+        """The matrix of (outputs, inputs) that comes nearest to the target."""
+        if self.cross is None:
+            return old
+        matrix = self.damped()
+        norms = matrix.diagonal().sqrt()
+        factor = torch.linalg.cholesky(matrix.div_(norms).div_(norms[:, None]))
+        return (old + torch.cholesky_solve((self.cross / norms).T, factor).T / norms).to(old.dtype)
+
+    def bias(self, old: Tensor, old_weight: Tensor, weight: Tensor) -> Tensor:
+        """The one that goes best with a new weight."""
+        return (old + self.offset - (weight.to(self.mean) - old_weight) @ self.mean).to(old.dtype)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Aim:
+    """The `reference` is the model as it was, or None for statistics alone. It may be the model itself.
+
+    `rows` has, for a layer that has lost some outputs, the reference's numbers of the others.
+    """
+
+    places: Mapping[str, Place]
+    emphasis: Emphasis
+    reference: nn.Module | None = None
+    rows: Mapping[str, Tensor] = attrs.Factory(dict)
+
+    def covers(self, slot: Slot) -> bool:
+        return slot.name == "weight" and slot.path in self.places and slot.path in self.emphasis.outputs
+
+    def stages(self, slots: Collection[Slot]) -> Iterator[list[Slot]]:
+        """In the order of their calls. No layer depends on another of its stage."""
+        ordered = sorted(slots, key=lambda slot: self.places[slot.path].stage)
+        return (list(own) for _, own in itertools.groupby(ordered, lambda slot: self.places[slot.path].stage))
+
+
+class Targets:
+    """Takes the reference through the data beside the model, and keeps what one block's layers gave."""
+
+    def __init__(self, aim: Aim, model: nn.Module, batches: list[Batch], route: Route) -> None:
+        assert aim.reference is not None
+        names = {module: name for name, module in model.named_modules()}
+        blocks, unseen = ([aim.reference.get_submodule(names[b]) for b in own] for own in (route.blocks, route.unseen))
+        self._aim = aim
+        self._stream = Stream(aim.reference, batches, attrs.evolve(route, blocks=blocks, unseen=unseen))
+        self._store = OffloadStore()
+
+    def advance(self, slots: Collection[Slot]) -> None:
+        self._store.empty()
+        self._store = OffloadStore()
+        aim = self._aim
+
+        def watch(batch: Batch) -> AbstractContextManager[None]:
+            def keep(name: str, x: Tensor, y: Tensor) -> None:
+                self._store.put((batch, name), y[..., aim.rows[name]] if name in aim.rows else y)
+
+            return tapped(self._stream.model, aim.places, [slot.path for slot in slots], keep)
+
+        self._stream.advance(watch)
+
+    def of(self, batch: Batch, name: str) -> Tensor | None:
+        return self._store.get((batch, name)) if (batch, name) in self._store else None
+
+
+class Regressions:
+    """The sums for some linear layers, as `Moments` has them for any."""
+
+    def __init__(self, model: nn.Module, weights: Mapping[Slot, Axes], aim: Aim, targets: Targets | None) -> None:
+        self._model = model
+        self._aim = aim
+        self._targets = targets
+        self._sums = {slot.path: _Sums(slot, axes, targets is not None) for slot, axes in weights.items()}
+
+    def watching(self, batch: Batch, *, stop: bool = False) -> AbstractContextManager[None]:
+        """The context in which the layers' calls on this batch are added. With `stop`, it ends when each had one."""
+        waiting = set(self._sums)
+        padding = Padding(self._model, batch)
+
+        def see(name: str, x: Tensor, y: Tensor) -> None:
+            emphasis = self._aim.emphasis.of_tokens(batch, name)
+            if emphasis is None or emphasis.shape != x.shape[:-1]:
+                emphasis = x.new_full(x.shape[:-1], not self._aim.emphasis.outputs[name].any())
+            target = self._targets and self._targets.of(batch, name)
+            error = target.sub_(y) if isinstance(target, Tensor) and target.shape == y.shape else torch.zeros_like(y)
+            real = (padding.dropped_from(each, x.dim() - 1, name) for each in (x, error, emphasis[..., None]))
+            with torch.autocast(x.device.type, enabled=False):
+                self._sums[name].add(*(each.reshape(-1, each.shape[-1]) for each in real))
+            waiting.discard(name)
+            if stop and not waiting:
+                raise Stop
+
+        return tapped(self._model, self._aim.places, self._sums, see)
+
+    def statistics(self, group: ProcessGroup) -> dict[Slot, Statistics | None]:
+        """A `Fit` for each layer that a sample reached, over all ranks. This uses up the sums."""
+        return {sums.slot: sums.means(group) for sums in self._sums.values()}
+
+
+class _Sums:
+    def __init__(self, slot: Slot, axes: Axes, has_target: bool) -> None:
+        weight = layers.matrix(slot.module)
+        zeros = weight.new_empty(0, dtype=torch.promote_types(weight.dtype, torch.float32)).new_zeros
+        self.slot = slot
+        self._moments = Sums(slot, axes, hessian=True)
+        self._emphasis = zeros(2, dtype=torch.float64)  # its sum, and that of its square
+        self._inputs = zeros(weight.shape[1])
+        self._fourths = zeros(weight.shape[1])
+        self._errors = zeros(len(weight))
+        self._cross = zeros(weight.shape if has_target else 0)
+
+    def add(self, x: Tensor, error: Tensor, emphasis: Tensor) -> None:
+        if not emphasis.all():
+            x, error, emphasis = (each[emphasis[:, 0] != 0] for each in (x, error, emphasis))
+        if not len(x):
+            return
+        x, error, emphasis = (each.to(self._inputs.dtype) for each in (x, error, emphasis))
+        found = Input(x * emphasis.sqrt(), 1)
+        self._moments.add(found, *self._moments.terms(found.values, found))
+        self._emphasis += torch.stack([emphasis.double().sum(), emphasis.double().square().sum()])
+        self._inputs += emphasis[:, 0] @ x
+        self._fourths += emphasis[:, 0] @ x.square().square_()
+        self._errors += emphasis[:, 0] @ error
+        if self._cross.numel():
+            self._cross += matmul((error * emphasis).T.contiguous(), x.T.contiguous())
+
+    def means(self, group: ProcessGroup) -> Fit | None:
+        plain = self._moments.means(group)
+        group.add_up(self._emphasis, self._inputs, self._fourths, self._errors, self._cross)
+        if plain is None or plain.hessian is None:
+            return None
+        total, of_squares = self._emphasis.tolist()
+        has_bias = self.slot.module.bias is not None
+        mean = self._inputs * (has_bias / total)
+        offset = self._errors * (has_bias / total)
+        squares = plain.squares * (plain.samples / total)
+        hessian = plain.hessian.mul_(plain.samples / total)
+        hessian[0].addr_(mean, mean, alpha=-1).diagonal().clamp_(min=_LEAST_VARIANCE * squares[0])
+        return Fit(
+            samples=plain.samples,
+            squares=hessian.diagonal(dim1=1, dim2=2).clone(),
+            hessian=hessian,
+            kurtosis=(self._fourths / total / squares / squares).nan_to_num_(0, 0),
+            mean=mean,
+            offset=offset,
+            cross=self._cross.div_(total).addr_(offset, mean, alpha=-1) if self._cross.numel() else None,
+            effective=total**2 / of_squares,
+        )

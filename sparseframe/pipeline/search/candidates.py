@@ -1,0 +1,119 @@
+"""What the search has measured, and which of that meets the user's target."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import attrs
+from attrs.validators import ge, gt, le, optional
+
+from sparseframe.errors import ConfigError
+
+Kind = Literal["compress", "shrink", "prune", "recover"]
+
+_MARGIN = 0.5  # standard errors
+_SPEED_MARGIN = 1.02
+_ROUNDING = 1e-9
+_FURTHEST_GUESS = 4  # times the largest distance that has been measured
+_BELOW_A_FAILURE = 0.8
+
+
+@attrs.frozen(kw_only=True)
+class Measured:
+    """`speed` is the ratio to the dense model's, and `score` the main metric, of which it has that `loss`.
+
+    `error` is the standard error of that loss. `distance` is that of its outputs from the dense model's, which has far
+    less noise.
+    """
+
+    speed: float
+    score: float
+    loss: float
+    error: float
+    distance: float
+
+
+@attrs.frozen(kw_only=True)
+class Candidate(Measured):
+    """The model of the candidate `parent`, or else the dense one, after one more `step`, and then compressed.
+
+    `precision` is the number of that compression. `harm` and `saving` are what was foretold for the step.
+    """
+
+    number: int
+    kind: Kind
+    about: str
+    precision: int
+    parent: int | None = None
+    step: dict[str, Any] | None = None
+    report: tuple[str, dict[str, Any]] | None = attrs.field(default=None, metadata={"data": False})
+    harm: float = attrs.field(default=0.0, metadata={"data": False})
+    saving: float = attrs.field(default=0.0, metadata={"data": False})
+
+    @property
+    def weights(self) -> int | None:
+        """The number that its weights are kept under, or None for the dense model's."""
+        return self.number if self.step else None
+
+
+@attrs.frozen(kw_only=True)
+class Goal:
+    max_loss: float | None = attrs.field(default=None, validator=optional([ge(0), le(10**6)]))
+    speedup: float | None = attrs.field(default=None, validator=optional([gt(0), le(10**6)]))
+
+    def __attrs_post_init__(self) -> None:
+        if (self.max_loss is None) == (self.speedup is None):
+            raise ConfigError("give either max_loss or speedup")
+
+    def __str__(self) -> str:
+        if self.speedup is not None:
+            return f"at least {self.speedup:g} times the dense model's speed"
+        return f"a loss of at most {self.max_loss:g}"
+
+
+class Standing:
+    """The candidates so far, before the goal.
+
+    The best of many noisy scores is a lucky one. So a candidate's loss counts as at least what its distance would cost
+    at the rate of all candidates together, and half a standard error is added.
+    """
+
+    def __init__(self, goal: Goal, candidates: Sequence[Candidate]) -> None:
+        self.goal = goal
+        self.candidates = candidates
+        usable = [each for each in candidates if math.isfinite(each.loss + each.distance) and each.distance > 0]
+        near = [each for each in usable if each.loss <= 3 * (goal.max_loss or 0) + 2 * each.error] or usable[:1]
+        self._rate = max(0, sum(c.loss for c in near) / sum(c.distance for c in near)) if near else 0
+        self._noise = statistics.fmean(c.error / math.sqrt(c.distance) for c in near) if near else 0
+        self._furthest = _FURTHEST_GUESS * max((each.distance for each in usable), default=0)
+
+    def meets(self, candidate: Measured) -> bool:
+        if not math.isfinite(candidate.loss + candidate.distance):
+            return False
+        if self.goal.speedup is not None:
+            return candidate.speed >= _SPEED_MARGIN * self.goal.speedup
+        bound = max(candidate.loss, self._rate * candidate.distance) + _MARGIN * candidate.error
+        return bound <= (self.goal.max_loss or 0) + _ROUNDING
+
+    @property
+    def best(self) -> Candidate | None:
+        """The fastest within `max_loss`, or the nearest to the dense model at the `speedup`."""
+        passing = filter(self.meets, self.candidates)
+        return min(passing, key=lambda c: -c.speed if self.goal.speedup is None else c.distance, default=None)
+
+    @property
+    def speed(self) -> float:
+        """That to aim for, under a `speedup`."""
+        return _SPEED_MARGIN**2 * (self.goal.speedup or 1)
+
+    @property
+    def distance(self) -> float:
+        """The largest that is likely to meet `max_loss`."""
+        noise = _MARGIN * self._noise
+        limit = self.goal.max_loss or 0
+        divisor = noise + math.sqrt(noise**2 + 4 * self._rate * limit)
+        solved = (2 * limit / divisor) ** 2 if divisor else math.inf
+        passed = max((each.distance for each in self.candidates if self.meets(each)), default=0)
+        failed = min((each.distance for each in self.candidates if each.distance > passed), default=math.inf)
+        return min(solved, self._furthest, max(_BELOW_A_FAILURE * failed, math.sqrt(passed * failed) if passed else 0))

@@ -1,0 +1,119 @@
+"""The best trades of harm for time that one step offers, and which of them to try next."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from sparseframe.pipeline.search.candidates import Candidate, Standing
+from sparseframe.pipeline.search.latencies import Latencies
+from sparseframe.pruning.structure.survey import Survey
+from sparseframe.pruning.weights.estimates import Estimate
+
+_PRICES = 512
+_LEAST_TIME = 0.05  # of the parent's, whatever the table says
+
+
+@attrs.frozen
+class Trade:
+    """An option for each layer. `saving` is a fraction of the compressed dense model's time."""
+
+    options: tuple[int, ...]
+    harm: float
+    saving: float
+
+
+def shrinking_trades(survey: Survey, table: Latencies) -> list[Trade]:
+    """The options are the widths of the survey's curves."""
+    savings = []
+    for curve in survey.curves:
+        part = curve.part
+        skipping = sum(name in survey.emphasis.first_token_only for name in part.layers) / len(part.layers)
+        rate = table.units[part.unit] * (1 - skipping * (1 - table.first_token))
+        counts = [part.weights.at(part.width) - part.weights.at(width) for width in curve.widths]
+        savings.append(rate * torch.tensor(counts, dtype=torch.float64, device="cpu"))
+    return _trades([curve.losses for curve in survey.curves], savings)
+
+
+def pruning_trades(estimates: Sequence[Estimate], table: Latencies, skips_tokens: bool) -> list[Trade]:
+    """Option 0 leaves a layer dense, and the others are the `PATTERNS`."""
+    rates = torch.tensor([0, *table.patterns], dtype=torch.float64, device="cpu")
+    shares = [table.first_token if each.is_for_first_token and skips_tokens else 1 for each in estimates]
+    return _trades(
+        [torch.cat([rates[:1], each.losses]) for each in estimates],
+        [rates * each.weights * share for each, share in zip(estimates, shares, strict=True)],
+    )
+
+
+def _trades(harms: Sequence[Tensor], savings: Sequence[Tensor]) -> list[Trade]:
+    """At any price of time, each layer takes what is best for itself."""
+    ratios = torch.cat([harm / saving for harm, saving in zip(harms, savings, strict=True)] or [torch.empty(0)])
+    ratios = ratios[ratios.isfinite() & (ratios > 0)].log10()
+    if not len(ratios):
+        return []
+    ends = float(ratios.min()) - 1, float(ratios.max()) + 2
+    prices = torch.logspace(*ends, _PRICES, dtype=torch.float64, device="cpu")[:, None]
+    best = torch.stack([(harm - prices * saving).argmin(1) for harm, saving in zip(harms, savings, strict=True)], 1)
+
+    def total(values: Sequence[Tensor], options: Sequence[int]) -> float:
+        return sum(float(own[k]) for own, k in zip(values, options, strict=True))
+
+    return [Trade(own, total(harms, own), total(savings, own)) for own in dict.fromkeys(map(tuple, best.tolist()))]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Forecast:
+    """For steps on `parent`. What was foretold is corrected by the nearest step of that `kind` that was measured.
+
+    `root` is the compressed dense model.
+    """
+
+    standing: Standing
+    root: Candidate
+    parent: Candidate
+    kind: str
+
+    @property
+    def children(self) -> list[Candidate]:
+        """Those that steps of this kind have made of the parent."""
+        return [c for c in self.standing.candidates if c.kind == self.kind and self._parent_of(c) == self.parent]
+
+    def chosen(self, trades: Sequence[Trade], share: float) -> Trade | None:
+        """The one that goes that `share` of the way to the goal."""
+        if self.standing.goal.speedup is not None:
+            wanted = self.root.speed * (self.standing.speed / self.root.speed) ** share
+            return next((trade for trade in trades if self.speed(trade) >= wanted), next(reversed(trades), None))
+        if not self._measured():  # the first of its kind is to show what a harm means
+            wanted = self.parent.speed / (1 - (share if self.kind == "shrink" else 0.3))
+            return next((trade for trade in trades if self.speed(trade) >= wanted), next(reversed(trades), None))
+        limit = self.root.distance + share * (self.standing.distance - self.root.distance)
+        return next((trade for trade in reversed(trades) if self.distance(trade) <= limit), None)
+
+    def speed(self, trade: Trade) -> float:
+        factor = 1.0
+        if near := self._nearest(trade):
+            factor = max(0.1, (self._time(self._parent_of(near)) - self._time(near)) / near.saving)
+        before = self._time(self.parent)
+        return self.root.speed / max(before - factor * trade.saving, _LEAST_TIME * before)
+
+    def distance(self, trade: Trade) -> float:
+        near = self._nearest(trade)
+        assert near is not None
+        added = max(near.distance - self._parent_of(near).distance, 0.05 * near.distance)
+        return self.parent.distance + added * trade.harm / near.harm
+
+    def _time(self, candidate: Candidate) -> float:
+        return self.root.speed / candidate.speed
+
+    def _parent_of(self, candidate: Candidate) -> Candidate:
+        return next((each for each in self.standing.candidates if each.number == candidate.parent), self.root)
+
+    def _measured(self) -> list[Candidate]:
+        """The parent's own children, if it has any."""
+        alike = [c for c in self.standing.candidates if c.kind == self.kind and c.harm > 0 and c.saving > 0]
+        return [each for each in alike if each in self.children] or alike
+
+    def _nearest(self, trade: Trade) -> Candidate | None:
+        return min(self._measured(), key=lambda c: abs(math.log(max(trade.harm, 1e-300) / c.harm)), default=None)

@@ -1,0 +1,270 @@
+"""The function `optimize`."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import attrs
+import torch
+from attrs.validators import gt, le
+from torch import nn
+
+from sparseframe.calibration.data import contents, digest
+from sparseframe.checkpoint.folder import RUN_PREFIX, annotate
+from sparseframe.checkpoint.manifest import MANIFEST, VERSION
+from sparseframe.errors import ConfigError, QualityError, some
+from sparseframe.host.records import build
+from sparseframe.model import layer_masks, layers
+from sparseframe.model.packed import PackedModule
+from sparseframe.model.process_group import ProcessGroup, launched
+from sparseframe.model.reports import Progress, no_progress
+from sparseframe.model.steps import Step, StepContext
+from sparseframe.pipeline.config import FACTORY, Config
+from sparseframe.pipeline.given import Data, Given, is_function
+from sparseframe.pipeline.preparation import Prepared, prepare, seeded
+from sparseframe.pipeline.report import page, record
+from sparseframe.pipeline.resuming import traits
+from sparseframe.pipeline.runner import Pipeline
+from sparseframe.pipeline.search import plot
+from sparseframe.pipeline.search.candidates import Goal
+from sparseframe.pipeline.search.journal import Journal, State
+from sparseframe.pipeline.search.report import OptimizeReport
+from sparseframe.pipeline.search.search import Search
+from sparseframe.recovery.budget import Clock
+
+PAGE = f"{RUN_PREFIX}search.html"
+
+_HELD_OUT = 0.2
+_TORCH = "torch int8"
+
+
+@attrs.frozen(kw_only=True)
+class _Budget:
+    minutes: float = attrs.field(validator=[gt(0), le(10**6)])
+
+
+def optimize(
+    model: nn.Module | str | os.PathLike[str],
+    data: Data,
+    *,
+    evaluation: Data | Callable[[Any], Any] | None = None,
+    max_loss: float | None = None,
+    speedup: float | None = None,
+    minutes: float = 30,
+    shape: Sequence[int] | None = None,
+    tokenizer: Any = None,
+    task: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+    **keys: Any,
+) -> OptimizeReport:
+    """Find the fastest model within a loss of quality, or the best one at a speed. The given model is not changed.
+
+    It tries shrinking, zeros, recovery and int8, and times them on this machine. Ctrl-C ends it early with the best so
+    far. With an `output`, the same call goes on after that or after a kill. Under torchrun, the ranks share the work.
+
+    :param model: A dense model, or what `[model]` takes: a Hugging Face name, a folder or "module:function".
+    :param data: For calibration, as for `Pipeline.run`. It needs no labels.
+    :param evaluation: To measure on, as for `Pipeline.run`. Nothing is fitted to it. By default, a fifth of the `data`
+        is held out, and the dense model's answers count as right.
+    :param max_loss: The most that may be lost, in points of the task's main metric, or in percent of perplexity.
+    :param speedup: In place of that, the least speed, as a ratio to the given model's.
+    :param minutes: The budget of time.
+    :param shape: The batch size to time at, and for text the count of tokens. By default that is (4, 128) for text, and
+        else the data's own.
+    :param tokenizer: The tokenizer or processor that reads the data, and is saved with the model.
+    :param task: The task's name. By default it is found from the model and the data.
+    :param output: A folder for the checkpoint, the pipeline that reproduces it, and the HTML report.
+    :param html: Another file for that report, which is written even if nothing meets the target.
+    :param seed: The seed for all that is random in a step.
+    :param progress: A callback `progress(stage, done, total)`. The stage "search" counts the budget, up to 100.
+    :param keys: Other keys of a pipeline's `[data]` table, such as `text_column`.
+    :returns: A report with the resulting `model`, its `steps`, the `best` and all other `candidates`, and the `result`
+        that a pipeline of those steps would return.
+    :raises QualityError: If nothing meets the target. Its `report` has the candidates, and no checkpoint is written.
+    :raises ConfigError: If an argument or the data does not suit the model.
+    :raises CheckpointError: If the output cannot be written.
+    :raises PluginError: If a plugin fails.
+    """
+    clock = Clock(60 * build(_Budget, {"minutes": minutes}).minutes)
+    goal = build(Goal, {"max_loss": max_loss, "speedup": speedup})
+    if data is None:
+        raise ConfigError("optimize needs data: inputs like those that the model will see")
+    inputs = {"calibration": data, "evaluation": evaluation}
+    files = {key: os.fspath(value) for key, value in inputs.items() if isinstance(value, str | os.PathLike)}
+    held_out = {"hold_out": _HELD_OUT} if evaluation is None or is_function(evaluation) else {}
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    tables = {
+        "seed": seed,
+        "model": name and {"factory" if re.fullmatch(FACTORY, name) else "name": name},
+        "data": {"task": task, **held_out, **keys, **files},
+        "measure": _measure_table(shape),
+        "gate": {"max_loss": max_loss},
+    }
+    given = Given(
+        model=None if name else model,  # type: ignore[arg-type]
+        data=None if "calibration" in files else data,
+        evaluation=None if "evaluation" in files else evaluation,
+        tokenizer=tokenizer,
+        output=output,
+        html=html,
+        keeps_model=True,
+    )
+    config = build(Config, tables)
+    with launched() as group, group.together(), seeded(seed):
+        prepared = prepare([_All(), _Few()], config, Path.cwd(), given, progress or no_progress, group)
+        with _journal(prepared, group) as journal:
+            return _optimize(goal, config, given, prepared, journal, clock, group)
+
+
+def _optimize(
+    goal: Goal, config: Config, given: Given, prepared: Prepared, journal: Journal, clock: Clock, group: ProcessGroup
+) -> OptimizeReport:
+    state = _state(goal, prepared, journal, group)
+    clock.set(clock.now() + state.seconds)
+    search = Search(
+        goal, state, journal, prepared.measurement, (prepared.contexts[0], prepared.contexts[1]), clock, group
+    )
+    stopped = False
+    try:
+        search.run()
+    except KeyboardInterrupt as stop:
+        if search.standing.best is None or group.rank:
+            if prepared.destinations.progress and state.candidates:
+                stop.add_note(f"Finished work is kept in {prepared.destinations.progress}: the same command goes on.")
+            raise
+        stopped = True
+        group = ProcessGroup()
+    report = _concluded(search, config, given, prepared, group)
+    notes = (
+        *report.notes,
+        *[f"The same command goes on from {prepared.destinations.progress}."] * bool(stopped and given.output),
+    )
+    report = attrs.evolve(report, seconds=clock.now(), stopped=stopped, notes=notes)
+    report = attrs.evolve(report, html=group.first(lambda: _write_pages(report, config, given, prepared)))
+    if report.result is None:
+        error = QualityError(report.verdict())
+        error.report = report
+        raise error
+    if not stopped:
+        journal.discard()
+    return report
+
+
+def _concluded(search: Search, config: Config, given: Given, prepared: Prepared, group: ProcessGroup) -> OptimizeReport:
+    """The best is saved and measured as a pipeline's result is."""
+    state = search.state
+    standing = search.standing
+    progress = prepared.contexts[0].progress
+    steps: Sequence[Step] = ()
+    result = None
+    baselines = dict(state.baselines)
+    if standing.best is not None:
+        steps, model, reports = search.result(standing.best)
+        unpaged = attrs.evolve(prepared, destinations=attrs.evolve(prepared.destinations, html=None))
+        result = Pipeline._of(steps, config)._run(unpaged, given, progress, group, (model, reports))
+        if result.latency and result.latency.dense_int8_ms:
+            baselines[_TORCH] = result.latency.before_ms / result.latency.dense_int8_ms
+    main = search.judge.main_metric(progress)
+    return OptimizeReport(
+        goal=standing.goal,
+        metric=main.metric,
+        definition=main.definition,
+        dense_score=main.before,
+        dense_ms=state.dense_ms,
+        shape=prepared.measurement.timed.shape,
+        threads=torch.get_num_threads(),
+        baselines=baselines,
+        candidates=tuple(state.candidates),
+        passing=tuple(each.number for each in state.candidates if standing.meets(each)),
+        best=standing.best,
+        steps=tuple(steps),
+        result=result,
+        seconds=0,
+        stopped=False,
+        notes=tuple(dict.fromkeys([*(() if result else prepared.notes), *state.notes])),
+    )
+
+
+def _write_pages(report: OptimizeReport, config: Config, given: Given, prepared: Prepared) -> Path | None:
+    destinations = prepared.destinations
+    folder = destinations.checkpoint if report.result else None
+    table = config.model
+    name = (table and (table.name or table.factory)) or type(prepared.source.model).__name__
+    pipeline = Pipeline._of(report.steps, config)._resolved(prepared, given, folder or Path.cwd())
+    text = plot.render(f"sparseframe: {Path(name).name}", report, pipeline)
+    if folder:
+        kept = {name: (folder / name).read_text(encoding="utf-8") for name in record.FILES}
+        annotate(folder, MANIFEST, kept | {PAGE: text})
+    if destinations.html:
+        page.write_text(destinations.html, text)
+    return destinations.html or (folder and folder / PAGE)
+
+
+def _state(goal: Goal, prepared: Prepared, journal: Journal, group: ProcessGroup) -> State:
+    """That of an earlier run of this search, if all ranks have it."""
+    measurement = prepared.measurement
+    dense = measurement.before
+    if dense is None or not all(parameter.is_cpu for parameter in dense.parameters()):
+        raise ConfigError("optimize times the model on the CPU, so it must be there")
+    if changed := [name for name, m in dense.named_modules() if isinstance(m, PackedModule)] + [
+        slot.label for slot in layer_masks.masks(dense)
+    ]:
+        raise ConfigError(f"optimize starts from a dense model, and {some(changed)} is pruned or compressed")
+    context = prepared.contexts[0]
+    batches = [*(context.data or ()), *measurement.batches[:64], measurement.timed]
+    about = [VERSION, record.versions(), repr(goal), context.seed, group.size, len(measurement.batches)]
+    key = digest([*about, *traits(dense, batches[0]), *contents(batches)])
+    state = journal.read(key)
+    if len(set(group.gather(lambda: state and (state.rounds, len(state.candidates), state.latencies is None)))) > 1:
+        state = None
+    if state is None:
+        journal.discard()
+        return State(key=key)
+    state.notes.append("It went on from an earlier run's progress.")
+    return state
+
+
+@contextmanager
+def _journal(prepared: Prepared, group: ProcessGroup) -> Iterator[Journal]:
+    """Beside the output, or else in a temporary folder."""
+    dense = prepared.measurement.before or layers.detached_copy(prepared.source.model)[0]
+    progress = prepared.destinations.progress
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Journal(Path(progress or scratch, f"search-{group.rank}"), dense)
+    with suppress(OSError):
+        Path(progress or scratch).rmdir()
+
+
+def _measure_table(shape: object) -> dict[str, Any]:
+    if shape is None:
+        return {}
+    if not isinstance(shape, Sequence) or len(shape) not in (1, 2):
+        raise ConfigError(f"shape: expected (batch size,) or (batch size, tokens), found {shape!r:.40}")
+    return dict(zip(("batch_size", "sequence_length"), shape, strict=False))
+
+
+@attrs.frozen
+class _Few(Step):
+    """Stands for the steps that read a sample of the calibration data."""
+
+    kind: ClassVar[str] = "optimize"
+
+    def reads_data(self, has_data: bool) -> bool:
+        return True
+
+    def apply(self, model: nn.Module, context: StepContext) -> None:
+        """It is never applied."""
+
+
+@attrs.frozen
+class _All(_Few):
+    """Stands for those that read all of it."""
+
+    needs: ClassVar[Collection[str]] = "training_data", "teacher"

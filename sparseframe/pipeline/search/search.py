@@ -1,0 +1,302 @@
+"""Works through the script within the budget of time, on one rank or several."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from torch import nn
+
+from sparseframe.calibration.blocks import plainly
+from sparseframe.calibration.data import Data, prepare, spread_sample
+from sparseframe.calibration.fisher import Objective
+from sparseframe.errors import ConfigError, MissingLibrary, SparseframeError, TensorError, describe
+from sparseframe.evaluation.measurement import Measurement
+from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.process_group import ProcessGroup, alone
+from sparseframe.model.reports import Report
+from sparseframe.model.steps import Step, StepContext, outcome, read_step
+from sparseframe.pipeline.preparation import seeded
+from sparseframe.pipeline.report.record import plain_table
+from sparseframe.pipeline.resuming import kept_report, restored_report
+from sparseframe.pipeline.search import baselines
+from sparseframe.pipeline.search.candidates import Candidate, Goal, Standing
+from sparseframe.pipeline.search.journal import Journal, State
+from sparseframe.pipeline.search.judge import PRECISIONS, Judge, final_steps
+from sparseframe.pipeline.search.latencies import measure_latencies
+from sparseframe.pipeline.search.script import Move, rounds
+from sparseframe.pipeline.search.workshop import FIRST_PACES, Workshop
+from sparseframe.recovery.budget import Clock
+
+ONNX_RUNTIME = "ONNX Runtime int8"
+
+_FOR_THE_SURVEY = 0.1  # of the budget
+_FEWEST_BATCHES, _MOST_BATCHES = 4, 256
+_FOR_A_TIMING = 1 / 600  # of the budget
+_LONGEST_TIMING = 2.0  # seconds
+_FOR_THE_END = 2  # times a judgement, beside the last timing
+_LAST_TIMING = 3.0  # seconds
+_LEAST_FOR_ONNX = 240  # seconds of budget
+_GRACE = 0.04  # of the budget, by which a step that has begun may overrun
+
+Finished = tuple[nn.Module, list[Report]]
+
+
+class _OutOfTime(BaseException):
+    """It is no Exception, which a step might catch."""
+
+
+class Search:
+    """The first of the `contexts` has all of the calibration data, and the second what `compress` gets."""
+
+    def __init__(
+        self,
+        goal: Goal,
+        state: State,
+        journal: Journal,
+        measurement: Measurement,
+        contexts: tuple[StepContext, StepContext],
+        clock: Clock,
+        group: ProcessGroup,
+    ) -> None:
+        assert measurement.before is not None
+        self.state = state
+        self._goal = goal
+        self._dense = measurement.before
+        self._journal = journal
+        self._measurement = measurement
+        self._show = contexts[0].progress
+        self._context, self._few = (attrs.evolve(each, progress=self._progress, folder=None) for each in contexts)
+        self._clock = clock
+        self._group = group
+        self._deadline = math.inf
+        self._finished = dict[int, Finished]()  # the root and the best
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self._goal, self.state.candidates)
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        with plainly(self._dense):
+            objective = Objective.of(self._dense, self._data, self._context.loss)
+        return Judge(self._measurement, objective, min(_LONGEST_TIMING, _FOR_A_TIMING * self._clock.limit))
+
+    def run(self) -> None:
+        state = self.state
+        workshop = Workshop(self._dense, self._context, self._data, self._journal, state)
+        try:
+            if not state.candidates:
+                self._share(self._begin)
+            if state.latencies is None and self._goes_on():
+                self._share(functools.partial(self._measure_latencies, workshop))
+            script = list(rounds(self._group.size, self._goal.speedup is not None))
+            for moves in script[state.rounds :] if state.latencies else ():
+                self._round(workshop, moves)
+        finally:
+            self._deadline = math.inf
+
+    def result(self, candidate: Candidate) -> tuple[list[Step], nn.Module, list[Report]]:
+        """All of its steps, its model, and their reports."""
+        model, reports = self._finished.get(candidate.number) or self._finish(candidate)
+        steps = final_steps(self._dense, candidate.precision)
+        by_number = {each.number: each for each in self.state.candidates}
+        link: Candidate | None = candidate
+        while link is not None and link.step and link.report:
+            steps = [read_step(link.step, "step"), *steps]
+            reports = [restored_report(*link.report, model), *reports]
+            link = None if link.parent is None else by_number[link.parent]
+        return steps, model, reports
+
+    @functools.cached_property
+    def _data(self) -> Data:
+        with plainly(self._dense):
+            return prepare(self._dense, self._context.data, ProcessGroup(), decoded=_MOST_BATCHES)
+
+    @property
+    def _root(self) -> Candidate:
+        return next(each for each in self.state.candidates if each.precision == self.state.precision and not each.step)
+
+    def _reference(self) -> nn.Module:
+        """What every other model is timed against."""
+        root = self._root
+        if root.number not in self._finished:
+            self._finished[root.number] = self._finish(root)
+        return self._finished[root.number][0]
+
+    def _progress(self, stage: str, done: int, total: int) -> None:
+        self._show(stage, done, total)
+        if self._clock.now() > self._deadline:
+            raise _OutOfTime
+
+    def _left(self) -> float:
+        return self._clock.limit - self._clock.now() - _FOR_THE_END * self.state.pace["judge"] - _LAST_TIMING
+
+    def _goes_on(self) -> bool:
+        standing = self.standing
+        is_fast_enough = self._goal.speedup is not None and standing.best is not None
+        return not is_fast_enough and (self._goal.speedup is not None or standing.meets(self._root))
+
+    def _share(self, work: Callable[[], None]) -> None:
+        """Rank 0 does it, while the others are idle and leave its timings alone."""
+
+        def first() -> State:
+            with alone():
+                work()
+            return self.state
+
+        shared = self._group.first(first)
+        for field in attrs.fields(State):
+            setattr(self.state, field.name, getattr(shared, field.name))
+        self._keep()
+
+    def _keep(self) -> None:
+        self.state.seconds = self._clock.now()
+        self._journal.write(self.state)
+        self._show("search", min(99, round(100 * self._clock.now() / self._clock.limit)), 100)
+
+    def _begin(self) -> None:
+        """Time the dense model, and find the fastest precision that keeps its quality."""
+        state = self.state
+        sample = spread_sample(self._data, _FEWEST_BATCHES)
+        with plainly(self._dense), FastMatmuls():
+            sample[0].run(self._dense)
+            start = time.monotonic()
+            for batch in sample:
+                batch.run(self._dense)
+        forward = (time.monotonic() - start) / len(sample)
+        state.pace = {kind: passes * forward for kind, passes in FIRST_PACES.items()}
+        affordable = round(_FOR_THE_SURVEY * self._clock.limit / state.pace["survey"])
+        state.batches = min(max(affordable, _FEWEST_BATCHES), _MOST_BATCHES)
+        others = self._other_runtimes()
+        for precision, (about, _) in enumerate(PRECISIONS):
+            start = time.monotonic()
+            model, reports = self._compressed(self._journal.model(None), precision)
+            quality = self.judge.quality(model, self._progress)
+            seconds = self.judge.seconds(
+                {"dense": self.judge.call(self._dense), "ours": self.judge.call(model)} | others
+            )
+            state.pace["judge"] = (time.monotonic() - start) / 3  # this one compiled kernels, and ran the dense model
+            state.dense_ms = 1e3 * seconds["dense"]
+            state.baselines = {name: seconds["dense"] / seconds[name] for name in others}
+            speed = seconds["dense"] / seconds["ours"]
+            root = Candidate(
+                number=precision, kind="compress", about=about, precision=precision, speed=speed, **quality
+            )
+            state.candidates.append(root)
+            state.precision = precision
+            self._finished = {root.number: (model, reports)}
+            if self._goal.speedup is not None or self.standing.meets(root):
+                return
+
+    def _other_runtimes(self) -> dict[str, Callable[[], object]]:
+        try:
+            if self._clock.limit >= _LEAST_FOR_ONNX:
+                self._show("export", 0, 1)
+                call = baselines.onnx_runtime(self._dense, self._measurement.timed)
+                self._show("export", 1, 1)
+                return {ONNX_RUNTIME: call}
+            reason = f"that takes a budget of {_LEAST_FOR_ONNX // 60} minutes"
+        except MissingLibrary:
+            reason = 'it comes with the extra "onnx"'
+        except Exception as error:
+            reason = str(error) if isinstance(error, SparseframeError) else describe(error)
+        self.state.notes.append(f"ONNX Runtime was not timed: {reason}.")
+        return {}
+
+    def _measure_latencies(self, workshop: Workshop) -> None:
+        self._deadline = self._clock.now() + self._left()
+        shape = self._measurement.timed.shape
+        try:
+            self.state.latencies = measure_latencies(
+                self._dense,
+                workshop.plan.parts if workshop.plan else (),
+                PRECISIONS[self.state.precision][1],
+                shape[1] if len(shape) == 2 else 2**16,
+                functools.partial(self.judge.ratio, reference=self._reference()),
+                self._progress,
+            )
+        except _OutOfTime:
+            self.state.notes.append("The time ran out before any shrinking or pruning could be tried.")
+
+    def _round(self, workshop: Workshop, moves: list[Move]) -> None:
+        state = self.state
+        group = self._group
+        left = group.first(self._left)
+        self._deadline = self._clock.now() + left + _GRACE * self._clock.limit
+        number = len(PRECISIONS) + state.rounds * group.size + group.rank
+        own: list[Candidate] = []
+
+        def work() -> None:
+            if group.rank < len(moves):
+                move = moves[group.rank]
+                with alone():
+                    own.extend(self._tried(workshop, move, number, left - move.spare * self._clock.limit))
+
+        def timed() -> tuple[Candidate, dict[str, bytes]] | None:
+            if not own:
+                return None
+            speed = self._root.speed / self.judge.ratio(self._finished[number][0], self._reference())
+            return attrs.evolve(own[0], speed=speed), self._journal.files(number) if group.size > 1 else {}
+
+        group.gather(work)
+        self._deadline = math.inf
+        found = []
+        for rank in range(group.size):  # in turn, so that no timing disturbs another
+            if shared := group.gather(lambda rank=rank: timed() if rank == group.rank else None)[rank]:  # type: ignore[misc]
+                found.append(shared[0])
+                self._journal.take(shared[0].number, shared[1] if rank != group.rank else {})
+        state.candidates += found
+        state.rounds += 1
+        wanted = self._root.number, getattr(self.standing.best, "number", None)
+        self._finished = {key: value for key, value in self._finished.items() if key in wanted}
+        self._keep()
+
+    def _tried(self, workshop: Workshop, move: Move, number: int, seconds: float) -> list[Candidate]:
+        """The candidate, without its speed, if the move gives one."""
+        state = self.state
+        try:
+            with seeded(self._context.seed):
+                made = workshop.made(move, self.standing, self._root, seconds - state.pace["judge"], number)
+            if made is None:
+                return []
+            start = time.monotonic()
+            self._journal.keep(number, made.model)
+            parent = made.parent
+            fields: dict[str, Any] = {
+                "number": number,
+                "kind": move.kind,
+                "about": f"{parent.about}, {made.about}",
+                "precision": state.precision,
+                "parent": parent.weights,
+                "step": plain_table(made.step.table()),
+                "report": kept_report(made.report),
+                "harm": made.trade.harm if made.trade else 0.0,
+                "saving": made.trade.saving if made.trade else 0.0,
+            }
+            del made
+            finished = self._compressed(self._journal.model(number), state.precision)
+            quality = self.judge.quality(finished[0], self._progress)
+        except _OutOfTime:
+            return []
+        except (TensorError, ConfigError) as error:
+            note = f"One attempt to {move.kind} failed: {error}."
+            state.notes += [note] * (note not in state.notes)
+            return []
+        self._finished[number] = finished
+        state.pace["judge"] = time.monotonic() - start + _LONGEST_TIMING
+        return [Candidate(speed=0, **fields, **quality)]
+
+    def _finish(self, candidate: Candidate) -> Finished:
+        return self._compressed(self._journal.model(candidate.weights), candidate.precision)
+
+    def _compressed(self, model: nn.Module, precision: int) -> Finished:
+        reports = []
+        for step in final_steps(self._dense, precision):
+            context = self._few if step.reads_data(True) else attrs.evolve(self._few, data=None)
+            with alone(), seeded(self._context.seed):
+                model, report = outcome(step, model, step.apply(model, context))
+            reports.append(report)
+        return model, reports

@@ -1,0 +1,1 @@
+"""Removing heads, neurons and whole halves of blocks."""
