@@ -72,7 +72,7 @@ def language(folder, pattern, method, floor, recovered_floor=None, *, minutes=10
 
 
 def classifier(folder, *stages):
-    """Each stage is a pattern, the minutes of its recovery, and a floor. Times include the earlier stages."""
+    """Each stage is a pattern, the minutes of its recovery or None, and a floor. Times include the earlier stages."""
     train = sentences(folder / "sst2-train.tsv")[0]
     model, spent = copy.deepcopy(dense := AutoModelForSequenceClassification.from_pretrained(DISTILBERT)), 0
     for pattern, minutes, floor in stages:
@@ -133,6 +133,7 @@ CASES = {
     "long-50": lambda folder: language(folder, 0.5, "admm", 45, 32, minutes=60, whole=True),
     "sst2-2:4": lambda folder: classifier(folder, ("2:4", 2, 90.0)),
     "sst2-80": lambda folder: classifier(folder, (0.8, 15, 89.5)),
+    "sst2-90": lambda folder: classifier(folder, (0.9, None, 88.5)),
     "sst2-stages": lambda folder: classifier(folder, (0.8, 5, 89.5), (0.9, 14, 88.5)),
 }
 

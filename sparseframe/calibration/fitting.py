@@ -16,7 +16,7 @@ from sparseframe.calibration.emphasis import Emphasis
 from sparseframe.calibration.moments import Sums
 from sparseframe.calibration.offload import OffloadStore
 from sparseframe.calibration.statistics import Statistics
-from sparseframe.calibration.stream import Route, Stop, Stream
+from sparseframe.calibration.stream import Hook, Route, Stop, Stream
 from sparseframe.calibration.taps import Place, tapped
 from sparseframe.calibration.uses import Input
 from sparseframe.model import layers
@@ -106,7 +106,7 @@ class Targets:
         self._store = OffloadStore()
         aim = self._aim
 
-        def watch(batch: Batch) -> AbstractContextManager[None]:
+        def watch(batch: Batch) -> AbstractContextManager[Hook]:
             def keep(name: str, x: Tensor, y: Tensor) -> None:
                 self._store.put((batch, name), y[..., aim.rows[name]] if name in aim.rows else y)
 
@@ -127,7 +127,7 @@ class Regressions:
         self._targets = targets
         self._sums = {slot.path: _Sums(slot, axes, targets is not None) for slot, axes in weights.items()}
 
-    def watching(self, batch: Batch, *, stop: bool = False) -> AbstractContextManager[None]:
+    def watching(self, batch: Batch, *, stop: bool = False) -> AbstractContextManager[Hook]:
         """The context in which the layers' calls on this batch are added. With `stop`, it ends when each had one."""
         waiting = set(self._sums)
         padding = Padding(self._model, batch)
@@ -135,7 +135,7 @@ class Regressions:
         def see(name: str, x: Tensor, y: Tensor) -> None:
             emphasis = self._aim.emphasis.of_tokens(batch, name)
             if emphasis is None or emphasis.shape != x.shape[:-1]:
-                emphasis = x.new_full(x.shape[:-1], not self._aim.emphasis.outputs[name].any())
+                emphasis = x.new_ones(x.shape[:-1])
             target = self._targets and self._targets.of(batch, name)
             error = target.sub_(y) if isinstance(target, Tensor) and target.shape == y.shape else torch.zeros_like(y)
             real = (padding.dropped_from(each, x.dim() - 1, name) for each in (x, error, emphasis[..., None]))

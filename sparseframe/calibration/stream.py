@@ -36,6 +36,13 @@ class Stop(BaseException):
     """Ends a forward pass. It is no Exception, which the model might catch."""
 
 
+@attrs.frozen
+class Hook:
+    """The context of a `Watch` may give one. It gets the block, its first argument and its output."""
+
+    see: Callable[[nn.Module, Any, Any], object]
+
+
 class Stream:
     """At `position`, earlier blocks return their stored outputs, or zeros if nothing depends on those any more.
 
@@ -63,14 +70,14 @@ class Stream:
     def look(self, watch: Watch) -> None:
         """Run the present block on every batch, each within `watch(batch)`, which may end it by raising `Stop`."""
         for index, batch in enumerate(self.batches):
-            self.visit(index, functools.partial(_watched, watch, batch))
+            self.visit(index, functools.partial(self._watched, watch, batch))
 
     def advance(self, watch: Watch = nullcontext) -> None:
         """Run the present block on every batch, each within `watch(batch)`, and store its outputs."""
         store = OffloadStore()
 
         def keep(index: int, call: Call) -> None:
-            store.put(index, _watched(watch, self.batches[index], call))
+            store.put(index, self._watched(watch, self.batches[index], call))
 
         for index in range(len(self.batches)):
             self.visit(index, functools.partial(keep, index))
@@ -78,6 +85,15 @@ class Stream:
             if not self._is_read(earlier, self.position + 1):
                 stale.empty()
         self.stores.append(store)
+
+    def _watched(self, watch: Watch, batch: Batch, call: Any) -> Any:
+        with watch(batch) as hook:
+            output = call()
+            if isinstance(hook, Hook):
+                hook.see(
+                    self.route.blocks[self.position], next(iter((*call.args, *call.keywords.values())), None), output
+                )
+            return output
 
     def _is_read(self, position: int, start: int) -> bool:
         return self.route.last_reader is not None and self.route.last_reader[position] >= start
@@ -121,8 +137,3 @@ class Stream:
                 self.batches[index].run(self.model)
         except Stop:
             pass
-
-
-def _watched(watch: Watch, batch: Batch, call: Call) -> Any:
-    with watch(batch):
-        return call()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparseframe.calibration.stream import Hook
 from sparseframe.model import layers
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.compressed import CompressedLayer
@@ -65,8 +66,12 @@ def survey(model: nn.Module, batch: Batch) -> dict[str, Place]:
 
 
 @contextmanager
-def tapped(model: nn.Module, places: Mapping[str, Place], names: Collection[str], see: See) -> Iterator[None]:
-    """Shows these layers' calls. In place of an output that goes into a plain residual sum, `see` gets that sum."""
+def tapped(model: nn.Module, places: Mapping[str, Place], names: Collection[str], see: See) -> Iterator[Hook]:
+    """Shows these layers' calls. In place of an output that goes into a plain residual sum, `see` gets that sum.
+
+    A layer that is a block by itself is called past its hooks, so the stream shows it to the one that this gives.
+    """
+    watched = {model.get_submodule(name): name for name in names}
     waiting = list[tuple[str, Tensor, _Output]]()
 
     def see_layer(name: str, x: Tensor, y: Tensor) -> None:
@@ -83,8 +88,14 @@ def tapped(model: nn.Module, places: Mapping[str, Place], names: Collection[str]
         see(name, x, total.reshape(output.tensor.shape))
         return total
 
-    with _Sums(see_sum), _hooked({model.get_submodule(name): name for name in names}, see_layer):
-        yield
+    def see_block(block: nn.Module, x: Any, y: Any) -> None:
+        if block in watched:
+            see(watched[block], x, y)
+
+    with _Sums(see_sum), _hooked(watched, see_layer):
+        yield Hook(see_block)
+    for name, x, output in waiting:  # its sum lies outside the block
+        see(name, x, output.tensor)
 
 
 class _Output:

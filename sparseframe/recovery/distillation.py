@@ -1,7 +1,6 @@
 """Trains the whole student towards the teacher's predictions and the outputs of its blocks."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -110,9 +109,7 @@ def _loss(model: nn.Module, batch: Batch, targets: Targets, objective: Objective
         scores, are_logits = objective.scores(model, batch, batch.run(model, grad=True))
     loss = (with_divergence_gradient if are_logits else relative_error)(scores, target)
     if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
-        loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) * float(os.environ.get("X_OUT", 1)) + sum(
-            errors
-        ) / len(errors)
+        loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)
     if not loss.requires_grad:
         raise ConfigError("no gradient reaches the pruned weights from the model's output")
     return loss
@@ -120,7 +117,7 @@ def _loss(model: nn.Module, batch: Batch, targets: Targets, objective: Objective
 
 def _states(model: nn.Module, is_shrunk: bool, see: See) -> AbstractContextManager[None]:
     """A shrunk model has kept only what its output needs, so it cannot match the blocks."""
-    return (_head_inputs if is_shrunk or os.environ.get("X_HEAD") else _block_outputs)(model, see)
+    return (_head_inputs if is_shrunk else _block_outputs)(model, see)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from sparseframe.testing.masks import check_checker, check_mask_algorithm
 from sparseframe.testing.pipelines import check_step, check_task
 from sparseframe.testing.pruners import check_pruner
 from sparseframe.testing.quantization import check_quantization_rewrite
+from sparseframe.testing.scorers import check_scorer
 
 __all__ = [
     "check_activation_sparsifier",
@@ -22,6 +23,7 @@ __all__ = [
     "check_mask_algorithm",
     "check_pruner",
     "check_quantization_rewrite",
+    "check_scorer",
     "check_step",
     "check_task",
 ]

@@ -72,3 +72,25 @@ def test_a_pipeline_under_torchrun_speaks_and_saves_once(tmp_path):
     assert result.returncode == 0, result.stderr[-6000:]
     assert json.loads(result.stdout)["steps"][1]["steps"] == 4
     assert sf.check_sparsity(sf.load(tmp_path / "out", model=mlp())[2].weight, "2:4")
+
+
+@needs_distributed
+def test_two_ranks_shrink_alike_and_share_out_a_search(tmp_path):
+    (tmp_path / "ranks.py").write_text(f"""if True:
+        import pytest, torch, searching, sparseframe as sf
+        for target, value in searching.CLOCKS.items():
+            pytest.MonkeyPatch().setattr(target, value)
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        x = torch.randn(800, 6) @ torch.randn(6, 32)
+        sf.shrink(model := searching.network(), 0.25, x.split(100))
+        assert (model(x) - searching.network()(x)).norm() < 0.2 * model(x).norm()
+        report = sf.optimize(searching.network(), x.split(40), max_loss=8, output={str(tmp_path / "out")!r})
+        assert {{each.number % 2 for each in report.candidates if each.step}} == {{0, 1}}
+        with torch.no_grad():
+            print(f"sums {{model(x).sum()}} {{report.model(x).sum()}} {{report.best.number}}\\n", end="")
+    """)
+    result = torchrun(tmp_path / "ranks.py")
+    assert result.returncode == 0, result.stderr[-6000:]
+    first, second = (line for line in result.stdout.splitlines() if line.startswith("sums"))
+    assert first == second and (tmp_path / "out/sparseframe-run-search.html").is_file()

@@ -22,6 +22,7 @@ KINDS = {
     sf.MaskAlgorithm: ("mask_algorithms", testing.check_mask_algorithm),
     sf.Checker: ("checkers", testing.check_checker),
     sf.Pruner: ("pruners", testing.check_pruner),
+    sf.Scorer: ("scorers", testing.check_scorer),
     sf.LayoutHandler: ("layout_handlers", testing.check_layout),
     sf.ActivationStrategy: ("activation_sparsifiers", testing.check_activation_sparsifier),
     sf.QuantizationRewrite: ("quantization_rewrites", check_rewrite),

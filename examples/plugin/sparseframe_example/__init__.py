@@ -7,7 +7,7 @@ from attrs.validators import ge, gt, lt
 
 import sparseframe as sf
 
-SPARSEFRAME_PLUGIN_API = 2
+SPARSEFRAME_PLUGIN_API = 3
 
 
 @attrs.frozen(kw_only=True)
@@ -53,6 +53,15 @@ def sparseframe_pruners() -> Iterator[sf.Pruner]:
         needs="squares",
         options=RiaOptions,
         target="sparseframe_example.ria:prune",
+    )
+
+
+@sf.hookimpl
+def sparseframe_scorers() -> Iterator[sf.Scorer]:
+    yield sf.Scorer(
+        name="weight_norm",
+        summary="Keep the heads and neurons that are read with the largest weights.",
+        target="sparseframe_example.weight_norm:score",
     )
 
 

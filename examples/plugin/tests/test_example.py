@@ -32,6 +32,7 @@ def test_each_addition_conforms(folder):
     testing.check_mask_algorithm("per_row")
     testing.check_checker("per_row")
     testing.check_pruner("ria", options={"power": 1})
+    testing.check_scorer("weight_norm")
     testing.check_layout("ell")
     testing.check_activation_sparsifier("relative")
     images = torch.randn(2, 3, 8, 8)

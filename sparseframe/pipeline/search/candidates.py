@@ -47,7 +47,7 @@ class Candidate(Measured):
     precision: int
     parent: int | None = None
     step: dict[str, Any] | None = None
-    report: tuple[str, dict[str, Any]] | None = attrs.field(default=None, metadata={"data": False})
+    report: tuple[str, dict[str, Any]] | None = attrs.field(default=None, eq=False, metadata={"data": False})
     harm: float = attrs.field(default=0.0, metadata={"data": False})
     saving: float = attrs.field(default=0.0, metadata={"data": False})
 

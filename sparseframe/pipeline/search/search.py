@@ -168,8 +168,7 @@ class Search:
                 batch.run(self._dense)
         forward = (time.monotonic() - start) / len(sample)
         state.pace = {kind: passes * forward for kind, passes in FIRST_PACES.items()}
-        affordable = round(_FOR_THE_SURVEY * self._clock.limit / state.pace["survey"])
-        state.batches = min(max(affordable, _FEWEST_BATCHES), _MOST_BATCHES)
+        state.batches = _batches(self._clock.limit, state.pace)
         others = self._other_runtimes()
         for precision, (about, _) in enumerate(PRECISIONS):
             start = time.monotonic()
@@ -300,3 +299,8 @@ class Search:
                 model, report = outcome(step, model, step.apply(model, context))
             reports.append(report)
         return model, reports
+
+
+def _batches(seconds: float, pace: dict[str, float]) -> int:
+    """How many each step reads, under that budget."""
+    return min(max(round(_FOR_THE_SURVEY * seconds / pace["survey"]), _FEWEST_BATCHES), _MOST_BATCHES)

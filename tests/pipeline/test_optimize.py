@@ -1,0 +1,172 @@
+"""The search, on a clock that counts weights, so that nothing here depends on the machine's speed."""
+
+import copy
+import json
+import re
+import time
+
+import attrs
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file, save_file
+
+import sparseframe as sf
+import tiny_models
+from searching import CLOCKS, network
+from sparseframe.cli import main
+from sparseframe.pipeline.search.candidates import Candidate, Goal, Standing
+from support import snapshot
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for target, value in CLOCKS.items():
+        monkeypatch.setattr(target, value)
+    x = torch.randn(1400, 6) @ torch.randn(6, 32)
+    save_file({"x": x[:800].clone()}, "x.safetensors")
+    save_file({"x": x[800:].clone(), "labels": network()(x[800:]).argmax(1)}, "y.safetensors")
+
+
+def optimize(model="searching:network", **arguments):
+    return sf.optimize(model, "x.safetensors", **{"evaluation": "y.safetensors", "max_loss": 6} | arguments)
+
+
+def accuracy(model):
+    data = load_file("y.safetensors")
+    return float((model(data["x"]).argmax(1) == data["labels"]).double().mean())
+
+
+def test_the_fastest_within_the_loss_is_saved_with_the_pipeline_that_makes_it(tmp_path):
+    report = optimize(output="out")
+    assert {each.kind for each in report.candidates} == {"compress", "shrink", "prune", "recover"}
+    assert report.best.speed == max(each.speed for each in report.candidates if each.number in report.passing)
+    assert report.best.speed > 1.5 * report.candidates[0].speed
+    assert 0.94 <= accuracy(sf.load("out", network())) == report.best.score == accuracy(report.model)
+    assert not (tmp_path / "out.progress").exists()
+    page = report.html.read_text()
+    assert page.count("<circle") == len(report.candidates) and "dense int8" in page
+    sf.Pipeline.from_toml("out/sparseframe-run-pipeline.toml").run(output="again")
+    first, second = (load_file(f"{name}/sparseframe.safetensors") for name in ("out", "again"))
+    assert first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def test_a_speedup_is_met_with_the_least_harm_and_the_model_is_left_alone():
+    before = snapshot(model := network().train())
+    report = optimize(model, max_loss=None, speedup=5)
+    fast = [each for each in report.candidates if each.speed >= 5.1]
+    assert len(fast) > 1 and report.best == min(fast, key=lambda each: each.distance) and report.best.speed < 7
+    assert snapshot(model) == before and model.training
+
+
+def test_nothing_is_saved_that_misses_the_target(tmp_path):
+    with pytest.raises(sf.QualityError, match="No model has at least 1000 times") as caught:
+        optimize(max_loss=None, speedup=1000, output="out", html="<b>.html")
+    assert caught.value.report.model is None and not (tmp_path / "out").exists()
+    assert "No model has" in (tmp_path / "<b>.html").read_text()
+
+
+def test_no_step_sees_the_evaluation_data_or_what_is_held_out():
+    fitted, judged = set(), set()
+    stage = [None]
+
+    class Watched(torch.nn.Sequential):
+        def forward(self, x):
+            seen = {"evaluate": judged, "weigh": fitted, "refit": fitted, "prune": fitted, "distil": fitted}
+            seen.get(stage[0], set()).update(x[:, 0].tolist())
+            return super().forward(x)
+
+    def progress(name, done, total):
+        stage[0] = name if done < total else None
+
+    report = optimize(Watched(*network()), evaluation=None, progress=progress)
+    assert report.metric == "agreement" and len(judged) == 160 and len(fitted) == 640 and not fitted & judged
+
+
+def test_ctrl_c_gives_the_best_so_far_and_the_same_call_goes_on(tmp_path):
+    stages = []
+
+    def stop_at_the_first_prune(stage, done, total):
+        if stage == "prune":
+            raise KeyboardInterrupt
+
+    stopped = optimize(output="out", progress=stop_at_the_first_prune)
+    assert stopped.stopped and stopped.best.kind == "shrink" and accuracy(sf.load("out", network())) >= 0.94
+    resumed = optimize(output="out", progress=lambda stage, *_: stages.append(stage))
+    assert resumed.candidates[: len(stopped.candidates)] == stopped.candidates and "earlier run" in resumed.notes[-1]
+    assert len(resumed.candidates) > len(stopped.candidates) and stages.index("prune") < stages.index("refit")
+
+
+def test_a_step_that_would_overrun_the_budget_is_dropped(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def slow(stage, done, total):
+        now[0] += 20 * (stage == "weigh") + 0.01
+
+    monkeypatch.setattr("sparseframe.pipeline.search.search.FIRST_PACES", {})
+    monkeypatch.setattr("sparseframe.pipeline.search.workshop.Workshop._seconds", lambda *_: 1)
+    monkeypatch.setattr("sparseframe.pipeline.search.search._batches", lambda *_: 50)
+    report = optimize(minutes=5, progress=slow)
+    assert report.best.kind == "compress" and 280 < report.seconds < 330
+
+
+def test_your_own_function_and_texts(monkeypatch):
+    monkeypatch.setattr("sparseframe.pipeline.search.script._SHARES", (0.45,))
+    dense = tiny_models.classifier()
+    inputs = tiny_models.tokenizer()(tiny_models.texts(50), padding=True, return_tensors="pt")
+    expected = copy.deepcopy(dense)(**inputs).logits.argmax(1)
+
+    def agreement(model):
+        return model(**inputs).logits.argmax(1) == expected
+
+    given = {"evaluation": agreement, "tokenizer": tiny_models.tokenizer(), "shape": (2, 16)}
+    report = sf.optimize(dense, tiny_models.texts(40), max_loss=30, minutes=3, **given)
+    assert (report.metric, report.shape) == ("score", (2, 16)) and agreement(report.model).float().mean() >= 0.7
+
+
+def test_the_command():
+    arguments = ["optimize", "searching:network", "--calibration", "x.safetensors", "--output", "out", "--minutes", "3"]
+    result = CliRunner().invoke(main, [*arguments, "--speedup", "1.1", "--batch-size", "3", "--json"])
+    assert result.exit_code == 0, result.output
+    found = json.loads(result.stdout)
+    assert found["shape"] == [3, 32] and found["best"]["about"] == "int8" and found["result"]["saved"]
+    result = CliRunner().invoke(main, [*arguments, "--speedup", "2", "--max-loss", "1"])
+    assert (result.exit_code, result.stderr) == (1, "Error: give either max_loss or speedup\n")
+
+
+def test_onnx_runtime_is_a_baseline(monkeypatch):
+    monkeypatch.setattr("sparseframe.pipeline.search.search._LEAST_FOR_ONNX", 0)
+    report = optimize(max_loss=None, speedup=1.1)
+    assert "ONNX Runtime int8" in report.baselines and re.search(r"times ONNX Runtime int8", str(report))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_loss": None}, "either"),
+        ({"max_loss": -1}, "max_loss"),
+        ({"minutes": 0}, "minutes"),
+        ({"shape": 4}, "shape"),
+        ({"colum": "a"}, "unknown key"),
+    ],
+)
+def test_wrong_arguments(arguments, message):
+    with pytest.raises(sf.ConfigError, match=message):
+        optimize(**arguments)
+
+
+def test_a_pruned_model_is_refused():
+    sf.prune(model := network(), "2:4")
+    with pytest.raises(sf.ConfigError, match="starts from a dense model"):
+        optimize(model)
+
+
+def test_a_lucky_score_does_not_pass():
+    first = Candidate(number=0, kind="shrink", about="", precision=0, speed=2, score=0, loss=0.4, error=0.4, distance=1)
+    unlucky = attrs.evolve(first, number=1, speed=3, loss=2.5, distance=3)
+    lucky = attrs.evolve(first, number=2, speed=4, loss=0.1, distance=4)
+    narrow = attrs.evolve(first, number=3, speed=2.5, loss=0.9)
+    standing = Standing(Goal(max_loss=1), [first, unlucky, lucky, narrow])
+    assert standing.best == first and 1 < standing.distance < 3
