@@ -14,10 +14,12 @@ nav:
       - guides/classifiers.md
       - guides/pictures.md
       - guides/speech.md
+  - optimizing.md
   - choosing.md
   - pipelines.md
   - tasks.md
   - python.md
+  - shrinking.md
   - quality.md
   - precision.md
   - fusion.md

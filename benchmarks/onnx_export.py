@@ -17,7 +17,7 @@ from sentence_transformers import SentenceTransformer
 
 import sparseframe as sf
 from harness import print_machine, print_table
-from quality import DISTILBERT, sentences
+from quality import DISTILBERT
 from sparseframe.layers.fused.fusing import unfuse
 
 CALIBRATION, EVALUATION = 128, 128
@@ -26,6 +26,10 @@ PRECISIONS = {
     "int8 weights": {"weights": "int8"},
     "int8 weights and inputs": {"weights": "int8", "activations": "int8"},
 }
+
+
+def sentences(path, count):
+    return [line.partition("\t")[0] for line in path.read_text().splitlines()[1 : count + 1]]
 
 
 def classifier():
@@ -61,8 +65,8 @@ def main(folder):
     rows = []
     for name, build in ("DistilBERT", classifier), ("MiniLM", embedder):
         pruned, prepare, call = build()
-        data = [prepare(sentences(folder / "sst2-train.tsv")[0][:CALIBRATION])]
-        inputs = prepare(sentences(folder / "sst2-dev.tsv")[0][:EVALUATION])
+        data = [prepare(sentences(folder / "sst2-train.tsv", CALIBRATION))]
+        inputs = prepare(sentences(folder / "sst2-dev.tsv", EVALUATION))
         sf.prune(pruned, "2:4", method="admm", data=data)
         for precision, settings in PRECISIONS.items():
             model = copy.deepcopy(pruned)

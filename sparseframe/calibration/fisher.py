@@ -35,9 +35,9 @@ class Objective:
     temperature: float = 1
 
     @classmethod
-    def of(cls, model: nn.Module, data: Data, loss: Loss | None = None) -> "Objective":
+    def of(cls, model: nn.Module, data: Data, loss: Loss | None = None, who: str = "the model") -> "Objective":
         plain = cls(loss if isinstance(loss, Distance) else None)
-        return attrs.evolve(plain, temperature=data.group.first(lambda: plain._softening(model, data)))
+        return attrs.evolve(plain, temperature=data.group.first(lambda: plain._softening(model, data, who)))
 
     def scores(self, model: nn.Module, batch: Batch, output: Any) -> tuple[Tensor, bool]:
         """The tensor without padding, and whether it holds logits."""
@@ -55,10 +55,10 @@ class Objective:
             main = _projected(*self.scores(model, batch, output), generator)
             return sum((_projected(other, False, generator) for other in others), main)
 
-    def _softening(self, model: nn.Module, data: Data) -> float:
+    def _softening(self, model: nn.Module, data: Data, who: str) -> float:
         rows = list[Tensor]()
         for batch in spread_sample(data, _BATCHES * data.group.size) or [data.probe]:
-            with FastMatmuls(), explained(batch):
+            with FastMatmuls(), explained(batch, who):
                 scores, are_logits = self.scores(model, batch, batch.run(model))
             if not are_logits:
                 return 1

@@ -19,6 +19,7 @@ from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Hook, Route, Stop, Stream
 from sparseframe.calibration.taps import Place, tapped
 from sparseframe.calibration.uses import Input
+from sparseframe.errors import needing_memory
 from sparseframe.model import layers
 from sparseframe.model.axes import Axes
 from sparseframe.model.batch import Batch
@@ -171,7 +172,8 @@ class _Sums:
             return
         x, error, emphasis = (each.to(self._inputs.dtype) for each in (x, error, emphasis))
         found = Input(x * emphasis.sqrt(), 1)
-        self._moments.add(found, *self._moments.terms(found.values, found))
+        with needing_memory(self._moments.no_memory):
+            self._moments.add(found, *self._moments.terms(found.values, found))
         self._emphasis += torch.stack([emphasis.double().sum(), emphasis.double().square().sum()])
         self._inputs += emphasis[:, 0] @ x
         self._fourths += emphasis[:, 0] @ x.square().square_()

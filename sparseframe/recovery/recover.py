@@ -66,7 +66,7 @@ class RecoverReport(Report):
     """`blocks` were rebuilt in `block_steps` each, on average, and then `steps` of distillation followed.
 
     `before` and `after` are the distance from the teacher by `measure`, on batches that were held out if there
-    were enough.
+    were enough. Logits were divided by the `temperature` for that.
     """
 
     kind: ClassVar[str] = "recover"
@@ -78,13 +78,16 @@ class RecoverReport(Report):
     before: float
     after: float
     resumed: bool
+    temperature: float = 1.0
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
+        softened = f", at a temperature of {self.temperature:.2g}" * (self.temperature != 1)
         return "\n".join([
             f"Recovered in {self.seconds:.0f} s{', from saved progress' if self.resumed else ''}: "
             f"{counted(self.blocks, 'block')} of {counted(self.block_steps, 'step')}, and {self.steps} of "
-            f"distillation. The {self.measure} from the teacher went from {self.before:.3g} to {self.after:.3g}.",
+            f"distillation. The {self.measure} from the teacher went from {self.before:.3g} to {self.after:.3g}"
+            f"{softened}.",
             *(f"  {note}" for note in self.notes),
         ])  # fmt: skip
 
@@ -188,7 +191,7 @@ def _recover(
         notes.append(f"There was no time to generate a decoder's input for {data.left_out} of the batches.")
     if settings.minutes is not None:
         data = sliced_to_fit(data, teacher, clock.limit, notes)
-    objective = Objective.of(teacher, data, loss)
+    objective = Objective.of(teacher, data, loss, "the teacher")
     data, held_out = split(data)
     is_sure = objective.temperature > 1 and not is_own_loss(loss)
     lessons = Lessons(teacher, data, settings.made_up, is_sure, settings.seed)
@@ -212,6 +215,7 @@ def _recover(
             before=before,
             after=before,
             resumed=False,
+            temperature=objective.temperature,
             notes=tuple(notes),
         )
     share = 0 if settings.reconstruction is None and student.is_shrunk else settings.reconstruction
@@ -282,6 +286,7 @@ def _recover(
         before=before,
         after=after,
         resumed=begun is not None,
+        temperature=objective.temperature,
         notes=tuple(notes),
     )
 

@@ -275,7 +275,7 @@ def test_another_state_takes_effect():
         ({"weights": "bfloat16", "group_size": 32}, "group_size needs"),
         ({"weights": "int8", "group_size": 100}, "power of two"),
         ({"weights": "int8", "layout": "bsr"}, "no kernel for int8 weights.*csr, nm"),
-        ({"weights": "int8", "data": [torch.zeros(1, 24)]}, "reads data only"),
+        ({"weights": "bfloat16", "data": [torch.zeros(1, 24)]}, "reads data only"),
         ({"tune": "yes"}, "true or false"),
         (BOTH_ARGUMENTS | {"data": []}, "no batch"),
         (BOTH_ARGUMENTS | {"data": [torch.full((1, 24), torch.nan)]}, "0: its input holds NaN"),

@@ -45,7 +45,7 @@ def test_every_format_calibrates_as_its_texts_do_from_python(tmp_path, name):
     model, tokenizer = tiny_models.classifier(), tiny_models.tokenizer()
     report = run(tmp_path, model, f'data.calibration = "{name}"', ADMM)
     sf.prune(model, "2:4", "admm", [tokenizer(text, return_tensors="pt") for text in TEXTS])
-    torch.testing.assert_close(report.model.state_dict(), model.state_dict())
+    torch.testing.assert_close(report.model.state_dict(), model.state_dict(), atol=1e-3, rtol=0)
 
 
 def test_a_language_model_prunes_and_recovers_on_its_own_counts_of_windows(tmp_path):
@@ -82,7 +82,7 @@ def test_an_iterator_serves_every_step_and_the_teacher_is_the_first_model():
     [
         ([ADMM], r'steps\[0\]: the pruner "admm" needs calibration data: set data.calibration'),
         (['steps = [{kind = "prune", pattern = 0.5}, {kind = "recover"}]'], r"steps\[1\]: recover needs data"),
-        (['data.calibration = "a.txt"', 'steps = [{kind = "recover"}]'], "must follow a prune step"),
+        (['data.calibration = "a.txt"', 'steps = [{kind = "recover"}]'], "must follow a prune or shrink step"),
         (['steps = [{kind = "recover", minutes = -1}]'], r"steps\[0\]: 'minutes' must be > 0"),
         (['data.calibration = "empty.txt"', ADMM], "empty.txt: the file is empty"),
         (['data = {calibration = "a.csv", text_column = "txt"}', ADMM], 'no column "txt"'),

@@ -40,7 +40,7 @@ def test_it_gets_the_batches_as_they_were_given_and_both_outputs():
         return torch.nn.functional.cross_entropy(output.logits, batch.labels)
 
     sf.recover(model, dense, [given | {"labels": torch.tensor([1, 0])}], steps=4, reconstruction=0.5, loss=loss)
-    assert seen == [[1, 0]] * 2
+    assert seen == [[1, 0]] * 4  # two steps, and a judgement before and after
 
 
 @pytest.mark.parametrize(

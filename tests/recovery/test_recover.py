@@ -302,9 +302,10 @@ def test_the_reported_divergence_is_the_mean_over_predictions_whatever_their_bat
     model, dense = pair(tiny_models.classifier)
     data = [tiny_models.batches(model, 1, rows, 3 + k)[0] for k, rows in enumerate([30, 1, 1, 2, 20, 1, 9, 1])]
 
-    def divergence():
-        ours, theirs = (torch.cat([m(**batch).logits for batch in data]).log_softmax(-1) for m in (model, dense))
+    def divergence(model):
+        logits = (torch.cat([m(**batch).logits for batch in data]) for m in (model, dense))
+        ours, theirs = ((each / report.temperature).log_softmax(-1) for each in logits)
         return nn.functional.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
 
-    before, report = divergence(), sf.recover(model, dense, data, steps=8)
-    assert (report.before, report.after) == pytest.approx((before, divergence()), rel=1e-3)
+    pruned, report = copy.deepcopy(model), sf.recover(model, dense, data, steps=8)
+    assert (report.before, report.after) == pytest.approx((divergence(pruned), divergence(model)), rel=1e-3)
