@@ -28,7 +28,7 @@ GERMAN = {"task": "text_to_text", "task_options": {"prefix": "translate English 
 def cases(folder, scratch):
     """By name: the model, its calibration and evaluation data, and other keys of [data]."""
     pictures = folder / "images/calibration", folder / "images/evaluation.tsv", {"calibration_limit": 64}
-    speech = scratch / "calibration", scratch / "evaluation", {"calibration_limit": RECORDINGS}
+    speech = scratch / "calibration", scratch / "evaluation", {}
     text = folder / "sst2-train.tsv"
     return {
         "sst2": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", text, folder / "sst2-dev.tsv", {}),
@@ -76,7 +76,7 @@ def main():
             model, calibration, evaluation, keys = known[case]
             if calibration.is_relative_to(scratch):
                 record(scratch)
-            data = {"calibration": str(calibration), "evaluation": str(evaluation), "calibration_limit": 256} | keys
+            data = {"calibration": str(calibration), "evaluation": str(evaluation), **keys}
             steps = STEPS[:1] if case in ("resnet", "timm") else STEPS  # convolutions have no compressed layer
             table = {"seed": 0, "model": {"name": model}, "data": data, "steps": steps, "measure": {"latency": False}}
             (scratch / "pipeline.toml").write_text(tomli_w.dumps(table))
