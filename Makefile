@@ -6,7 +6,8 @@ READY := .venv/.ready
 .PHONY: demo test lint docs wheel check benchmarks
 
 demo: $(READY)
-	$(BIN)/sparseframe run examples/distilbert.toml
+	$(BIN)/sparseframe optimize distilbert/distilbert-base-uncased-finetuned-sst-2-english --max-loss 1 --minutes 6 \
+		--calibration examples/opinions.txt --evaluation examples/reviews.tsv --output out/distilbert
 	$(BIN)/python examples/classify.py out/distilbert
 
 test: $(READY)

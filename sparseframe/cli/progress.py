@@ -21,7 +21,7 @@ class ProgressBars:
         if stage == "search":  # it spans the other stages
             self._close()
             self._stage = ""
-            if done != self._searched:
+            if done not in (self._searched, total):
                 print(f"search: {done}% of the time is spent", file=sys.stderr)
             self._searched = done
             return

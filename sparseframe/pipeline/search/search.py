@@ -95,6 +95,7 @@ class Search:
             script = list(rounds(self._group.size, self._goal.speedup is not None))
             for moves in script[state.rounds :] if state.latencies else ():
                 self._round(workshop, moves)
+            self._show("search", 100, 100)
         finally:
             self._deadline = math.inf
 
