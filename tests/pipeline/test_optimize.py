@@ -164,7 +164,7 @@ def test_a_pruned_model_is_refused():
 
 
 def test_a_lucky_score_does_not_pass():
-    first = Candidate(number=0, kind="shrink", about="", precision=0, speed=2, score=0, loss=0.4, error=0.4, distance=1)
+    first = Candidate(number=0, kind="shrink", about="", precision=0, speed=2, score=0, loss=0.4, error=0.3, distance=1)
     unlucky = attrs.evolve(first, number=1, speed=3, loss=2.5, distance=3)
     lucky = attrs.evolve(first, number=2, speed=4, loss=0.1, distance=4)
     narrow = attrs.evolve(first, number=3, speed=2.5, loss=0.9)

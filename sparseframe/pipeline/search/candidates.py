@@ -12,7 +12,6 @@ from sparseframe.errors import ConfigError
 
 Kind = Literal["compress", "shrink", "prune", "recover"]
 
-_MARGIN = 0.5  # standard errors
 _SPEED_MARGIN = 1.02
 _ROUNDING = 1e-9
 _FURTHEST_GUESS = 4  # times the largest distance that has been measured
@@ -76,7 +75,7 @@ class Standing:
     """The candidates so far, before the goal.
 
     The best of many noisy scores is a lucky one. So a candidate's loss counts as at least what its distance would cost
-    at the rate of all candidates together, and half a standard error is added.
+    at the rate of all candidates together, and one standard error is added.
     """
 
     def __init__(self, goal: Goal, candidates: Sequence[Candidate]) -> None:
@@ -93,7 +92,7 @@ class Standing:
             return False
         if self.goal.speedup is not None:
             return candidate.speed >= _SPEED_MARGIN * self.goal.speedup
-        bound = max(candidate.loss, self._rate * candidate.distance) + _MARGIN * candidate.error
+        bound = max(candidate.loss, self._rate * candidate.distance) + candidate.error
         return bound <= (self.goal.max_loss or 0) + _ROUNDING
 
     @property
@@ -110,9 +109,8 @@ class Standing:
     @property
     def distance(self) -> float:
         """The largest that is likely to meet `max_loss`."""
-        noise = _MARGIN * self._noise
         limit = self.goal.max_loss or 0
-        divisor = noise + math.sqrt(noise**2 + 4 * self._rate * limit)
+        divisor = self._noise + math.sqrt(self._noise**2 + 4 * self._rate * limit)
         solved = (2 * limit / divisor) ** 2 if divisor else math.inf
         passed = max((each.distance for each in self.candidates if self.meets(each)), default=0)
         failed = min((each.distance for each in self.candidates if each.distance > passed), default=math.inf)

@@ -1,6 +1,7 @@
 """The table of what heads, neurons and zeros save on this machine, from timing spoilt copies of the model."""
 
 import copy
+import gc
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -46,6 +47,7 @@ def measure_latencies(
     """`length` is that of the timed sequences."""
 
     def timed(spoil: Callable[[], tuple[nn.Module, int]]) -> tuple[float, int]:
+        gc.collect()  # the last copy refers to itself
         model, count = spoil()
         compress.apply(model, StepContext())
         return time_of(model), count

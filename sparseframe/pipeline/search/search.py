@@ -1,6 +1,7 @@
 """Works through the script within the budget of time, on one rank or several."""
 
 import functools
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -40,6 +41,8 @@ _FOR_THE_END = 2  # times a judgement, beside the last timing
 _LAST_TIMING = 3.0  # seconds
 _LEAST_FOR_ONNX = 240  # seconds of budget
 _GRACE = 0.04  # of the budget, by which a step that has begun may overrun
+
+_HEAVY = "weigh", "refit", "calibrate", "distil"  # the stages that need much memory
 
 Finished = tuple[nn.Module, list[Report]]
 
@@ -128,6 +131,8 @@ class Search:
         return self._finished[root.number][0]
 
     def _progress(self, stage: str, done: int, total: int) -> None:
+        if not done and stage in _HEAVY:
+            gc.collect()  # a fused model refers to itself, and dead ones would pile up
         self._show(stage, done, total)
         if self._clock.now() > self._deadline:
             raise _OutOfTime

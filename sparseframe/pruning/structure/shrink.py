@@ -88,7 +88,7 @@ class ShrinkReport(Report):
         ]
         for unit in "head", "neuron":
             if own := [part for part in self.parts if part.unit == unit]:
-                before = counted(sum(part.before for part in own), unit)
+                before = f"{sum(part.before for part in own):,} {unit}s"
                 counts = ", ".join(str(part.after) for part in own)
                 lines.append(f"  {sum(part.after for part in own):,} of {before} stay: {counts}")
         return "\n".join([*lines, *note_lines(self.layers), *(f"  {note}" for note in self.notes)])

@@ -38,6 +38,7 @@ from sparseframe.pruning.weights.threshold import global_sparsities
 Scope = Literal["layer", "global", "sensitivity"]
 ObjectiveName = Literal["layer", "model"]
 
+_NAMED_PATTERNS = 4
 _OWN_DRAW = 1000  # on the seed, so that it reads other batches than a shrink before it
 
 
@@ -66,8 +67,10 @@ class PruneReport(Report):
         count = sum(layer.action == "pruned" for layer in self.layers)
         scopes = {"global": ", with one threshold", "sensitivity": ", shared by sensitivity"}
         method = self.method + scopes.get(self.scope, "")
+        patterns = self.pattern.split(" and ")
+        pattern = self.pattern if len(patterns) <= _NAMED_PATTERNS else counted(len(patterns), "pattern")
         return "\n".join([
-            f"Pruned {counted(count, 'layer')} to {self.pattern} by {method}: {self.sparsity:.1%} zeros in them, "
+            f"Pruned {counted(count, 'layer')} to {pattern} by {method}: {self.sparsity:.1%} zeros in them, "
             f"{self.model_sparsity:.1%} in the whole model.",
             *note_lines(self.layers),
             *(f"  {note}" for note in self.notes),
