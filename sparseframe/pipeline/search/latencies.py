@@ -1,7 +1,6 @@
 """The table of what heads, neurons and zeros save on this machine, from timing spoilt copies of the model."""
 
 import copy
-import gc
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -13,6 +12,7 @@ from sparseframe.host.patterns import NM, Blocks
 from sparseframe.model import layer_masks, layers
 from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.steps import StepContext
+from sparseframe.pipeline.search.memory import release_memory
 from sparseframe.pruning.structure.parts import Part
 from sparseframe.pruning.weights.prune import prune
 
@@ -47,7 +47,7 @@ def measure_latencies(
     """`length` is that of the timed sequences."""
 
     def timed(spoil: Callable[[], tuple[nn.Module, int]]) -> tuple[float, int]:
-        gc.collect()  # the last copy refers to itself
+        release_memory()
         model, count = spoil()
         compress.apply(model, StepContext())
         return time_of(model), count

@@ -1,7 +1,6 @@
 """Works through the script within the budget of time, on one rank or several."""
 
 import functools
-import gc
 import math
 import time
 from collections.abc import Callable
@@ -27,6 +26,7 @@ from sparseframe.pipeline.search.candidates import Candidate, Goal, Standing
 from sparseframe.pipeline.search.journal import Journal, State
 from sparseframe.pipeline.search.judge import PRECISIONS, Judge, final_steps
 from sparseframe.pipeline.search.latencies import measure_latencies
+from sparseframe.pipeline.search.memory import release_free_pages, release_memory
 from sparseframe.pipeline.search.script import Move, rounds
 from sparseframe.pipeline.search.workshop import FIRST_PACES, Workshop
 from sparseframe.recovery.budget import Clock
@@ -43,6 +43,7 @@ _LEAST_FOR_ONNX = 240  # seconds of budget
 _GRACE = 0.04  # of the budget, by which a step that has begun may overrun
 
 _HEAVY = "weigh", "refit", "calibrate", "distil"  # the stages that need much memory
+_BY_LAYERS = "score", "refit", "estimate", "prune"  # whose Hessians of many sizes leave holes in the heap
 
 Finished = tuple[nn.Module, list[Report]]
 
@@ -132,7 +133,9 @@ class Search:
 
     def _progress(self, stage: str, done: int, total: int) -> None:
         if not done and stage in _HEAVY:
-            gc.collect()  # a fused model refers to itself, and dead ones would pile up
+            release_memory()
+        elif stage in _BY_LAYERS:
+            release_free_pages()
         self._show(stage, done, total)
         if self._clock.now() > self._deadline:
             raise _OutOfTime
