@@ -74,13 +74,13 @@ class OptimizeReport(Report):
 
     def verdict(self) -> str:
         searched = f"{counted(len(self.candidates), 'candidate')} in {self.seconds / 60:.1f} minutes"
-        searched += ", when it was stopped" * self.stopped
+        searched += " (it was stopped)" * self.stopped
         if self.best is None:
             return f"No model has {self.goal}, of {searched}. Nothing was saved."
         others = "".join(f", and {self.best.speed / speed:.2f} times {name}" for name, speed in self.baselines.items())
         setting = f"on an input of {' x '.join(map(str, self.shape))} with {counted(self.threads, 'thread')}"
         return (
-            f"The best of {searched}, is {self.best.speed:.2f} times as fast as the dense model{others}, {setting}. "
+            f"The best of {searched} is {self.best.speed:.2f} times as fast as the dense model{others}, {setting}. "
             f"It has lost {self.best.loss:.2f} in {title_of(self.metric)}."
         )
 
