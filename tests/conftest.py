@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import sparseframe as sf
-from sparseframe.model import patching, savers
 
 
 @pytest.fixture(autouse=True)
@@ -22,18 +21,6 @@ def registry():
     sf.default_registry.cache_clear()
     yield sf.default_registry()
     sf.default_registry.cache_clear()
-
-
-@pytest.fixture
-def libraries_restored(monkeypatch):
-    """After this test, it is as if sparseframe.hf had not been imported."""
-    from transformers import PreTrainedModel
-
-    wrapped = patching._wrapped
-    monkeypatch.setattr(PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"])
-    monkeypatch.setattr(savers, "checkpoint_writers", [])
-    yield
-    wrapped -= {each for each in wrapped if each[1] == "from_pretrained"}
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page", sorted(page.name for page in DOCS.glob("*.md") if blocks(page, "python") and page.name != "tutorial.md")
 )
-def test_each_page_runs_and_asserts_for_itself(page, tmp_path, monkeypatch, registry, libraries_restored):
+def test_each_page_runs_and_asserts_for_itself(page, tmp_path, monkeypatch, registry):
     source = "\n".join(blocks(page, "python"))
     assert "assert " in source
     monkeypatch.chdir(tmp_path)

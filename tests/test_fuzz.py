@@ -43,9 +43,15 @@ ODD = [*NUMBERS, *TEXTS, True, False, [], [[]], [0, 2**40], [2**40, 16], ["x"], 
 IDS = torch.arange(6).view(2, 3)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 def build():
     model = nn.Sequential(nn.Embedding(12, 64), *(nn.Linear(64, 64) for _ in range(9)), nn.Conv1d(3, 8, 2))
     model[9].weight = model[8].weight
+    model.append(Residual(nn.Linear(63, 8), nn.ReLU(), nn.Linear(8, 63)))
     return model
 
 
@@ -54,6 +60,7 @@ def sample(tmp_path_factory):
     """The manifest and tensors of a checkpoint with every kind of record."""
     torch.manual_seed(0)
     model, folder = build(), tmp_path_factory.mktemp("sample")
+    sf.shrink(model, {"11.2": 0}, [IDS], include="11")
     sf.prune(model, {"1": "2:4", "2": 0.97, "3": "2:4", "4": 0.97, "7": 0.5, "10": 0.5})
     model[7].weight.data += 0.01
     sf.sparsify_activations(model, 0.5, "channels", [IDS], include="5")
@@ -65,7 +72,7 @@ def sample(tmp_path_factory):
     sf.compress(model, include="5")
     sf.save(sf.quantize(model, bits=4, options={"prune_rows": 0.25}).model, folder)
     manifest = json.loads((folder / MANIFEST).read_text())
-    assert all(manifest[key] for key in ("masks", "tied", "roles", "filters"))
+    assert all(manifest[key] for key in ("masks", "tied", "roles", "filters", "structure"))
     assert {weight["format"] for weight in manifest["weights"].values()} == {
         "entries",
         *sf.default_registry().offers(sf.LayerFormat),

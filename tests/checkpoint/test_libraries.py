@@ -17,6 +17,7 @@ import sparseframe as sf
 import tiny_models
 from sparseframe.checkpoint import library_loading, library_saving
 from sparseframe.layers.fused.fusing import stacks_of
+from sparseframe.model import patching, savers
 from sparseframe.model.reports import no_progress
 from sparseframe.pipeline.bench import bench_folder
 from support import run_script
@@ -27,8 +28,11 @@ COMMITS = "a" * 40, "b" * 40
 
 
 @pytest.fixture
-def imported(libraries_restored):
+def imported(monkeypatch):
     """What the import does, for one test."""
+    monkeypatch.setattr(patching, "_wrapped", {each for each in patching._wrapped if each[1] != "from_pretrained"})
+    monkeypatch.setattr(hf.PreTrainedModel, "from_pretrained", vars(hf.PreTrainedModel)["from_pretrained"])
+    monkeypatch.setattr(savers, "checkpoint_writers", [])
     library_loading.install()
     library_saving.install()
 

@@ -43,9 +43,9 @@ def run(*arguments):
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.tsv", "a.jsonl"])
 def test_every_format_calibrates_as_its_texts_do_from_python(tmp_path, name):
     model, tokenizer = tiny_models.classifier(), tiny_models.tokenizer()
-    report = run(tmp_path, model, f'data.calibration = "{name}"', ADMM)
-    sf.prune(model, "2:4", "admm", [tokenizer(text, return_tensors="pt") for text in TEXTS])
-    torch.testing.assert_close(report.model.state_dict(), model.state_dict(), atol=1e-3, rtol=0)
+    report = run(tmp_path, model, f'data.calibration = "{name}"', ADMM.replace("}", ', objective = "layer"}'))
+    sf.prune(model, "2:4", "admm", [tokenizer(text, return_tensors="pt") for text in TEXTS], objective="layer")
+    torch.testing.assert_close(report.model.state_dict(), model.state_dict())
 
 
 def test_a_language_model_prunes_and_recovers_on_its_own_counts_of_windows(tmp_path):
