@@ -93,7 +93,7 @@ def run(folder, name, minutes):
     even, odd = halves(folder / development, name)
     start = time.monotonic()
     peak = search(model, folder / calibration, even, shape[0], minutes, KEPT / name)
-    print(f"\n{name}: {against((time.monotonic() - start) / 60, 1.1 * minutes, at_most=True)} minutes")
+    print(f"\n{name}: {against((time.monotonic() - start) / 60, round(1.1 * minutes, 1), at_most=True)} minutes")
     dense = kind.from_pretrained(model)
     print(f"  {against(peak / 1e9, round(4 * memory_bytes(dense) / 1e9 + 1, 2), at_most=True)} GB at the peak")
     processor = (hf.AutoImageProcessor if name == "vit" else hf.AutoTokenizer).from_pretrained(model)
