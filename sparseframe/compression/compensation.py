@@ -18,7 +18,7 @@ from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.reports import Progress
 from sparseframe.model.selection import Candidate
 
-_BATCHES = 16
+BATCHES = 16
 _LEAST_DAMPING = 0.01
 _DAMPING = 0.1  # with as many samples as inputs
 _AT_ONCE = 128  # inputs, whose errors are passed on in one matmul
@@ -33,7 +33,7 @@ def compensated_weights(
     done = 0
     progress("round", done, len(weights))
     with plainly(model):
-        sample = attrs.evolve(data, batches=spread_sample(data, _BATCHES))
+        sample = attrs.evolve(data, batches=spread_sample(data, BATCHES))
         for block in Sweep(model, sample, weights, hessian=True, in_turn=False):
             for slot, statistics in block.items():
                 if statistics is not None:

@@ -16,6 +16,7 @@ class Accuracy(Ratio):
     """The fraction of top predictions that are the label."""
 
     name = "accuracy"
+    _is_share = True
 
     def check(self, first: Prediction, labels: Sequence[Tensor]) -> None:
         if first.labels is not None:
@@ -84,6 +85,7 @@ class Agreement(Ratio):
     """The fraction of top predictions that are the dense model's."""
 
     name = "agreement"
+    _is_share = True
     of_dense = 1.0
 
     def observe(self, prediction: Prediction, dense: Prediction) -> Tensor | None:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError, PluginError, SparseframeError, describe, located
 from sparseframe.evaluation.functions import OwnEvaluation
-from sparseframe.evaluation.metrics import Metric, Prediction, predict
-from sparseframe.evaluation.quality import Quality, answered, measure_quality
+from sparseframe.evaluation.metrics import Metric, predict
+from sparseframe.evaluation.quality import Known, Quality, answered, measure_quality
 from sparseframe.evaluation.samples import timing_batch, with_masked_tokens, with_rows
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.evaluation.tasks.base import Evaluator
@@ -78,7 +78,7 @@ class Measurement:
         if not all(isinstance(metric, Metric) and hasattr(metric, "name") for metric in self._metrics):
             raise PluginError(f"{type(task).__name__}.metrics must return instances of Metric, each with a name")
         self._mask_token: int | None = None
-        self._known: list[Prediction] | None = None
+        self._known: Known | None = None
         if not (table.quality or table.latency):
             return
         try:
@@ -138,7 +138,7 @@ class Measurement:
 
     def remember_dense(self) -> None:
         """For measuring many models: the dense one then runs only once, if its outputs are not too large."""
-        self._known = []
+        self._known = Known()
 
     def quality_of(self, model: nn.Module, only: Metric | None, more: Metric, progress: Progress) -> list[Quality]:
         """Of any model, by all metrics or `only` that one, and last by one `more`."""

@@ -86,6 +86,7 @@ class Metric(abc.ABC):
     of_dense: ClassVar[float | None] = None
     labels_optional: ClassVar[bool] = False
     chance: float | None = None
+    _is_share: ClassVar[bool] = False  # of answers that are right, each of which changes by a leap
 
     def check(self, first: Prediction, labels: Sequence[Tensor]) -> None:  # noqa: B027
         """Check the data before any step has run.

@@ -6,15 +6,17 @@ from typing import Any
 import attrs
 from torch import nn
 
+from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import blamed
 from sparseframe.evaluation.bootstrap import loss_interval
 from sparseframe.evaluation.metrics import Metric, Prediction, predict
 from sparseframe.evaluation.tasks.base import Evaluator
-from sparseframe.model.batch import Batch, tensors_in
+from sparseframe.model.batch import Batch
 from sparseframe.model.decoding import with_decoder_inputs
 
 _POINTS_ABOVE_CHANCE = 5
-_KNOWN_BYTES = 2**28
+_TENSORS = "output", "scores", "labels", "compared", "owners"
+_KNOWN_BYTES = 2**30
 
 
 @attrs.frozen(kw_only=True)
@@ -42,6 +44,26 @@ class Quality:
         return chance is not None and self.definition.loss(self.before, chance) < _POINTS_ABOVE_CHANCE
 
 
+class Known:
+    """The dense model's predictions by the number of their batch, as many as fit a temporary file."""
+
+    def __init__(self) -> None:
+        self._store = OffloadStore(memory_share=1 / 16)
+        self._answers = dict[int, tuple[Batch | None, bool, Any]]()
+
+    def get(self, number: int, batch: Batch) -> Prediction | None:
+        if number not in self._store:
+            return None
+        completed, ranks, answers = self._answers[number]
+        return Prediction(batch=completed or batch, ranks=ranks, answers=answers, **self._store.get(number))
+
+    def put(self, number: int, batch: Batch, prediction: Prediction) -> None:
+        if self._store.bytes < _KNOWN_BYTES:
+            self._store.put(number, {key: getattr(prediction, key) for key in _TENSORS})
+            completed = None if prediction.batch is batch else prediction.batch
+            self._answers[number] = completed, prediction.ranks, prediction.answers
+
+
 def measure_quality(
     before: nn.Module,
     after: nn.Module,
@@ -50,23 +72,18 @@ def measure_quality(
     batches: Iterable[Batch],
     data: str,
     mask_token: int | None = None,
-    known: list[Prediction] | None = None,
+    known: Known | None = None,
 ) -> tuple[Quality, ...]:
-    """Each of the metrics that applies, in order. With a `mask_token`, only its positions are compared.
-
-    `known` has the dense model's predictions for the first batches, and gets as many more as fit.
-    """
+    """Each of the metrics that applies, in order. With a `mask_token`, only its positions are compared."""
     observed: list[tuple[list[Any], list[Any]]] = [([], []) for _ in metrics]
     has_labels = False
-    room = _KNOWN_BYTES - sum(map(_bytes, known or ()))
     for number, batch in enumerate(batches):
         has_labels |= batch.labels is not None or any(example.label is not None for example in batch.examples)
-        if known and number < len(known):
-            dense = known[number]
-        else:
+        dense = known and known.get(number, batch)
+        if dense is None:
             dense = answered(task, before, with_decoder_inputs(before, [batch])[0], mask_token)
-            if known is not None and (room := room - _bytes(dense)) >= 0:
-                known.append(dense)
+            if known is not None:
+                known.put(number, batch, dense)
         prediction = dense if after is before else answered(task, after, dense.batch, mask_token)
         for metric, (old, new) in zip(metrics, observed, strict=True):
             with blamed(f'the metric "{metric.name}"'):
@@ -76,11 +93,6 @@ def measure_quality(
                     old.append(metric.observe(dense, dense) if metric.of_dense is None else None)
     found = (compared(metric, *both, data, has_labels) for metric, both in zip(metrics, observed, strict=True))
     return tuple(quality for quality in found if quality is not None)
-
-
-def _bytes(prediction: Prediction) -> int:
-    tensors = tensors_in([prediction.output, prediction.compared, prediction.batch.tensors])
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
 def answered(task: Evaluator, model: nn.Module, batch: Batch, mask_token: int | None = None) -> Prediction:

@@ -1,4 +1,7 @@
-"""Large matmuls in float32 on oneDNN. torch's default, MKL, runs at half its speed on AMD's processors."""
+"""Large matmuls in float32, on oneDNN where torch's default is slow. MKL leaves the AVX-512 of AMD's processors unused.
+
+Where MKL is as fast, it is better for many rows: oneDNN compiles code for each new shape, and keeps some 400 MB of it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,19 +13,24 @@ from torch.overrides import TorchFunctionMode
 from sparseframe.model.torch_private import onednn_linear
 
 _LEAST_WORK = 2**22  # multiplications
+_MANY_ROWS = 64
 HAS_FAST_MKL = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_MKL_FILLS_VECTORS = HAS_FAST_MKL or (
+    torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_f")
+)
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd."""
     is_copied = HAS_FAST_MKL and not weight.is_contiguous()  # by oneDNN, which made a backward pass a fifth slower
-    if x.dtype == torch.float32 and not is_copied and _suits(x, weight, bias):
+    is_for_mkl = is_copied or (_MKL_FILLS_VECTORS and x.shape[:-1].numel() >= _MANY_ROWS)
+    if x.dtype == torch.float32 and not is_for_mkl and _suits(x, weight, bias):
         return onednn_linear(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
     return nn.functional.linear(x, weight, bias)
 
 
 class FastMatmuls(TorchFunctionMode):
-    """Sends the matmuls of linear layers to oneDNN, with their gradients.
+    """Sends the matmuls of linear layers to `matmul`, with their gradients.
 
     Like any mode, it also keeps torch's transformer layers off their fused path, which hides the layers' inputs.
     """

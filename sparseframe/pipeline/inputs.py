@@ -67,7 +67,7 @@ class Supply:
             return self._given
         if self.table.calibration_limit is not None:
             return self._first_of_calibration(self.table.calibration_limit)
-        return self._spread(self.task._amounts(self.files["calibration"]).pruning, "Pruning", "calibration_limit")
+        return self._spread(self.task._amounts(self.files["calibration"]).pruning, "Calibration", "calibration_limit")
 
     @functools.cached_property
     def recovery(self) -> list[Batch] | None:

@@ -86,6 +86,7 @@ class _AnswerMetric(Ratio):
     """The mean over the questions, each of which counts with the right answer that is nearest to the model's."""
 
     unit = "question"
+    _is_share = True
     labels_optional = True
 
     @abc.abstractmethod

@@ -126,6 +126,7 @@ class EntityF1(Metric):
 
     name = "entity_f1"
     chance = 0.0
+    _is_share = True
     unit = "entity"
     labels_optional = True
 

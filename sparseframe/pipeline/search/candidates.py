@@ -1,7 +1,7 @@
 """What the search has measured, and which of that meets the user's target."""
 
+import functools
 import math
-import statistics
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ import attrs
 from attrs.validators import ge, gt, le, optional
 
 from sparseframe.errors import ConfigError
+from sparseframe.pipeline.search.margin import Answers, Margin, Measured
 
 Kind = Literal["compress", "shrink", "prune", "recover"]
 
@@ -16,21 +17,7 @@ _SPEED_MARGIN = 1.02
 _ROUNDING = 1e-9
 _FURTHEST_GUESS = 4  # times the largest distance that has been measured
 _BELOW_A_FAILURE = 0.8
-
-
-@attrs.frozen(kw_only=True)
-class Measured:
-    """`speed` is the ratio to the dense model's, and `score` the main metric, of which it has that `loss`.
-
-    `error` is the standard error of that loss. `distance` is that of its outputs from the dense model's, which has far
-    less noise.
-    """
-
-    speed: float
-    score: float
-    loss: float
-    error: float
-    distance: float
+_GRID, _GRID_POINTS = 0.99, 2000
 
 
 @attrs.frozen(kw_only=True)
@@ -72,19 +59,14 @@ class Goal:
 
 
 class Standing:
-    """The candidates so far, before the goal.
+    """The candidates so far, before the goal."""
 
-    The best of many noisy scores is a lucky one. So a candidate's loss counts as at least what its distance would cost
-    at the rate of all candidates together, and one standard error is added.
-    """
-
-    def __init__(self, goal: Goal, candidates: Sequence[Candidate]) -> None:
+    def __init__(self, goal: Goal, candidates: Sequence[Candidate], answers: Answers | None = None) -> None:
         self.goal = goal
         self.candidates = candidates
         usable = [each for each in candidates if math.isfinite(each.loss + each.distance) and each.distance > 0]
         near = [each for each in usable if each.loss <= 3 * (goal.max_loss or 0) + 2 * each.error] or usable[:1]
-        self._rate = max(0, sum(c.loss for c in near) / sum(c.distance for c in near)) if near else 0
-        self._noise = statistics.fmean(c.error / math.sqrt(c.distance) for c in near) if near else 0
+        self._margin = Margin(near, answers)
         self._furthest = _FURTHEST_GUESS * max((each.distance for each in usable), default=0)
 
     def meets(self, candidate: Measured) -> bool:
@@ -92,8 +74,7 @@ class Standing:
             return False
         if self.goal.speedup is not None:
             return candidate.speed >= _SPEED_MARGIN * self.goal.speedup
-        bound = max(candidate.loss, self._rate * candidate.distance) + candidate.error
-        return bound <= (self.goal.max_loss or 0) + _ROUNDING
+        return self._allows(candidate.distance, candidate.loss)
 
     @property
     def best(self) -> Candidate | None:
@@ -106,12 +87,14 @@ class Standing:
         """That to aim for, under a `speedup`."""
         return _SPEED_MARGIN**2 * (self.goal.speedup or 1)
 
-    @property
+    @functools.cached_property
     def distance(self) -> float:
-        """The largest that is likely to meet `max_loss`."""
-        limit = self.goal.max_loss or 0
-        divisor = self._noise + math.sqrt(self._noise**2 + 4 * self._rate * limit)
-        solved = (2 * limit / divisor) ** 2 if divisor else math.inf
+        """The largest that is likely to meet `max_loss`. A candidate that was too unlucky for its distance lowers it."""
+        grid = (self._furthest * _GRID**k for k in range(_GRID_POINTS))
+        allowed = next(filter(self._allows, grid), 0)
         passed = max((each.distance for each in self.candidates if self.meets(each)), default=0)
-        failed = min((each.distance for each in self.candidates if each.distance > passed), default=math.inf)
-        return min(solved, self._furthest, max(_BELOW_A_FAILURE * failed, math.sqrt(passed * failed) if passed else 0))
+        failed = min((c.distance for c in self.candidates if passed < c.distance < allowed), default=math.inf)
+        return min(allowed, max(_BELOW_A_FAILURE * failed, math.sqrt(passed * failed) if passed else 0))
+
+    def _allows(self, distance: float, loss: float = 0) -> bool:
+        return max(loss, self._margin.bound(distance, loss)) <= (self.goal.max_loss or 0) + _ROUNDING

@@ -17,6 +17,7 @@ from sparseframe.host.records import build
 from sparseframe.model import layers
 from sparseframe.pipeline.search.candidates import Candidate
 from sparseframe.pipeline.search.latencies import Latencies
+from sparseframe.pipeline.search.margin import Answers
 
 _STATE = "search.json"
 
@@ -35,6 +36,7 @@ class State:
     dense_ms: float = 0.0
     precision: int = 0
     candidates: list[Candidate] = attrs.Factory(list)
+    answers: Answers | None = None
     latencies: Latencies | None = None
     baselines: dict[str, float] = attrs.Factory(dict)
     pace: dict[str, float] = attrs.Factory(dict)

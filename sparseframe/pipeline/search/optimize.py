@@ -16,10 +16,13 @@ from torch import nn
 from sparseframe.calibration.data import contents, digest
 from sparseframe.checkpoint.folder import RUN_PREFIX, annotate
 from sparseframe.checkpoint.manifest import MANIFEST, VERSION
+from sparseframe.compression import compensation
 from sparseframe.errors import ConfigError, QualityError, some
+from sparseframe.evaluation.batches import spread
 from sparseframe.host.records import build
-from sparseframe.model import layer_masks, layers
+from sparseframe.model import huggingface, layer_masks, layers
 from sparseframe.model.packed import PackedModule
+from sparseframe.model.padding import regrouped
 from sparseframe.model.process_group import ProcessGroup, launched
 from sparseframe.model.reports import Progress, no_progress
 from sparseframe.model.steps import Step, StepContext
@@ -119,6 +122,7 @@ def optimize(
     config = build(Config, tables)
     with launched() as group, group.together(), seeded(seed):
         prepared = prepare([_All(), _Few()], config, Path.cwd(), given, progress or no_progress, group)
+        prepared.contexts[1] = _thinned(prepared.contexts[1], prepared.source.model)
         with _journal(prepared, group) as journal:
             return _optimize(goal, config, given, prepared, journal, clock, group)
 
@@ -188,8 +192,16 @@ def _concluded(search: Search, config: Config, given: Given, prepared: Prepared,
         result=result,
         seconds=0,
         stopped=False,
-        notes=tuple(dict.fromkeys([*(() if result else prepared.notes), *state.notes])),
+        notes=tuple(dict.fromkeys([*(() if result else prepared.notes), *state.notes, *_coarseness(state, standing.goal)])),
     )
+
+
+def _coarseness(state: State, goal: Goal) -> Iterator[str]:
+    if state.answers and goal.max_loss and (step := 100 / state.answers.count) > goal.max_loss:
+        yield (
+            f"Each of the {state.answers.count} answers counts {step:.2g} points, so this data is too little to show "
+            f"{goal}. Check the result on more."
+        )
 
 
 def _write_pages(report: OptimizeReport, config: Config, given: Given, prepared: Prepared) -> Path | None:
@@ -240,6 +252,14 @@ def _journal(prepared: Prepared, group: ProcessGroup) -> Iterator[Journal]:
         yield Journal(Path(progress or scratch, f"search-{group.rank}"), dense)
     with suppress(OSError):
         Path(progress or scratch).rmdir()
+
+
+def _thinned(context: StepContext, model: nn.Module) -> StepContext:
+    """With only the batches that `compress` will read, since pictures are large. Texts it first regroups or completes."""
+    batches = list(context.data or ())
+    if huggingface.decodes(model) or list(regrouped(model, batches)) != batches:
+        return context
+    return attrs.evolve(context, data=spread(batches, compensation.BATCHES / len(batches)))
 
 
 def _measure_table(shape: object) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The order in which the search tries things.
 
-Shrinking and zeros draw on one allowance of quality. A lane gives shrinking some share of it, and the zeros the rest.
-Each of its steps comes twice, since the first shows how far off the forecast was.
+Shrinking and zeros draw on one allowance of quality. First shrinking gets all of it, since that is the quickest to try.
+Then a lane gives shrinking some share, and the zeros the rest. Steps come twice, since the first shows how far off the
+forecast was.
 """
 
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from typing import Literal
 
 import attrs
 
-_SHARES = 0.45, 0.15, 0.7, 0.3, 0.05, 0.55, 0.85, 0.22
+_PROBE = 0.45
+_SHARES = 0.6, 0.2, 0.4, 0.8, 0.05, 0.3, 0.5, 0.7
 _SPEED_SHARES = 0.6, 0.35, 0.8, 0.5, 0.15, 0.7, 0.9, 0.25
-_FIRST_LANES = 3
-_SAFE = 0.92  # of the allowance
+_FIRST_LANES = 2
+_SAFE, _CLOSE = 0.92, 0.97  # of the allowance
 _BOLD = 1.15, 1.3, 1.05, 1.5  # for recovery to make up
 _TRIAL = 0.25  # of the time that is left
 
@@ -37,9 +39,13 @@ def rounds(ranks: int, is_for_speed: bool) -> Iterator[list[Move]]:
     groups = [shares[k : k + ranks] for k in range(0, len(shares), ranks)]
     first = -(-_FIRST_LANES // ranks)
     reach = 1 if is_for_speed else _SAFE
+    close = 1 if is_for_speed else _CLOSE
+    for share in _PROBE, reach, close:
+        yield [Move("shrink", each) for each in (share, *shares)[:ranks]]
     for number, group in enumerate(groups[:first]):
         yield from _lanes(group, reach, 0.25 if number else 0)
-    yield [Move("prune", None, reach)]
+    yield [Move("prune", None, close)]
+    yield [Move("shrink", close)]  # by now, more is known of what a distance costs
     if not is_for_speed:
         yield [Move("prune", None, bold, 0.1) for bold in _BOLD[:ranks]]
     for part in _TRIAL, 1:

@@ -26,6 +26,7 @@ from sparseframe.pipeline.search.candidates import Candidate, Goal, Standing
 from sparseframe.pipeline.search.journal import Journal, State
 from sparseframe.pipeline.search.judge import PRECISIONS, Judge, final_steps
 from sparseframe.pipeline.search.latencies import measure_latencies
+from sparseframe.pipeline.search.margin import Answers
 from sparseframe.pipeline.search.memory import release_free_pages, release_memory
 from sparseframe.pipeline.search.script import Move, rounds
 from sparseframe.pipeline.search.workshop import FIRST_PACES, Workshop
@@ -80,7 +81,7 @@ class Search:
 
     @property
     def standing(self) -> Standing:
-        return Standing(self._goal, self.state.candidates)
+        return Standing(self._goal, self.state.candidates, self.state.answers)
 
     @functools.cached_property
     def judge(self) -> Judge:
@@ -187,6 +188,7 @@ class Search:
                 {"dense": self.judge.call(self._dense), "ours": self.judge.call(model)} | others
             )
             state.pace["judge"] = (time.monotonic() - start) / 3  # this one compiled kernels, and ran the dense model
+            state.answers = Answers.of(self.judge.main_metric(self._progress))
             state.dense_ms = 1e3 * seconds["dense"]
             state.baselines = {name: seconds["dense"] / seconds[name] for name in others}
             speed = seconds["dense"] / seconds["ours"]

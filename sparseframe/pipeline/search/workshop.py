@@ -36,7 +36,8 @@ _Result = TypeVar("_Result")
 _ESTIMATED_BATCHES = 12
 _SOLVING = 8, 24  # what estimating and pruning take beside the data, in batches
 _LEAST_WORK = 0.2  # of the dense model's, however little is left of it
-_OTHER_SHRINK, _OTHER_PRUNE = 0.1, 0.035  # a speed that is nearer than this to one that was tried is not worth a try
+_OTHER_BASE, _OTHER_RESULT = 0.12, 0.035  # a speed that is nearer than this to one that was tried is not worth a try
+_RESULT = 0.9  # of the allowance; a model that is shrunk less is a base for zeros
 _RECOVERABLE = 1.6  # times the allowed distance
 _FEWEST_STEPS, _MOST_STEPS = 32, 4096
 _OF_THE_TIME = 0.85
@@ -102,7 +103,10 @@ class Workshop:
             )
         survey = self._survey
         trade = forecast.chosen(frontier.shrinking_trades(survey, table), move.share or 0)
-        if trade is None or not _is_new(forecast, trade, _OTHER_SHRINK):
+        is_result = (move.share or 0) > _RESULT
+        if trade is None or not _is_new(forecast, trade, _OTHER_RESULT if is_result else _OTHER_BASE):
+            return None
+        if is_result and _is_beaten(forecast, trade):
             return None
         options = zip(survey.curves, trade.options, strict=True)
         step = attrs.evolve(step, keep={c.part.reader: c.widths[k].units / c.part.width.units for c, k in options})
@@ -126,7 +130,7 @@ class Workshop:
             self._estimates[parent.number] = self._timed("estimate", estimating, lambda: self._estimated(model))
         found = self._estimates[parent.number]
         trade = forecast.chosen(frontier.pruning_trades(found, table, bool(structure.recorded(model))), move.reach)
-        if trade is None or not _is_new(forecast, trade, _OTHER_PRUNE) or _is_beaten(forecast, trade):
+        if trade is None or not _is_new(forecast, trade, _OTHER_RESULT) or _is_beaten(forecast, trade):
             return None
         patterns = {each.name: PATTERNS[k - 1] for each, k in zip(found, trade.options, strict=True) if k}
         step = Prune(patterns, "admm", batches=self._state.batches)
@@ -231,6 +235,6 @@ def _recoverable(standing: Standing) -> Candidate | None:
     ]
     if standing.goal.speedup is not None:
         return best if best in changed else None
-    faster = [c for c in changed if c.speed > (1 + _OTHER_PRUNE) * (best.speed if best else 0)]
+    faster = [c for c in changed if c.speed > (1 + _OTHER_RESULT) * (best.speed if best else 0)]
     near = [each for each in faster if each.distance <= _RECOVERABLE * standing.distance]
     return min(near, key=lambda each: each.distance / each.speed**2, default=best if best in changed else None)
