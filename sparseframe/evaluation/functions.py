@@ -41,24 +41,22 @@ class OwnEvaluation:
 
     def __init__(self, function: Callable[[nn.Module], Any], model: nn.Module) -> None:
         self._function = function
-        self._before = self._values(model)
-        if broken := [name for name, values in self._before.items() if not values.isfinite().all()]:
+        self.before = self._values(model)
+        if broken := [name for name, values in self.before.items() if not values.isfinite().all()]:
             raise ConfigError(f'evaluation: the function\'s "{broken[0]}" is not finite, even before the steps')
 
     @property
     def names(self) -> list[str]:
-        return list(self._before)
+        return list(self.before)
 
     def quality(self, model: nn.Module) -> tuple[Quality, ...]:
         after = self._values(model)
-        if {name: len(each) for name, each in after.items()} != {
-            name: len(each) for name, each in self._before.items()
-        }:
+        if {name: len(each) for name, each in after.items()} != {name: len(each) for name, each in self.before.items()}:
             raise ConfigError("evaluation: the function has returned other names or counts than before the steps")
         sign = 1 if getattr(self._function, "greater_is_better", True) else -1
         found = (
             compared(Returned(name, sign * (100 if old.mean().abs() <= 1 else 1)), [old], [after[name]], _DATA, True)
-            for name, old in self._before.items()
+            for name, old in self.before.items()
         )
         return tuple(quality for quality in found if quality is not None)
 

@@ -2,13 +2,15 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
+from sparseframe.calibration.data import contents
 from sparseframe.errors import ConfigError, PluginError, SparseframeError, describe, located
 from sparseframe.evaluation.functions import OwnEvaluation
 from sparseframe.evaluation.metrics import Metric, predict
@@ -135,6 +137,14 @@ class Measurement:
     @property
     def timed(self) -> Batch:
         return self._timed
+
+    def contents(self) -> Iterator[object]:
+        """All that quality is measured on, for a digest."""
+        yield [metric.name for metric in self._metrics]
+        yield from () if self._own is None else self._own.before.values()
+        for batch in chain(self.batches, [self._timed]):
+            yield from contents([batch])
+            yield [example.label for example in batch.examples]
 
     def remember_dense(self) -> None:
         """For measuring many models: the dense one then runs only once, if its outputs are not too large."""

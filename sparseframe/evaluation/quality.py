@@ -79,7 +79,7 @@ def measure_quality(
     has_labels = False
     for number, batch in enumerate(batches):
         has_labels |= batch.labels is not None or any(example.label is not None for example in batch.examples)
-        dense = known and known.get(number, batch)
+        dense = None if known is None else known.get(number, batch)
         if dense is None:
             dense = answered(task, before, with_decoder_inputs(before, [batch])[0], mask_token)
             if known is not None:

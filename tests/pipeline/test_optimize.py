@@ -5,7 +5,6 @@ import json
 import re
 import time
 
-import attrs
 import pytest
 import torch
 from click.testing import CliRunner
@@ -15,7 +14,6 @@ import sparseframe as sf
 import tiny_models
 from searching import CLOCKS, network
 from sparseframe.cli import main
-from sparseframe.pipeline.search.candidates import Candidate, Goal, Standing
 from support import snapshot
 
 
@@ -42,6 +40,7 @@ def test_the_fastest_within_the_loss_is_saved_with_the_pipeline_that_makes_it(tm
     report = optimize(output="out")
     assert {each.kind for each in report.candidates} == {"compress", "shrink", "prune", "recover"}
     assert report.best.speed == max(each.speed for each in report.candidates if each.number in report.passing)
+    assert not any("failed" in note for note in report.notes)
     assert report.best.speed > 1.5 * report.candidates[0].speed
     assert 0.94 <= accuracy(sf.load("out", network())) == report.best.score == accuracy(report.model)
     assert not (tmp_path / "out.progress").exists()
@@ -86,10 +85,6 @@ def test_no_step_sees_the_evaluation_data_or_what_is_held_out():
 
 def test_ctrl_c_gives_the_best_so_far_and_the_same_call_goes_on(tmp_path):
     stages = []
-
-    def stop_at_the_first_prune(stage, done, total):
-        if stage == "prune":
-            raise KeyboardInterrupt
 
     stopped = optimize(output="out", progress=stop_at_the_first_prune)
     assert stopped.stopped and stopped.best.kind == "shrink" and accuracy(sf.load("out", network())) >= 0.94
@@ -149,6 +144,7 @@ def test_onnx_runtime_is_a_baseline(monkeypatch):
         ({"max_loss": -1}, "max_loss"),
         ({"minutes": 0}, "minutes"),
         ({"shape": 4}, "shape"),
+        ({"evaluation": "./x.safetensors"}, "everything is fitted to"),
         ({"colum": "a"}, "unknown key"),
     ],
 )
@@ -163,10 +159,68 @@ def test_a_pruned_model_is_refused():
         optimize(model)
 
 
-def test_a_lucky_score_does_not_pass():
-    first = Candidate(number=0, kind="shrink", about="", precision=0, speed=2, score=0, loss=0.4, error=0.3, distance=1)
-    unlucky = attrs.evolve(first, number=1, speed=3, loss=2.5, distance=3)
-    lucky = attrs.evolve(first, number=2, speed=4, loss=0.1, distance=4)
-    narrow = attrs.evolve(first, number=3, speed=2.5, loss=0.9)
-    standing = Standing(Goal(max_loss=1), [first, unlucky, lucky, narrow])
-    assert standing.best == first and 1 < standing.distance < 3
+def test_a_model_without_linear_layers_is_refused():
+    with pytest.raises(sf.ConfigError, match="the model has none"):
+        sf.optimize(torch.nn.Conv1d(2, 2, 1), torch.randn(40, 2, 4).split(4), max_loss=1)
+
+
+def stop_at_the_first_prune(stage, done, total):
+    if stage == "prune":
+        raise KeyboardInterrupt
+
+
+def test_progress_is_not_used_for_another_evaluation():
+    data = load_file("y.safetensors")
+    given = {"output": "out", "progress": stop_at_the_first_prune}
+    first = optimize(evaluation=lambda model: 1.0, **given)
+    second = optimize(evaluation=lambda model: model(data["x"]).argmax(1) == data["labels"], max_loss=2, **given)
+    assert any("no margin" in note for note in first.notes) and not any("earlier run" in n for n in second.notes)
+    assert accuracy(sf.load("out", network())) >= 0.98
+
+
+def test_more_minutes_take_up_what_there_was_no_time_for(monkeypatch):
+    monkeypatch.setattr("sparseframe.pipeline.search.workshop.Workshop._seconds", lambda *_: 400)
+    with pytest.raises(sf.QualityError, match="of 1 candidate"):
+        optimize(max_loss=None, speedup=3, minutes=5, output="out")
+    assert optimize(max_loss=None, speedup=3, minutes=500, output="out").best.speed >= 3
+
+
+def test_a_full_disk_does_not_cost_the_best_so_far(monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("sparseframe.pipeline.search.journal.Journal.keep", full)
+    report = optimize()
+    assert report.best.about == "int8" and any("No space left" in note for note in report.notes)
+
+
+def precision_to_go_on_with(monkeypatch, times, model):
+    """`times` are those of the precisions that are tried, where the dense model takes 1."""
+    chosen = []
+    search = "sparseframe.pipeline.search"
+    monkeypatch.setattr(f"{search}.judge.Judge.seconds", lambda *_: {"dense": 1, "ours": times.pop(0)})
+    monkeypatch.setattr(f"{search}.search.Search._goes_on", lambda self: chosen.append(self._root.about))
+    optimize(model, evaluation=None)
+    assert not times
+    return chosen[0]
+
+
+def test_other_precisions_are_tried_if_int8_is_slower(monkeypatch):
+    assert precision_to_go_on_with(monkeypatch, [2, 1.5, 0.9], network()) == "float"
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(0, "int8 with outliers"), (1, "int8")])
+def test_outliers_are_rounded_too_if_the_output_does_not_depend_on_them(monkeypatch, gain, expected):
+    spiky = network().requires_grad_(False)
+    spiky[0].bias[0] = 3000
+    spiky[2].weight[:, 0] = 0
+    assert precision_to_go_on_with(monkeypatch, [0.6, 0.5], Beside(network(), spiky, gain)) == expected
+
+
+class Beside(torch.nn.Module):
+    def __init__(self, main, other, gain):
+        super().__init__()
+        self.main, self.other, self.gain = main, other, gain
+
+    def forward(self, x):
+        return self.main(x) + self.gain * self.other(x)

@@ -89,8 +89,18 @@ def test_two_ranks_shrink_alike_and_share_out_a_search(tmp_path):
         assert {{each.number % 2 for each in report.candidates if each.step}} == {{0, 1}}
         with torch.no_grad():
             print(f"sums {{model(x).sum()}} {{report.model(x).sum()}} {{report.best.number}}\\n", end="")
+
+        def stop(stage, done, total):
+            if stage == "refit":
+                raise KeyboardInterrupt
+
+        try:
+            print("stopped", sf.optimize(searching.network(), x.split(40), max_loss=8, progress=stop).stopped)
+        except KeyboardInterrupt:
+            assert torch.distributed.get_rank()
     """)
     result = torchrun(tmp_path / "ranks.py")
     assert result.returncode == 0, result.stderr[-6000:]
     first, second = (line for line in result.stdout.splitlines() if line.startswith("sums"))
+    assert "stopped True" in result.stdout
     assert first == second and (tmp_path / "out/sparseframe-run-search.html").is_file()

@@ -66,15 +66,19 @@ class Standing:
         self.candidates = candidates
         usable = [each for each in candidates if math.isfinite(each.loss + each.distance) and each.distance > 0]
         near = [each for each in usable if each.loss <= 3 * (goal.max_loss or 0) + 2 * each.error] or usable[:1]
+        self._answers = answers
         self._margin = Margin(near, answers)
         self._furthest = _FURTHEST_GUESS * max((each.distance for each in usable), default=0)
 
-    def meets(self, candidate: Measured) -> bool:
+    def meets(self, candidate: Candidate) -> bool:
+        """A model that is only compressed is no lucky pick, so what comes after it does not change its verdict."""
         if not math.isfinite(candidate.loss + candidate.distance):
             return False
         if self.goal.speedup is not None:
             return candidate.speed >= _SPEED_MARGIN * self.goal.speedup
-        return self._allows(candidate.distance, candidate.loss)
+        is_alone = candidate.kind == "compress"
+        margin = Margin([candidate] * (candidate.distance > 0), self._answers) if is_alone else self._margin
+        return self._allows(max(candidate.loss, margin.bound(candidate.distance, candidate.loss)))
 
     @property
     def best(self) -> Candidate | None:
@@ -89,12 +93,12 @@ class Standing:
 
     @functools.cached_property
     def distance(self) -> float:
-        """The largest that is likely to meet `max_loss`. A candidate that was too unlucky for its distance lowers it."""
+        """The largest that is likely to meet `max_loss`. A candidate that failed below that lowers it."""
         grid = (self._furthest * _GRID**k for k in range(_GRID_POINTS))
-        allowed = next(filter(self._allows, grid), 0)
+        allowed = next((each for each in grid if self._allows(self._margin.bound(each))), 0)
         passed = max((each.distance for each in self.candidates if self.meets(each)), default=0)
         failed = min((c.distance for c in self.candidates if passed < c.distance < allowed), default=math.inf)
         return min(allowed, max(_BELOW_A_FAILURE * failed, math.sqrt(passed * failed) if passed else 0))
 
-    def _allows(self, distance: float, loss: float = 0) -> bool:
-        return max(loss, self._margin.bound(distance, loss)) <= (self.goal.max_loss or 0) + _ROUNDING
+    def _allows(self, loss: float) -> bool:
+        return loss <= (self.goal.max_loss or 0) + _ROUNDING

@@ -18,20 +18,24 @@ from sparseframe.model import layers
 from sparseframe.pipeline.search.candidates import Candidate
 from sparseframe.pipeline.search.latencies import Latencies
 from sparseframe.pipeline.search.margin import Answers
+from sparseframe.pipeline.search.memory import off_the_heap
 
 _STATE = "search.json"
 
 
 @attrs.define(kw_only=True)
 class State:
-    """`rounds` are done, after `seconds`. `key` stands for the model, the data, the goal and the machine.
+    """`rounds` are done, after `seconds` of the `limit`. The script began anew at `first_round`, when that was raised.
 
+    `key` stands for the model, the data, the goal and the machine.
     `pace` has, for each kind of work, the seconds that a unit of it took. `baselines` are speeds.
     """
 
     key: str
+    limit: float
     seconds: float = 0.0
     rounds: int = 0
+    first_round: int = 0
     batches: int = 0
     dense_ms: float = 0.0
     precision: int = 0
@@ -74,9 +78,10 @@ class Journal:
 
     def model(self, number: int | None) -> nn.Module:
         """A new one with tensors of its own, as it was before compression. None is the dense model."""
-        if number is None:
-            return copy.deepcopy(self._dense)
-        return load(self._path(number), layers.detached_copy(self._dense)[0])  # type: ignore[no-any-return]
+        with off_the_heap():
+            if number is None:
+                return copy.deepcopy(self._dense)
+            return load(self._path(number), layers.detached_copy(self._dense)[0])  # type: ignore[no-any-return]
 
     def files(self, number: int) -> dict[str, bytes]:
         """For another rank, which may be on another machine."""

@@ -20,12 +20,16 @@ from sparseframe.evaluation.quality import Quality
 from sparseframe.evaluation.timing import median_seconds
 from sparseframe.model.reports import Progress
 from sparseframe.model.steps import Step
+from sparseframe.pipeline.search.memory import release_memory
 
 PRECISIONS: Sequence[tuple[str, Compress]] = (
     ("int8", Compress(weights="int8", activations="int8", compensate=False)),
+    ("int8 with outliers", Compress(weights="int8", activations="int8", compensate=False, max_input_error=1)),
     ("int8 weights", Compress(weights="int8")),
     ("float", Compress()),
 )
+
+WITH_OUTLIERS = 1  # the precision that also rounds the inputs which the first leaves as floats
 
 _ERRORS_IN_INTERVAL = 2 * 1.96
 
@@ -92,6 +96,7 @@ class Judge:
         return functools.partial(self._measurement.timed.run, model)
 
     def seconds(self, calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+        release_memory()
         return median_seconds(calls, self._seconds)
 
     def ratio(self, model: nn.Module, reference: nn.Module) -> float:

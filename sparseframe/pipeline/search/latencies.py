@@ -12,7 +12,7 @@ from sparseframe.host.patterns import NM, Blocks
 from sparseframe.model import layer_masks, layers
 from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.steps import StepContext
-from sparseframe.pipeline.search.memory import release_memory
+from sparseframe.pipeline.search.memory import off_the_heap
 from sparseframe.pruning.structure.parts import Part
 from sparseframe.pruning.weights.prune import prune
 
@@ -47,9 +47,9 @@ def measure_latencies(
     """`length` is that of the timed sequences."""
 
     def timed(spoil: Callable[[], tuple[nn.Module, int]]) -> tuple[float, int]:
-        release_memory()
-        model, count = spoil()
-        compress.apply(model, StepContext())
+        with off_the_heap():
+            model, count = spoil()
+            compress.apply(model, StepContext())
         return time_of(model), count
 
     units = list(dict.fromkeys(part.unit for part in parts))

@@ -8,6 +8,7 @@ import attrs
 from sparseframe.evaluation.quality import Quality
 
 _PRIOR_CHANGES = 32  # changed answers, which the prior is worth: it is off by about a sixth of them
+_ERRORS = 0.5  # with the prior; in simulations, the limit then holds as often as one standard error should make it
 _LEAST_SHARE = 0.25  # since not all of the dense model's mistakes are near misses
 
 
@@ -28,7 +29,7 @@ class Measured:
 
 @attrs.frozen(kw_only=True)
 class Answers:
-    """A metric may be the share of `count` answers that are right. The dense model has `wrong` percent of them wrong."""
+    """For a metric that is the share of `count` answers that are right. The dense model has `wrong` percent wrong."""
 
     count: int
     wrong: float
@@ -38,10 +39,10 @@ class Answers:
         return cls(count=quality.count, wrong=100 * (1 - quality.before)) if quality.definition._is_share else None
 
     def prior(self, error: float) -> tuple[float, float, float]:
-        """For a loss with that standard error: the percent of changed answers, their share that is lost, and its weight.
+        """At that standard error: the percent of changed answers, their share that is lost, and this guess's weight.
 
-        Answers change both ways, and mostly cancel. If the model's margins thin out exponentially toward the wrong side,
-        then noise that changes D answers, where E were wrong, loses pi D^2 / 4 E of them.
+        Answers change both ways, and mostly cancel. If the model's margins thin out exponentially toward the wrong
+        side, then noise that changes D answers, where E were wrong, loses pi D^2 / 4 E of them.
         """
         changes = (self.count * error / 100) ** 2
         changed = 100 * changes / self.count
@@ -64,10 +65,11 @@ class Margin:
             self._variance = sum(c.error**2 for c in candidates) / sum(c.distance**self._power for c in candidates)
 
     def bound(self, distance: float, loss: float = 0) -> float:
-        """The loss to expect at that distance, with one standard error. A measured `loss` can only raise it."""
+        """The loss to expect at that distance, with a margin for noise. A measured `loss` can only raise it."""
         loss = max(loss, self._rate * distance)
         error = math.sqrt(self._variance * max(distance, 0) ** self._power)
         if self._answers is None:
             return loss + error
         changed, share, weight = self._answers.prior(error)
-        return (1 - weight) * loss + weight * share * changed + error * math.sqrt(1 - weight * (1 - share**2))
+        expected = (1 - weight) * loss + weight * share * changed
+        return expected + _ERRORS * error * math.sqrt(1 - weight * (1 - share**2))

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -35,7 +36,8 @@ from sparseframe.pipeline.runner import Pipeline
 from sparseframe.pipeline.search import plot
 from sparseframe.pipeline.search.candidates import Goal
 from sparseframe.pipeline.search.journal import Journal, State
-from sparseframe.pipeline.search.report import OptimizeReport
+from sparseframe.pipeline.search.memory import release_memory
+from sparseframe.pipeline.search.report import OptimizeReport, remarks
 from sparseframe.pipeline.search.search import Search
 from sparseframe.recovery.budget import Clock
 
@@ -43,6 +45,10 @@ PAGE = f"{RUN_PREFIX}search.html"
 
 _HELD_OUT = 0.2
 _TORCH = "torch int8"
+
+
+class _Stopped(BaseException):
+    """Leaves without meeting the other ranks, which are gone."""
 
 
 @attrs.frozen(kw_only=True)
@@ -101,6 +107,8 @@ def optimize(
         raise ConfigError("optimize needs data: inputs like those that the model will see")
     inputs = {"calibration": data, "evaluation": evaluation}
     files = {key: os.fspath(value) for key, value in inputs.items() if isinstance(value, str | os.PathLike)}
+    if evaluation is data or (len(files) == 2 and len({Path(file).resolve() for file in files.values()}) == 1):
+        raise ConfigError("evaluation: it is the data that everything is fitted to; leave it out to hold a part back")
     held_out = {"hold_out": _HELD_OUT} if evaluation is None or is_function(evaluation) else {}
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     tables = {
@@ -120,17 +128,23 @@ def optimize(
         keeps_model=True,
     )
     config = build(Config, tables)
-    with launched() as group, group.together(), seeded(seed):
-        prepared = prepare([_All(), _Few()], config, Path.cwd(), given, progress or no_progress, group)
-        prepared.contexts[1] = _thinned(prepared.contexts[1], prepared.source.model)
-        with _journal(prepared, group) as journal:
-            return _optimize(goal, config, given, prepared, journal, clock, group)
+    try:
+        with launched() as group, group.together(), seeded(seed):
+            prepared = prepare([_All(), _Few()], config, Path.cwd(), given, progress or no_progress, group)
+            prepared.contexts[1] = _thinned(prepared.contexts[1], prepared.source.model)
+            with _journal(prepared, group) as journal:
+                report = _optimize(goal, config, given, prepared, journal, clock, group)
+            if report.stopped:
+                raise _Stopped
+    except _Stopped:
+        pass
+    return report
 
 
 def _optimize(
     goal: Goal, config: Config, given: Given, prepared: Prepared, journal: Journal, clock: Clock, group: ProcessGroup
 ) -> OptimizeReport:
-    state = _state(goal, prepared, journal, group)
+    state = _state(goal, prepared, journal, clock.limit, group)
     clock.set(clock.now() + state.seconds)
     search = Search(
         goal, state, journal, prepared.measurement, (prepared.contexts[0], prepared.contexts[1]), clock, group
@@ -140,20 +154,20 @@ def _optimize(
         search.run()
     except KeyboardInterrupt as stop:
         if search.standing.best is None or group.rank:
-            if prepared.destinations.progress and state.candidates:
+            if prepared.destinations.progress and state.seconds:
                 stop.add_note(f"Finished work is kept in {prepared.destinations.progress}: the same command goes on.")
             raise
         stopped = True
         group = ProcessGroup()
+    release_memory()
     report = _concluded(search, config, given, prepared, group)
-    notes = (
-        *report.notes,
-        *[f"The same command goes on from {prepared.destinations.progress}."] * bool(stopped and given.output),
-    )
-    report = attrs.evolve(report, seconds=clock.now(), stopped=stopped, notes=notes)
+    report = attrs.evolve(report, seconds=clock.now(), stopped=stopped)
+    report = attrs.evolve(report, notes=(*report.notes, *remarks(report, state.answers, prepared.destinations)))
     report = attrs.evolve(report, html=group.first(lambda: _write_pages(report, config, given, prepared)))
-    if report.result is None:
-        error = QualityError(report.verdict())
+    failures = group.first(lambda: config.gate.failures(report.result.quality) if report.result else ())
+    if report.result is None or failures:
+        again = f"measured once more, the best model fails, so the evaluation does not repeat: {'; '.join(failures)}"
+        error = QualityError(again if failures else report.verdict())
         error.report = report
         raise error
     if not stopped:
@@ -192,16 +206,8 @@ def _concluded(search: Search, config: Config, given: Given, prepared: Prepared,
         result=result,
         seconds=0,
         stopped=False,
-        notes=tuple(dict.fromkeys([*(() if result else prepared.notes), *state.notes, *_coarseness(state, standing.goal)])),
+        notes=tuple(dict.fromkeys([*(() if result else prepared.notes), *state.notes])),
     )
-
-
-def _coarseness(state: State, goal: Goal) -> Iterator[str]:
-    if state.answers and goal.max_loss and (step := 100 / state.answers.count) > goal.max_loss:
-        yield (
-            f"Each of the {state.answers.count} answers counts {step:.2g} points, so this data is too little to show "
-            f"{goal}. Check the result on more."
-        )
 
 
 def _write_pages(report: OptimizeReport, config: Config, given: Given, prepared: Prepared) -> Path | None:
@@ -219,7 +225,7 @@ def _write_pages(report: OptimizeReport, config: Config, given: Given, prepared:
     return destinations.html or (folder and folder / PAGE)
 
 
-def _state(goal: Goal, prepared: Prepared, journal: Journal, group: ProcessGroup) -> State:
+def _state(goal: Goal, prepared: Prepared, journal: Journal, limit: float, group: ProcessGroup) -> State:
     """That of an earlier run of this search, if all ranks have it."""
     measurement = prepared.measurement
     dense = measurement.before
@@ -229,16 +235,18 @@ def _state(goal: Goal, prepared: Prepared, journal: Journal, group: ProcessGroup
         slot.label for slot in layer_masks.masks(dense)
     ]:
         raise ConfigError(f"optimize starts from a dense model, and {some(changed)} is pruned or compressed")
+    if not any(map(layers.is_linear, dense.modules())):
+        raise ConfigError("optimize makes linear layers faster, and the model has none")
     context = prepared.contexts[0]
-    batches = [*(context.data or ()), *measurement.batches[:64], measurement.timed]
-    about = [VERSION, record.versions(), repr(goal), context.seed, group.size, len(measurement.batches)]
-    key = digest([*about, *traits(dense, batches[0]), *contents(batches)])
+    batches = list(context.data or ())
+    about = [VERSION, record.versions(), repr(goal), context.seed, group.size, prepared.task]
+    key = digest(chain(about, traits(dense, batches[0]), contents(batches), measurement.contents()))
     state = journal.read(key)
     if len(set(group.gather(lambda: state and (state.rounds, len(state.candidates), state.latencies is None)))) > 1:
         state = None
     if state is None:
         journal.discard()
-        return State(key=key)
+        return State(key=key, limit=limit)
     state.notes.append("It went on from an earlier run's progress.")
     return state
 
@@ -255,7 +263,7 @@ def _journal(prepared: Prepared, group: ProcessGroup) -> Iterator[Journal]:
 
 
 def _thinned(context: StepContext, model: nn.Module) -> StepContext:
-    """With only the batches that `compress` will read, since pictures are large. Texts it first regroups or completes."""
+    """With only the batches that `compress` will read, since pictures are large. Texts it would regroup."""
     batches = list(context.data or ())
     if huggingface.decodes(model) or list(regrouped(model, batches)) != batches:
         return context

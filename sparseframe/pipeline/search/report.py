@@ -7,12 +7,15 @@ from typing import Any, ClassVar
 import attrs
 from torch import nn
 
+from sparseframe.checkpoint.manifest import MANIFEST
 from sparseframe.evaluation.metrics import Metric
 from sparseframe.host.text import columns, counted
 from sparseframe.model.reports import Report
 from sparseframe.model.steps import Step
+from sparseframe.pipeline.destinations import Destinations
 from sparseframe.pipeline.report.summary import PipelineReport, title_of
 from sparseframe.pipeline.search.candidates import Candidate, Goal
+from sparseframe.pipeline.search.margin import Answers
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -91,3 +94,19 @@ class OptimizeReport(Report):
         if self.goal.max_loss is None:
             return "too slow"
         return "too near the limit" if candidate.loss <= self.goal.max_loss else "loses too much"
+
+
+def remarks(report: OptimizeReport, answers: Answers | None, destinations: Destinations) -> Iterator[str]:
+    """On what the evaluation cannot show, and on what is on the disk."""
+    limit = report.goal.max_loss
+    if limit and answers and (step := 100 / answers.count) > limit:
+        yield (
+            f"Each of the {answers.count} answers counts {step:.2g} points, so this data is too little to show "
+            f"{report.goal}. Check the result on more."
+        )
+    if limit and report.result and any(each.interval is None for each in report.result.quality[:1]):
+        yield "The evaluation gives one number, so no margin was left for its noise; return one for each example."
+    if report.stopped and destinations.progress:
+        yield f"The same command goes on from {destinations.progress}."
+    if report.result is None and destinations.checkpoint and (destinations.checkpoint / MANIFEST).exists():
+        yield f"{destinations.checkpoint} still holds an earlier result."

@@ -12,7 +12,8 @@ from torch import nn
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import Data, prepare, spread_sample
 from sparseframe.calibration.fisher import Objective
-from sparseframe.errors import ConfigError, MissingLibrary, SparseframeError, TensorError, describe
+from sparseframe.compression.report import CompressReport
+from sparseframe.errors import MissingLibrary, SparseframeError, describe
 from sparseframe.evaluation.measurement import Measurement
 from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.process_group import ProcessGroup, alone
@@ -24,10 +25,10 @@ from sparseframe.pipeline.resuming import kept_report, restored_report
 from sparseframe.pipeline.search import baselines
 from sparseframe.pipeline.search.candidates import Candidate, Goal, Standing
 from sparseframe.pipeline.search.journal import Journal, State
-from sparseframe.pipeline.search.judge import PRECISIONS, Judge, final_steps
+from sparseframe.pipeline.search.judge import PRECISIONS, WITH_OUTLIERS, Judge, final_steps
 from sparseframe.pipeline.search.latencies import measure_latencies
 from sparseframe.pipeline.search.margin import Answers
-from sparseframe.pipeline.search.memory import release_free_pages, release_memory
+from sparseframe.pipeline.search.memory import Trimmer, off_the_heap, release_memory
 from sparseframe.pipeline.search.script import Move, rounds
 from sparseframe.pipeline.search.workshop import FIRST_PACES, Workshop
 from sparseframe.recovery.budget import Clock
@@ -41,10 +42,10 @@ _LONGEST_TIMING = 2.0  # seconds
 _FOR_THE_END = 2  # times a judgement, beside the last timing
 _LAST_TIMING = 3.0  # seconds
 _LEAST_FOR_ONNX = 240  # seconds of budget
+_FOR_OUTLIERS = 2  # times the distance without them
 _GRACE = 0.04  # of the budget, by which a step that has begun may overrun
 
 _HEAVY = "weigh", "refit", "calibrate", "distil"  # the stages that need much memory
-_BY_LAYERS = "score", "refit", "estimate", "prune"  # whose Hessians of many sizes leave holes in the heap
 
 Finished = tuple[nn.Module, list[Report]]
 
@@ -74,6 +75,7 @@ class Search:
         self._measurement = measurement
         self._show = contexts[0].progress
         self._context, self._few = (attrs.evolve(each, progress=self._progress, folder=None) for each in contexts)
+        self._trim = Trimmer()
         self._clock = clock
         self._group = group
         self._deadline = math.inf
@@ -95,10 +97,13 @@ class Search:
         try:
             if not state.candidates:
                 self._share(self._begin)
+            if self._clock.limit > state.limit:  # there is time now for what was left out
+                state.limit, state.first_round = self._clock.limit, state.rounds
+                state.batches = self._group.first(lambda: _batches(state.limit, state.pace))
             if state.latencies is None and self._goes_on():
                 self._share(functools.partial(self._measure_latencies, workshop))
             script = list(rounds(self._group.size, self._goal.speedup is not None))
-            for moves in script[state.rounds :] if state.latencies else ():
+            for moves in script[state.rounds - state.first_round :] if state.latencies else ():
                 self._round(workshop, moves)
             self._show("search", 100, 100)
         finally:
@@ -135,8 +140,7 @@ class Search:
     def _progress(self, stage: str, done: int, total: int) -> None:
         if not done and stage in _HEAVY:
             release_memory()
-        elif stage in _BY_LAYERS:
-            release_free_pages()
+        self._trim(stage, done, total)
         self._show(stage, done, total)
         if self._clock.now() > self._deadline:
             raise _OutOfTime
@@ -168,7 +172,7 @@ class Search:
         self._show("search", min(99, round(100 * self._clock.now() / self._clock.limit)), 100)
 
     def _begin(self) -> None:
-        """Time the dense model, and find the fastest precision that keeps its quality."""
+        """Time the dense model, and find the first precision that keeps its quality and is faster."""
         state = self.state
         sample = spread_sample(self._data, _FEWEST_BATCHES)
         with plainly(self._dense), FastMatmuls():
@@ -180,7 +184,10 @@ class Search:
         state.pace = {kind: passes * forward for kind, passes in FIRST_PACES.items()}
         state.batches = _batches(self._clock.limit, state.pace)
         others = self._other_runtimes()
+        has_outliers = False
         for precision, (about, _) in enumerate(PRECISIONS):
+            if precision == WITH_OUTLIERS and not has_outliers:
+                continue
             start = time.monotonic()
             model, reports = self._compressed(self._journal.model(None), precision)
             quality = self.judge.quality(model, self._progress)
@@ -196,23 +203,33 @@ class Search:
                 number=precision, kind="compress", about=about, precision=precision, speed=speed, **quality
             )
             state.candidates.append(root)
-            state.precision = precision
-            self._finished = {root.number: (model, reports)}
-            if self._goal.speedup is not None or self.standing.meets(root):
+            usable = list(filter(self._is_usable, state.candidates))
+            has_outliers = not precision and bool(usable) and _has_float_inputs(reports[-1])
+            fastest = max(usable, key=lambda each: each.speed, default=root)
+            state.precision = fastest.precision
+            self._finished = {root.number: (model, reports)} if fastest is root else {}
+            if usable and fastest.speed >= 1 and not has_outliers:
                 return
+
+    def _is_usable(self, root: Candidate) -> bool:
+        """Rounding the outliers is worth it only if the outputs hardly change any more for that."""
+        if root.precision == WITH_OUTLIERS and not root.distance <= _FOR_OUTLIERS * self.state.candidates[0].distance:
+            return False
+        return self._goal.speedup is not None or self.standing.meets(root)
 
     def _other_runtimes(self) -> dict[str, Callable[[], object]]:
         try:
             if self._clock.limit >= _LEAST_FOR_ONNX:
                 self._show("export", 0, 1)
-                call = baselines.onnx_runtime(self._dense, self._measurement.timed)
+                with off_the_heap():
+                    call = baselines.onnx_runtime(self._dense, self._measurement.timed)
                 self._show("export", 1, 1)
                 return {ONNX_RUNTIME: call}
             reason = f"that takes a budget of {_LEAST_FOR_ONNX // 60} minutes"
         except MissingLibrary:
             reason = 'it comes with the extra "onnx"'
         except Exception as error:
-            reason = str(error) if isinstance(error, SparseframeError) else describe(error)
+            reason = _cause(error)
         self.state.notes.append(f"ONNX Runtime was not timed: {reason}.")
         return {}
 
@@ -291,8 +308,8 @@ class Search:
             quality = self.judge.quality(finished[0], self._progress)
         except _OutOfTime:
             return []
-        except (TensorError, ConfigError) as error:
-            note = f"One attempt to {move.kind} failed: {error}."
+        except Exception as error:  # such as a full disk, which must not cost the best so far
+            note = f"One attempt to {move.kind} failed: {_cause(error)}."
             state.notes += [note] * (note not in state.notes)
             return []
         self._finished[number] = finished
@@ -310,6 +327,14 @@ class Search:
                 model, report = outcome(step, model, step.apply(model, context))
             reports.append(report)
         return model, reports
+
+
+def _has_float_inputs(report: Report) -> bool:
+    return isinstance(report, CompressReport) and any(each.precision == "int8 weights" for each in report.layers)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, SparseframeError) else describe(error)
 
 
 def _batches(seconds: float, pace: dict[str, float]) -> int:

@@ -21,6 +21,7 @@ from sparseframe.pipeline.search.candidates import Candidate, Standing
 from sparseframe.pipeline.search.frontier import Forecast, Trade
 from sparseframe.pipeline.search.journal import Journal, State
 from sparseframe.pipeline.search.latencies import PATTERNS, Latencies
+from sparseframe.pipeline.search.memory import off_the_heap
 from sparseframe.pipeline.search.script import Move
 from sparseframe.pruning.structure.planning import Plan, plan_parts
 from sparseframe.pruning.structure.shrink import Shrink
@@ -71,7 +72,7 @@ class Workshop:
     def plan(self) -> Plan | None:
         """None if nothing can be shrunk."""
         try:
-            with plainly(self._dense):
+            with plainly(self._dense), off_the_heap():
                 return plan_parts(self._dense, self._data.probe, None, None)
         except ConfigError as error:
             self._state.notes.append(f"Shrinking was not tried: {error}.")

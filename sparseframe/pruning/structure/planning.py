@@ -8,7 +8,7 @@ from torch import nn
 from sparseframe.calibration.taps import Place, survey
 from sparseframe.errors import ConfigError
 from sparseframe.layers.removed import RemovedLinear
-from sparseframe.model import input_filters, layer_masks, layers
+from sparseframe.model import huggingface, input_filters, layer_masks, layers
 from sparseframe.model.batch import Batch
 from sparseframe.model.reports import LayerReport, skip_reasons
 from sparseframe.model.selection import Candidate, Globs, select, skipped_by_default, weight_problem
@@ -16,6 +16,7 @@ from sparseframe.pruning.structure.coupling import find_parts
 from sparseframe.pruning.structure.parts import Part
 from sparseframe.pruning.structure.verifying import with_sizes
 
+_LARGE_EXAMPLE = 2**14  # values
 _UNCOUPLED = "no attention or MLP was found that it belongs to, and that runs once in a call"
 
 
@@ -56,6 +57,7 @@ def plan_parts(model: nn.Module, batch: Batch, include: Globs, exclude: Globs) -
     own = reasons(model, include, exclude)
     skipped = {candidate.name: reason or _UNCOUPLED for candidate, reason in own.items()}
     usable = {candidate.name for candidate, reason in own.items() if reason is None}
+    batch = _small(model, batch)
     places = survey(model, batch)
     parts = []
     for part in find_parts(model, batch, places):
@@ -78,6 +80,13 @@ def plan_parts(model: nn.Module, batch: Batch, include: Globs, exclude: Globs) -
         skipped={name: reason for name, reason in skipped.items() if name not in within},
         others=sum(c.slot.weight.numel() for c in chosen if not weight_problem(c.slot)),
     )
+
+
+def _small(model: nn.Module, batch: Batch) -> Batch:
+    """Finding the parts keeps every layer's output several times over, and one picture or recording tells as much."""
+    is_batch_first = huggingface.is_model(model) and len({tensor.shape[:1] for tensor in batch.tensors}) == 1
+    is_large = any(tensor.shape[1:].numel() >= _LARGE_EXAMPLE for tensor in batch.tensors)
+    return batch.mapped(lambda tensor: tensor[:1]) if is_batch_first and is_large else batch
 
 
 def _reason(candidate: Candidate, sharers: dict[int, list[layer_masks.Slot]]) -> str | None:
