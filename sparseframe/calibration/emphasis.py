@@ -1,7 +1,8 @@
 """Measures how much each token and each output of a linear layer matters to the model's output."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,38 @@ from sparseframe.model.reports import Progress, tracked
 
 class NoGradient(TensorError):
     """The model's output cannot be differentiated."""
+
+
+def backward_passes(
+    model: nn.Module,
+    data: Data,
+    objective: Objective,
+    names: Collection[str],
+    watch: Callable[[Batch, str, Tensor], Callable[[Tensor], None]],
+    progress: Progress,
+) -> None:
+    """One for each batch. `watch` gets each of those layers' names and inputs, and returns a hook for its gradient."""
+    copied = layers.detached_copy(model)[0]
+    generator = torch.Generator().manual_seed(data.group.rank)
+    zero = torch.zeros((), device="cpu", requires_grad=True)  # all gradients lead here, and none to a weight
+
+    def hook(name: str, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        shifted = output + zero
+        if shifted.requires_grad:
+            shifted.register_hook(watch(batch, name, next(iter((*args, *kwargs.values())))))
+        return shifted
+
+    for name in names:
+        copied.get_submodule(name).register_forward_hook(functools.partial(hook, name), with_kwargs=True)
+    for batch in tracked(data.batches, "weigh", progress):
+        try:
+            with FastMatmuls():
+                loss = objective.random_loss(copied, batch, generator)
+                if loss.requires_grad:
+                    loss.backward(inputs=[zero])
+        except Exception as error:
+            cause = "there is not the memory" if is_out_of_memory(error) else describe(error)
+            raise NoGradient(f"the model cannot be differentiated ({cause})") from error
 
 
 class Emphasis:
@@ -62,27 +95,10 @@ class Emphasis:
         return self._tokens.get((batch, name)) if self.outputs[name].any() else None
 
     def _measure(self, model: nn.Module, data: Data, objective: Objective, progress: Progress) -> int:
-        copied = layers.detached_copy(model)[0]
-        generator = torch.Generator().manual_seed(data.group.rank)
-        zero = torch.zeros((), device="cpu", requires_grad=True)  # all gradients lead here, and none to a weight
+        def watch(batch: Batch, name: str, x: Tensor) -> Callable[[Tensor], None]:
+            return functools.partial(self._note, batch, name)
 
-        def watch(name: str, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
-            shifted = output + zero
-            if shifted.requires_grad:
-                shifted.register_hook(functools.partial(self._note, batch, name))
-            return shifted
-
-        for name in self.outputs:
-            copied.get_submodule(name).register_forward_hook(functools.partial(watch, name))
-        for batch in tracked(data.batches, "weigh", progress):
-            try:
-                with FastMatmuls():
-                    loss = objective.random_loss(copied, batch, generator)
-                    if loss.requires_grad:
-                        loss.backward(inputs=[zero])
-            except Exception as error:
-                cause = "there is not the memory" if is_out_of_memory(error) else describe(error)
-                raise NoGradient(f"the model cannot be differentiated ({cause})") from error
+        backward_passes(model, data, objective, self.outputs, watch, progress)
         return len(data.batches)
 
     def _note(self, batch: Batch, name: str, gradient: Tensor) -> None:

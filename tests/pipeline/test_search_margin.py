@@ -50,3 +50,9 @@ def chosen_loss(count, wrong):
 def test_the_true_loss_is_mostly_within_the_limit_and_uses_a_good_part_of_it(count, wrong):
     losses = torch.tensor([chosen_loss(count, wrong) for _ in range(100)])
     assert (losses > 1).float().mean() <= 0.16 and losses.max() < 2 and losses.mean() > 0.15
+
+
+def test_a_ruined_candidate_sends_the_next_one_far_back():
+    root = attrs.evolve(FIRST, kind="compress", loss=0, error=0, distance=0.0004)
+    ruined = attrs.evolve(FIRST, number=1, speed=4, loss=75, error=3.2, distance=3.3)
+    assert 0.01 < Standing(Goal(max_loss=1), [root, ruined], Answers(count=200, wrong=11)).distance < 0.06

@@ -65,7 +65,9 @@ class Standing:
         self.goal = goal
         self.candidates = candidates
         usable = [each for each in candidates if math.isfinite(each.loss + each.distance) and each.distance > 0]
-        near = [each for each in usable if each.loss <= 3 * (goal.max_loss or 0) + 2 * each.error] or usable[:1]
+        near = [each for each in usable if each.loss <= 3 * (goal.max_loss or 0) + 2 * each.error]
+        if not any(each.kind != "compress" for each in near):  # then the least ruined one tells most
+            near += sorted((each for each in usable if each not in near), key=lambda each: each.distance)[:1]
         self._answers = answers
         self._margin = Margin(near, answers)
         self._furthest = _FURTHEST_GUESS * max((each.distance for each in usable), default=0)

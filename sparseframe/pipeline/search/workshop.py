@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -143,7 +144,14 @@ class Workshop:
     def _estimated(self, model: nn.Module) -> list[Estimate]:
         data = attrs.evolve(self._data, batches=spread_sample(self._data, min(self._state.batches, _ESTIMATED_BATCHES)))
         with plainly(model):
-            return estimates(model, PATTERNS, data, self._context.loss, self._context.progress)
+            found = estimates(model, PATTERNS, data, self._context.loss, self._context.progress)
+        return [attrs.evolve(each, losses=each.losses * self._excess(each.name)) for each in found]
+
+    def _excess(self, name: str) -> float:
+        """Zeros are foretold by second moments too, and those err as the survey has found for the layer's part."""
+        curves = [] if self._survey is None else self._survey.curves
+        own = next((curve.excess for curve in curves if name in curve.part.layers), None)
+        return own / statistics.median(curve.excess for curve in curves) if own else 1
 
     def _recovered(self, standing: Standing, seconds: float, seed: int) -> Made | None:
         parent = _recoverable(standing)

@@ -11,27 +11,33 @@ from sparseframe.calibration.statistics import Statistics
 from sparseframe.errors import PluginError
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.pruning.structure.parts import Part, Width
+from sparseframe.pruning.structure.trial import Trial
 
 Score = Callable[[Tensor, Statistics, int], Tensor]
 
 _ANY_DIRECTION = 0.01  # of the mean sensitivity; an error also does harm where the gradients show none
+_FORETOLD = 0.25  # of the harm by second moments is added, for what the trial's few batches miss
 
 
 @attrs.frozen(eq=False)
 class Curve:
-    """`losses` has the expected harm to the model's output of each of the `widths`."""
+    """`losses` has the expected harm to the model's output of each of the `widths`.
+
+    `excess` is how many times larger that is, at about half of the width, than the second moments have foretold.
+    """
 
     part: Part
     widths: list[Width]
     losses: Tensor
     scores: Tensor
+    excess: float
 
     def units(self, width: Width) -> Tensor:
         """Those that it keeps, in rising order."""
         return _ranked(self.scores, self.part.width, width.per_group)[: width.units].sort().values
 
 
-def curve(part: Part, weight: Tensor, fit: Fit, sensitivity: Tensor, score: Score) -> Curve:
+def curve(part: Part, weight: Tensor, fit: Fit, sensitivity: Tensor, trial: Trial, score: Score) -> Curve:
     """`weight` is the reader's, and `sensitivity` the second moments of the gradient at its output."""
     widths = part.widths()
     hessian = fit.damped()
@@ -44,10 +50,16 @@ def curve(part: Part, weight: Tensor, fit: Fit, sensitivity: Tensor, score: Scor
         scores = _checked(score(weighted.clone(), given, part.depth), part)
     losses = dict[Width, float]()
     for per_group in {width.per_group for width in widths}:
-        order = _ranked(scores, part.width, per_group)
-        left = _losses(weighted, hessian, part.columns(order).to(weight.device))[:: part.depth]
-        losses |= {width: size * float(left[width.units]) for width in widths if width.per_group == per_group}
-    return Curve(part, widths, torch.tensor([losses[width] for width in widths], dtype=torch.float64), scores)
+        order = part.columns(_ranked(scores, part.width, per_group)).to(weight.device)
+        factor = _cholesky(hessian[order][:, order])
+        foretold = size * matmul(weighted[:, order], factor.T).square_().sum(0)
+        effects = matmul(weight.to(factor)[:, order], factor.T)
+        harms = trial.harms(part.reader, order, fit.mean, factor, effects).add_(foretold, alpha=_FORETOLD)
+        left = _from_each_on(harms)[:: part.depth]
+        losses |= {width: float(left[width.units]) for width in widths if width.per_group == per_group}
+    half = len(order) // 2
+    excess = float((harms[half:].sum() / foretold[half:].sum()).nan_to_num(1, 1))
+    return Curve(part, widths, torch.tensor([losses[width] for width in widths], dtype=torch.float64), scores, excess)
 
 
 def _ranked(scores: Tensor, width: Width, per_group: int) -> Tensor:
@@ -58,15 +70,15 @@ def _ranked(scores: Tensor, width: Width, per_group: int) -> Tensor:
     return torch.cat([units[:, :per_group].flatten(), units[:, per_group:].flatten()])
 
 
-def _losses(weight: Tensor, hessian: Tensor, order: Tensor) -> Tensor:
-    """The squared error with only the first k inputs in that order, for k from none to all.
+def _cholesky(hessian: Tensor) -> Tensor:
+    """With H = L L', the inputs are L z for white z, and the first k inputs tell exactly the first k of those."""
+    norms = hessian.diagonal().sqrt()
+    return torch.linalg.cholesky(hessian.div_(norms).div_(norms[:, None])).mul_(norms[:, None])  # type: ignore[no-any-return]
 
-    With H = L L', the inputs are L z for white z, and the first k inputs tell exactly the first k of those.
-    """
-    norms = hessian.diagonal()[order].sqrt()
-    factor = torch.linalg.cholesky(hessian[order][:, order].div_(norms).div_(norms[:, None]))
-    terms = matmul(weight[:, order] * norms, factor.T.contiguous()).square_().sum(0).double().cpu()
-    return torch.cat([terms.flip(0).cumsum(0).flip(0), terms.new_zeros(1)])
+
+def _from_each_on(terms: Tensor) -> Tensor:
+    """Their sums without the first k, for k from none to all."""
+    return torch.nn.functional.pad(terms.double().cpu(), (0, 1)).flip(0).cumsum(0).flip(0)
 
 
 def _checked(scores: object, part: Part) -> Tensor:

@@ -19,6 +19,10 @@ from sparseframe.model.reports import Progress
 from sparseframe.model.steps import Loss
 from sparseframe.pruning.structure.curves import Curve, Score, curve
 from sparseframe.pruning.structure.planning import Plan
+from sparseframe.pruning.structure.trial import Trial
+
+_ONE_IN = 4  # the trial gets one more batch for so many
+_MOST_FOR_THE_TRIAL = 8
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -38,20 +42,30 @@ def survey_parts(
 ) -> Survey:
     """`draw` is the count of batches to read, and the seed that chooses them."""
     objective = Objective.of(model, data, loss)
-    data = Augmenter(model, data).drawn(data, *draw, is_sure=objective.temperature > 1)
+    data, others = _drawn(Augmenter(model, data), data, *draw, is_sure=objective.temperature > 1)
     readers = {part.reader: part for part in plan.parts}
     emphasis = Emphasis(model, data, objective, plan.fitted(plan.parts), readers, progress)
+    with data.group.together():
+        trial = Trial(model, others, objective, readers, progress)
     notes = list[str]()
     found = {}
     for name, fit in fits(model, data, list(readers), Aim(places=plan.places, emphasis=emphasis), progress, notes):
         weight = layers.matrix(model.get_submodule(name))
         with located(name):
-            work = functools.partial(curve, readers[name], weight, fit, emphasis.outputs[name], score)
+            work = functools.partial(curve, readers[name], weight, fit, emphasis.outputs[name], trial, score)
             found[name] = attrs.evolve(data.group.first(work), part=readers[name])
     if unreached := readers.keys() - found.keys():
         raise ConfigError(f"data: it does not reach {min(unreached)} in the same way as its first batch does")
     curves = [found[name] for name in readers]
     return Survey(plan=plan, data=data, objective=objective, emphasis=emphasis, curves=curves, notes=notes)
+
+
+def _drawn(augmenter: Augmenter, data: Data, count: int, seed: int, *, is_sure: bool) -> tuple[Data, Data]:
+    """The batches to fit to, and those for rank 0's trial. These are others, as far as there are any."""
+    more = min(-(-count // _ONE_IN), _MOST_FOR_THE_TRIAL)
+    longer = augmenter.drawn(data, count + more * data.group.size, seed, is_sure=is_sure)
+    others = attrs.evolve(data, batches=[] if data.group.rank else longer.batches[-more:])
+    return augmenter.drawn(data, count, seed, is_sure=is_sure), others
 
 
 def fits(
