@@ -13,6 +13,9 @@ from sparseframe.pruning.structure.survey import Survey
 from sparseframe.pruning.weights.estimates import Estimate
 
 _PRICES = 512
+_FIRST_ZEROS = 0.3  # of the time, that they are to save if nothing has been measured
+_WORTH_A_TRY = 1.08  # times the parent's speed
+_FAR = 4  # times the harm; a ruined model says little about a slight step, which is then tried anyway
 _LEAST_TIME = 0.05  # of the parent's, whatever the table says
 
 
@@ -83,26 +86,33 @@ class Forecast:
     def chosen(self, trades: Sequence[Trade], share: float) -> Trade | None:
         """The one that goes that `share` of the way to the goal."""
         if self.standing.goal.speedup is not None:
-            wanted = self.root.speed * (self.standing.speed / self.root.speed) ** share
-            return next((trade for trade in trades if self.speed(trade) >= wanted), next(reversed(trades), None))
-        if not self._measured():  # the first of its kind is to show what a harm means
-            wanted = self.parent.speed / (1 - (share if self.kind == "shrink" else 0.3))
-            return next((trade for trade in trades if self.speed(trade) >= wanted), next(reversed(trades), None))
+            return self._as_fast_as(trades, self.root.speed * (self.standing.speed / self.root.speed) ** share)
+        if not self._steps():  # the first is to show what a harm means
+            return self._as_fast_as(
+                trades, self.parent.speed / (1 - (share if self.kind == "shrink" else _FIRST_ZEROS))
+            )
         limit = self.root.distance + share * (self.standing.distance - self.root.distance)
-        return next((trade for trade in reversed(trades) if self.distance(trade) <= limit), None)
+        within = [trade for trade in trades if self.distance(trade) <= limit]
+        least = self._as_fast_as(trades, _WORTH_A_TRY * self.parent.speed)
+        if least and not any(each.harm < _FAR * least.harm for each in self._measured() or self._steps()):
+            within.append(least)
+        return max(within, key=lambda trade: trade.saving, default=None)
 
     def speed(self, trade: Trade) -> float:
         factor = 1.0
-        if near := self._nearest(trade):
+        if near := self._nearest(trade, self._measured()):
             factor = max(0.1, (self._time(self._parent_of(near)) - self._time(near)) / near.saving)
         before = self._time(self.parent)
         return self.root.speed / max(before - factor * trade.saving, _LEAST_TIME * before)
 
     def distance(self, trade: Trade) -> float:
-        near = self._nearest(trade)
+        near = self._nearest(trade, self._measured() or self._steps())
         assert near is not None
         added = max(near.distance - self._parent_of(near).distance, 0.05 * near.distance)
         return self.parent.distance + added * trade.harm / near.harm
+
+    def _as_fast_as(self, trades: Sequence[Trade], speed: float) -> Trade | None:
+        return next((trade for trade in trades if self.speed(trade) >= speed), next(reversed(trades), None))
 
     def _time(self, candidate: Candidate) -> float:
         return self.root.speed / candidate.speed
@@ -110,10 +120,14 @@ class Forecast:
     def _parent_of(self, candidate: Candidate) -> Candidate:
         return next((each for each in self.standing.candidates if each.number == candidate.parent), self.root)
 
+    def _steps(self) -> list[Candidate]:
+        """Those of either kind. Their harms are in about the same unit."""
+        return [each for each in self.standing.candidates if each.harm > 0 and each.saving > 0]
+
     def _measured(self) -> list[Candidate]:
-        """The parent's own children, if it has any."""
-        alike = [c for c in self.standing.candidates if c.kind == self.kind and c.harm > 0 and c.saving > 0]
+        """Those of this kind, or only the parent's own children if it has any."""
+        alike = [each for each in self._steps() if each.kind == self.kind]
         return [each for each in alike if each in self.children] or alike
 
-    def _nearest(self, trade: Trade) -> Candidate | None:
-        return min(self._measured(), key=lambda c: abs(math.log(max(trade.harm, 1e-300) / c.harm)), default=None)
+    def _nearest(self, trade: Trade, among: Sequence[Candidate]) -> Candidate | None:
+        return min(among, key=lambda c: abs(math.log(max(trade.harm, 1e-300) / c.harm)), default=None)

@@ -29,6 +29,7 @@ class State:
 
     `key` stands for the model, the data, the goal and the machine.
     `pace` has, for each kind of work, the seconds that a unit of it took. `baselines` are speeds.
+    `excess` has, by a layer's name, that of its part's curve.
     """
 
     key: str
@@ -44,6 +45,7 @@ class State:
     latencies: Latencies | None = None
     baselines: dict[str, float] = attrs.Factory(dict)
     pace: dict[str, float] = attrs.Factory(dict)
+    excess: dict[str, float] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)
 
 

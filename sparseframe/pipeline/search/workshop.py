@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -104,6 +103,7 @@ class Workshop:
                 "survey", batches, functools.partial(step._survey, self._dense, plan, self._data, self._context)
             )
         survey = self._survey
+        self._state.excess = {name: curve.excess for curve in survey.curves for name in curve.part.layers}
         trade = forecast.chosen(frontier.shrinking_trades(survey, table), move.share or 0)
         is_result = (move.share or 0) > _RESULT
         if trade is None or not _is_new(forecast, trade, _OTHER_RESULT if is_result else _OTHER_BASE):
@@ -145,13 +145,8 @@ class Workshop:
         data = attrs.evolve(self._data, batches=spread_sample(self._data, min(self._state.batches, _ESTIMATED_BATCHES)))
         with plainly(model):
             found = estimates(model, PATTERNS, data, self._context.loss, self._context.progress)
-        return [attrs.evolve(each, losses=each.losses * self._excess(each.name)) for each in found]
-
-    def _excess(self, name: str) -> float:
-        """Zeros are foretold by second moments too, and those err as the survey has found for the layer's part."""
-        curves = [] if self._survey is None else self._survey.curves
-        own = next((curve.excess for curve in curves if name in curve.part.layers), None)
-        return own / statistics.median(curve.excess for curve in curves) if own else 1
+        excess = self._state.excess  # zeros are foretold by second moments too, which err alike for a part's layers
+        return [attrs.evolve(each, losses=each.losses * excess.get(each.name, 1)) for each in found]
 
     def _recovered(self, standing: Standing, seconds: float, seed: int) -> Made | None:
         parent = _recoverable(standing)

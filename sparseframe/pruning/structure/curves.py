@@ -58,7 +58,7 @@ def curve(part: Part, weight: Tensor, fit: Fit, sensitivity: Tensor, trial: Tria
         left = _from_each_on(harms)[:: part.depth]
         losses |= {width: float(left[width.units]) for width in widths if width.per_group == per_group}
     half = len(order) // 2
-    excess = float((harms[half:].sum() / foretold[half:].sum()).nan_to_num(1, 1))
+    excess = float((harms[half:].sum() / foretold[half:].sum()).nan_to_num(1, 1).clamp(min=_FORETOLD))
     return Curve(part, widths, torch.tensor([losses[width] for width in widths], dtype=torch.float64), scores, excess)
 
 
