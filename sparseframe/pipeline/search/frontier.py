@@ -94,7 +94,7 @@ class Forecast:
         limit = self.root.distance + share * (self.standing.distance - self.root.distance)
         within = [trade for trade in trades if self.distance(trade) <= limit]
         least = self._as_fast_as(trades, _WORTH_A_TRY * self.parent.speed)
-        if least and not any(each.harm < _FAR * least.harm for each in self._measured() or self._steps()):
+        if least and not any(each.harm < _FAR * least.harm for each in self._measured()):
             within.append(least)
         return max(within, key=lambda trade: trade.saving, default=None)
 
