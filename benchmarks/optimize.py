@@ -101,10 +101,17 @@ def run(folder, name, minutes):
         main = sf.Pipeline([Open(KEPT / name)]).run(dense, evaluation=file, tokenizer=processor).quality[0]
         scores = f"{100 * main.before:.2f} -> {100 * main.after:.2f}"
         print(f"  {file.name}: {main.metric} {scores}, loss {against(main.loss, most, at_most=True)}")
+    compare_speed(dense, KEPT / name, shape, floor)
+
+
+@torch.no_grad()
+def compare_speed(dense, result, shape, floor):
     batch = batch_of(shape)
+    if "input_ids" in batch:
+        batch["input_ids"] %= dense.config.vocab_size
     threads = torch.get_num_threads()
     calls = {peer: functools.partial(make(threads), batch) for peer, make in peers.prepared(dense, batch).items()}
-    seconds = steady_seconds(calls | {"ours": functools.partial(sf.load(KEPT / name), **batch)})
+    seconds = steady_seconds(calls | {"ours": functools.partial(sf.load(result), **batch)})
     print("  ms:", ", ".join(f"{who} {1e3 * own:.1f}" for who, own in seconds.items()))
     print(f"  {against(seconds['ONNX Runtime'] / seconds['ours'], floor)} times ONNX Runtime")
     print(f"  {min(map(seconds.get, calls)) / seconds['ours']:.2f} times the fastest peer", flush=True)
