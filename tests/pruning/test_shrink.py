@@ -131,6 +131,22 @@ def test_it_goes_by_the_output_and_not_by_the_size_of_a_layers_error():
     assert (model(x) - expected).norm() < 0.05 * expected.norm()
 
 
+def test_errors_that_add_up_over_an_examples_tokens_count_for_more():
+    class Pooled(nn.Module):
+        """One branch reads what all tokens of an example share. The other's errors are larger, and average out."""
+
+        def __init__(self):
+            super().__init__()
+            self.shared, self.own = (nn.Sequential(nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 8)) for _ in range(2))
+
+        def forward(self, shared, own):
+            return (self.shared(shared) + 2 * self.own(own)).mean(1)
+
+    data = [(torch.randn(32, 1, 24).expand(32, 64, 24), torch.randn(32, 64, 24)) for _ in range(20)]
+    kept = {part.name: part.after for part in sf.shrink(Pooled(), 0.5, data, batches=16).parts}
+    assert kept["shared.2"] > 2 * kept["own.2"]
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_obs_removes_in_the_order_of_brute_force(size):
     x = torch.randn(200, 5 * size, dtype=torch.float64) @ torch.randn(5 * size, 5 * size, dtype=torch.float64)
