@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data, batch_at
 from sparseframe.calibration.fisher import Objective
-from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.offload import OffloadStore
 from sparseframe.model.padding import Padding
 
 DIVERGENCE = "KL divergence"

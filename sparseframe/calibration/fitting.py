@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.emphasis import Emphasis
 from sparseframe.calibration.moments import Sums
-from sparseframe.calibration.offload import OffloadStore
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Hook, Route, Stop, Stream
 from sparseframe.calibration.taps import Place, tapped
@@ -25,6 +24,7 @@ from sparseframe.model.axes import Axes
 from sparseframe.model.batch import Batch
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.layer_masks import Slot
+from sparseframe.model.offload import OffloadStore
 from sparseframe.model.padding import Padding
 from sparseframe.model.process_group import ProcessGroup
 

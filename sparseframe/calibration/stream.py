@@ -9,9 +9,9 @@ import attrs
 from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import Call, intercepted
-from sparseframe.calibration.offload import OffloadStore
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.offload import OffloadStore
 
 Watch = Callable[[Batch], AbstractContextManager[Any]]
 

@@ -2,15 +2,13 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from sparseframe.calibration.data import contents
 from sparseframe.errors import ConfigError, PluginError, SparseframeError, describe, located
 from sparseframe.evaluation.functions import OwnEvaluation
 from sparseframe.evaluation.metrics import Metric, predict
@@ -138,13 +136,9 @@ class Measurement:
     def timed(self) -> Batch:
         return self._timed
 
-    def contents(self) -> Iterator[object]:
-        """All that quality is measured on, for a digest."""
-        yield [metric.name for metric in self._metrics]
-        yield from () if self._own is None else self._own.before.values()
-        for batch in chain(self.batches, [self._timed]):
-            yield from contents([batch])
-            yield [example.label for example in batch.examples]
+    def yardsticks(self) -> list[object]:
+        """What tells this way of measuring from another on the same batches."""
+        return [[metric.name for metric in self._metrics], *(() if self._own is None else self._own.before.values())]
 
     def remember_dense(self) -> None:
         """For measuring many models: the dense one then runs only once, if its outputs are not too large."""

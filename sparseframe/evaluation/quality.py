@@ -6,13 +6,13 @@ from typing import Any
 import attrs
 from torch import nn
 
-from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import blamed
 from sparseframe.evaluation.bootstrap import loss_interval
 from sparseframe.evaluation.metrics import Metric, Prediction, predict
 from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.model.batch import Batch
 from sparseframe.model.decoding import with_decoder_inputs
+from sparseframe.model.offload import OffloadStore
 
 _POINTS_ABOVE_CHANCE = 5
 _TENSORS = "output", "scores", "labels", "compared", "owners"

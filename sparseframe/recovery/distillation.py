@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
 from sparseframe.calibration.comparison import relative_error
 from sparseframe.calibration.fisher import Objective
-from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.offload import OffloadStore
 from sparseframe.model.padding import Padding
 from sparseframe.model.selection import OUTPUT_HEAD, skipped_by_default
 from sparseframe.model.steps import Distance, Loss

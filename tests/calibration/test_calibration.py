@@ -11,8 +11,7 @@ from torch import nn
 import sparseframe as sf
 import tiny_models
 from sparseframe.calibration import data as data_module
-from sparseframe.calibration import offload
-from sparseframe.model import layers
+from sparseframe.model import layers, offload
 from support import LargestTensor, Mixed, actions, mlp, plugin, snapshot
 
 FAMILIES = ["llama", "gpt2", "qwen_with_sliding_window", "gemma", "opt", "classifier", "deep_t5", "vit", "mixtral"]

@@ -240,7 +240,9 @@ def _state(goal: Goal, prepared: Prepared, journal: Journal, limit: float, group
     context = prepared.contexts[0]
     batches = list(context.data or ())
     about = [VERSION, record.versions(), repr(goal), context.seed, group.size, prepared.task]
-    key = digest(chain(about, traits(dense, batches[0]), contents(batches), measurement.contents()))
+    judged = chain(measurement.batches, [measurement.timed])
+    judging = (value for b in judged for value in (*contents([b]), [example.label for example in b.examples]))
+    key = digest(chain(about, traits(dense, batches[0]), contents(batches), measurement.yardsticks(), judging))
     state = journal.read(key)
     if len(set(group.gather(lambda: state and (state.rounds, len(state.candidates), state.latencies is None)))) > 1:
         state = None

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.emphasis import backward_passes
 from sparseframe.calibration.fisher import Objective
-from sparseframe.calibration.offload import OffloadStore
 from sparseframe.model.batch import Batch
 from sparseframe.model.fast_matmul import matmul
+from sparseframe.model.offload import OffloadStore
 from sparseframe.model.reports import Progress
 
 

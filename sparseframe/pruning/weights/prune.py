@@ -11,7 +11,6 @@ from sparseframe.calibration.augmentation import Augmenter
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import MAX_BATCHES, Data, prepare
 from sparseframe.calibration.fisher import Objective
-from sparseframe.calibration.offload import Undo
 from sparseframe.errors import ConfigError, PatternError, TensorError, located, some, suggest
 from sparseframe.host.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
 from sparseframe.host.records import READ
@@ -23,6 +22,7 @@ from sparseframe.model.commit import commit
 from sparseframe.model.compressed import model_sparsity
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.layers import unwrapped
+from sparseframe.model.offload import Undo
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, note_lines
 from sparseframe.model.selection import Candidate, Globs, read_globs

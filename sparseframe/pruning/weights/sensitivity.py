@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data, spread_sample
 from sparseframe.calibration.fisher import Objective
-from sparseframe.calibration.offload import OffloadStore
 from sparseframe.errors import TensorError
 from sparseframe.host.patterns import NM, Blocks, Pattern, Unstructured
 from sparseframe.model import layers
 from sparseframe.model.batch import explained
 from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.offload import OffloadStore
 from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.selection import Candidate
 from sparseframe.pruning.weights.planning import Rule
