@@ -1,9 +1,10 @@
 """Packs a weight for the fused matmul.
 
 The inputs are cut into panels that fit the L1 cache, and the outputs into slices of a few. A slice of a panel is a run
-of steps. Each step has one value for each output: a float, or a word of four int8 weights. Vectors have three forms:
+of steps. Each step has one value for each output: a float, or a word of four int8 weights. Vectors have four forms:
 
-- shared: a step has one index, and all of the slice's outputs read that row. It suits dense weights and tall blocks.
+- shared: a step has one index, and all of the slice's outputs read that row. It suits tall blocks.
+- dense: the same with twice the outputs, where there are the registers for that.
 - scattered: each output has its own index. Outputs are sorted by length within bands, so that a slice has little
   padding and the loop's end is predicted. With floats, loads are the limit, so a slice may start with paired steps,
   in which the second half of its outputs reads the same rows as the first.
@@ -32,6 +33,7 @@ from sparseframe.layers.fused.kernels.tables import AMX_PANEL, BAND, INDEX_UNIT,
 Array = np.ndarray[Any, Any]
 
 # The time of one output's share of a step, beside that in the shared form.
+_DENSE = 0.96
 _SCATTERED_FLOAT = 1.4
 _SCATTERED_INTEGER = 1.15
 _PICKED = 1.35 if SATURATES else 1.9
@@ -93,7 +95,7 @@ def pack(matrix: Matrix) -> Packed:
     else:  # bfloat16 holds every int8 code
         dtype, values = "bfloat16", matrix.values.bfloat16().view(torch.uint16).numpy()
     panel = _panel_size(matrix, PANEL * (4 if matrix.is_integer else 1), 8)
-    panels = _in_panels(values, panel, SLICES["picked"])
+    panels = _in_panels(values, panel, max(SLICES["dense"], SLICES["picked"]))
     if HAS_AMX and matrix.is_integer and np.count_nonzero(panels.view(np.int32)) > _AMX_BEATS * values.size / 4:
         panel = _panel_size(matrix, AMX_PANEL, 64)
         panels = _in_panels(values, panel, SLICES["whole"])
@@ -110,7 +112,7 @@ def pack(matrix: Matrix) -> Packed:
         lengths, indices, steps = _picked(values)
     else:
         words, units = _quads(values) if matrix.is_integer else (values, np.arange(panel))
-        if form == "shared":
+        if form in ("dense", "shared"):
             lengths, indices, (steps,) = _shared(SLICES[form], words, units)
         else:
             rows = _by_length(words)
@@ -159,10 +161,16 @@ def _panel_size(matrix: Matrix, largest: int, unit: int) -> int:
 
 def _fastest_form(values: Array, is_integer: bool) -> str:
     is_stored = (values.view(np.int32) if is_integer else values) != 0
+
+    def filled(size: int) -> float:
+        return size * float(np.count_nonzero(_sliced(is_stored, size).any(2)))
+
     costs = {
-        "shared": SLICES["shared"] * float(np.count_nonzero(_sliced(is_stored, SLICES["shared"]).any(2))),
+        "shared": filled(SLICES["shared"]),
         "scattered": np.count_nonzero(is_stored) * (_SCATTERED_INTEGER if is_integer else _SCATTERED_FLOAT),
     }
+    if SLICES["dense"] > SLICES["shared"]:
+        costs["dense"] = _DENSE * filled(SLICES["dense"])
     if is_integer:
         costs["picked"] = 4 * _PICKED * float(((_sliced(_counts(values), 4).max(2) + 3) // 4).sum())
     return min(costs, key=costs.__getitem__)

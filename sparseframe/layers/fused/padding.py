@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sparseframe.layers.fused.plan import Linear
 from sparseframe.layers.fused.probing import Trace, zero_outputs
 from sparseframe.model import huggingface
-from sparseframe.model.torch_private import tree_leaves
+from sparseframe.torch_private import tree_leaves
 
 _LENGTHS = 16, 8  # of the two sequences; the second one's last half is padding, even after downsampling
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparseframe.model.torch_private import tree_leaves
+from sparseframe.torch_private import tree_leaves
 
 _DESCRIPTIONS = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point}
 _DESCRIPTIONS |= {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")}

@@ -21,7 +21,7 @@ from sparseframe.layers.fused.plan import Linear
 from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.removed import RemovedLinear
 from sparseframe.model import layers
-from sparseframe.model.torch_private import redispatch
+from sparseframe.torch_private import redispatch
 
 _SOFTMAX = {functional.softmax, torch.softmax, Tensor.softmax}
 _NORMS = {functional.layer_norm, functional.rms_norm, torch.layer_norm, torch.rms_norm}

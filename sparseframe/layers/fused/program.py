@@ -9,6 +9,7 @@ import attrs
 from torch import Tensor
 
 from sparseframe.layers.fused.kernels import amx, amx_attention, amx_matmul, attention, matmul, rowwise, runner, tables
+from sparseframe.layers.fused.kernels.bfloat16 import HAS_BFLOAT16
 from sparseframe.layers.fused.packing import Packed
 from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer
 from sparseframe.layers.fused.steps import Buffer, Step, table_of, tasks_for
@@ -110,9 +111,12 @@ class Program:
         query, key, value = (Buffer(self._stream_rows + k * self._projection_rows, True) for k in places)
         mixed = self._passing(self._projection_rows)
         projections = {query: mixer.query, key: mixer.key, value: mixer.value}
-        if amx.HAS_AMX and all(self._packed(each).dtype == "int8" for each in projections.values()):
+        shape = [mixer.heads, mixer.heads // mixer.key_heads, mixer.depth, mixer.value_depth]
+        about = [*shape, key.row, value.row, _bits(mixer.scale), number]
+        is_rough = HAS_BFLOAT16 and all(self._packed(each).dtype == "int8" for each in projections.values())
+        if is_rough and amx.HAS_AMX:
             self.uses_amx = True
-            kernel = amx_attention.amx_attention
+            kernel, constants = amx_attention.amx_attention, tuple[bool, ...]()
             conversions = {
                 "queries": [mixer.heads, mixer.depth, _bits(mixer.scale * attention.LOG2_E)],
                 "keys": [mixer.key_heads, mixer.depth, _bits(1)],
@@ -124,16 +128,16 @@ class Program:
                     self._add_rotation(mixer, mixed, arguments[0], number)
                 self._add(amx_attention.conversion, (role,), mixed, target, arguments, "waits")
         else:
-            kernel = attention.attention
+            kernel, constants = attention.attention, (is_rough,)
             self._add_matmuls(x, projections)
             if is_for_first_tokens:  # the queries' matmul
                 self._steps[-3] = attrs.evolve(self._steps[-3], is_for_first_tokens=not self._steps[-3].takes_group)
             self._add_rotation(mixer, query, mixer.heads, number)
             self._add_rotation(mixer, key, mixer.key_heads, number)
+            if is_rough:
+                self._add(attention.pairing, (), query, query, about, "waits")
         self._is_for_first_tokens = is_for_first_tokens
-        shape = [mixer.heads, mixer.heads // mixer.key_heads, mixer.depth, mixer.value_depth]
-        arguments = [*shape, key.row, value.row, _bits(mixer.scale), number]
-        self._add(kernel, (), query, mixed, arguments, "waits", reads_other_tiles=True)
+        self._add(kernel, constants, query, mixed, about, "waits", reads_other_tiles=True)
         return mixed
 
     def _add_rotation(self, mixer: Attention, buffer: Buffer, heads: int, number: int) -> None:

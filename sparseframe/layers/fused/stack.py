@@ -21,7 +21,7 @@ from sparseframe.layers.fused.work import BlockWork, UpWork, fused
 from sparseframe.model import interception
 from sparseframe.model.interception import call_plainly
 from sparseframe.model.packed import fingerprint
-from sparseframe.model.torch_private import is_watched
+from sparseframe.torch_private import is_watched
 
 FEWEST_MLP_TOKENS = 16
 """Below this an MLP by itself runs on its layers, whose kernels for a few rows are faster."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparseframe.model import huggingface
 from sparseframe.model.packed import PackedModule, fingerprint
-from sparseframe.model.torch_private import global_hooks
+from sparseframe.torch_private import global_hooks
 
 _SAMPLE = 64  # bytes of each tensor
 _SEARCHED = 2**16  # values, for the first that is not zero

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import sparseframe as sf
 from layers.fused.blocks import Block, Encoder, assert_close, padding, pair, stirred
+from sparseframe.kernels import LANES
 from sparseframe.layers.fused import packing
 from sparseframe.layers.fused.execution import execute
 from sparseframe.layers.fused.kernels.amx import HAS_AMX
@@ -17,6 +18,7 @@ from sparseframe.layers.fused.program import Program
 
 INT8 = {"weights": "int8", "activations": "int8"}
 PATTERNS = [None, "2:4", "60%", "95%", "75% in 1x4 blocks", "90% in 1x4 blocks", "50% in 4x4 blocks"]
+FOR_VECTORS = {"shared", "scattered", "picked"} | ({"dense"} if LANES == 16 else set())
 
 
 def assert_exact_matmul(codes, tokens, group_size=None):
@@ -75,14 +77,14 @@ def test_integer_matmuls_are_exact_in_every_form(count, threads):
     for pattern in PATTERNS:
         for outputs, inputs in (4, 4), (132, 200), (36, 2120):
             forms.add(assert_exact_matmul(random_codes(outputs, inputs, pattern), [1, 9, 32, 33, 300]))
-    assert forms >= ({"whole", "masked", "scattered"} if HAS_AMX else {"shared", "scattered", "picked"})
+    assert forms >= ({"whole", "masked", "scattered"} if HAS_AMX else FOR_VECTORS)
 
 
 @pytest.mark.skipif(not HAS_AMX, reason="the test above has run the vectors' forms")
 def test_the_forms_for_vectors_are_exact_too(monkeypatch):
     monkeypatch.setattr(packing, "HAS_AMX", False)
     forms = {assert_exact_matmul(random_codes(132, 1000, pattern), [5, 70]) for pattern in PATTERNS}
-    assert forms == {"shared", "scattered", "picked"}
+    assert forms == FOR_VECTORS
 
 
 @pytest.mark.parametrize("group_size", [16, 64, 128, 2048])

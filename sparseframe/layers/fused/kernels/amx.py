@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from sparseframe.kernels import registers
 from sparseframe.kernels.processor import TARGET
-from sparseframe.kernels.registers import I32, I64, Vector, operation
+from sparseframe.kernels.registers import I32, I64, operation
 
 ROWS = 32
 """Those of a product, and of its left factor, whose rows are a cache line each."""
@@ -101,29 +101,6 @@ def prefetch_lines(builder: Any, pointer: Any, count: Any) -> None:
     with cgutils.for_range(builder, count) as loop:
         address = builder.bitcast(builder.gep(start, [loop.index]), cgutils.voidptr_t)
         registers.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
-
-
-@operation(lambda first, second: first)
-def bfloat16_pairs(builder: Any, first: Any, second: Any) -> Any:
-    """Return each lane of `first` and of `second`, rounded to bfloat16, as the bits of one lane."""
-    order = [k // 2 + k % 2 * LINE for k in range(2 * LINE)]
-    runs = [_bfloat16_run(builder, *pair) for pair in zip(first, second, strict=True)]
-    return [builder.bitcast(registers.shuffle(builder, run, run, order), _FLOATS) for run in runs]
-
-
-@operation(lambda row: Vector(types.float32, LINE))
-def finite_bfloat16(builder: Any, row: Any) -> Any:
-    """Return the bits of a line of bfloat16 values, with zeros after a narrow row and for what is not finite."""
-    finite = []
-    for part in row:
-        is_finite = builder.fcmp_ordered("==", builder.fsub(part, part), _FLOATS(None))
-        finite.append(builder.select(is_finite, part, _FLOATS(None)))
-    return [builder.bitcast(_bfloat16_run(builder, *[*finite, _FLOATS(None)][:2]), _FLOATS)]
-
-
-def _bfloat16_run(builder: Any, first: Any, second: Any) -> Any:
-    kind = ir.FunctionType(ir.VectorType(ir.IntType(16), 2 * LINE), [_FLOATS, _FLOATS])  # llvmlite has no bfloat16
-    return builder.asm(kind, "vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", [first, second], False)
 
 
 def _multiply(builder: Any, left: Any, right: Any, gap: Any, width: int, is_integer: int, target: Any) -> None:

@@ -11,6 +11,7 @@ from sparseframe.kernels.arithmetic import divided, filled, from_lane, minus, ro
 from sparseframe.layers.fused.kernels import amx, tables
 from sparseframe.layers.fused.kernels.amx import LINE, ROWS
 from sparseframe.layers.fused.kernels.attention import LOG2_E, bias_of, gather_biases, heads_of
+from sparseframe.layers.fused.kernels.bfloat16 import bfloat16_pairs, finite_bfloat16
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, step_kernel, table_at
 
 _GAP = LINE * LINE
@@ -41,12 +42,12 @@ def conversion(width: int, role: str) -> Callable[..., None]:
                     first = times(load(rows, row * width, width), factor) if left > 0 else zeros(width)
                     second = times(load(rows, (row + 1) * width, width), factor) if left > 1 else zeros(width)
                     if is_values:
-                        store(converted, row * LINE, amx.finite_bfloat16(first))
-                        store(converted, (row + 1) * LINE, amx.finite_bfloat16(second))
+                        store(converted, row * LINE, finite_bfloat16(first))
+                        store(converted, (row + 1) * LINE, finite_bfloat16(second))
                     elif is_keys:
-                        store(scratch, row // 2 * width, amx.bfloat16_pairs(first, second))
+                        store(scratch, row // 2 * width, bfloat16_pairs(first, second))
                     else:
-                        amx.store_lines(advance(converted, row // 2 * LINE), _GAP, amx.bfloat16_pairs(first, second))
+                        amx.store_lines(advance(converted, row // 2 * LINE), _GAP, bfloat16_pairs(first, second))
                 if is_keys:
                     for token in range(0, width, 4):
                         transpose_strip(advance(scratch, token), width, advance(converted, token * LINE), LINE, LINE)
@@ -113,7 +114,7 @@ def amx_attention(width: int) -> Callable[..., None]:
                     one = rough_power_of_two(minus(load(scores, key * width, width), top))
                     two = rough_power_of_two(minus(load(scores, (key + 1) * width, width), top))
                     pairs = advance(weights, (key & -ROWS) * width // 2 + (key & ROWS - 1) // 2 * LINE)
-                    amx.store_lines(pairs, _GAP, amx.bfloat16_pairs(one, two))
+                    amx.store_lines(pairs, _GAP, bfloat16_pairs(one, two))
                     total = add(total, add(one, two))
                 inverse = divided(filled(1.0, width), total)
 

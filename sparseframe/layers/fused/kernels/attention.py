@@ -1,4 +1,4 @@
-"""Attention in float32, with a tile's queries in the lanes, and the keys and values broadcast."""
+"""Attention, with a tile's queries in the lanes, and the keys and values broadcast."""
 
 import math
 from collections.abc import Callable
@@ -18,14 +18,24 @@ from sparseframe.kernels import (
     times,
     zeros,
 )
-from sparseframe.kernels.arithmetic import broadcast, divided, filled, from_lane, minus, power_of_two
+from sparseframe.kernels.arithmetic import (
+    broadcast,
+    divided,
+    filled,
+    from_lane,
+    minus,
+    power_of_two,
+    rough_power_of_two,
+)
 from sparseframe.kernels.compiler import subroutine
 from sparseframe.layers.fused.kernels import tables
+from sparseframe.layers.fused.kernels.bfloat16 import bfloat16_pairs, finite_bfloat16, outer_of_pairs
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, step_kernel, table_at, width_of
 from sparseframe.layers.fused.kernels.tables import WAITS_FOR_MEMORY
 from sparseframe.layers.fused.plan import MASKED
 
 LOG2_E = math.log2(math.e)
+_LANE = tables.WIDEST - 1  # the bits of a token's number within its tile
 _SUMS = 24 if LANES == 16 else 12  # registers
 
 MOST_TOGETHER = 8
@@ -80,8 +90,12 @@ def _rows_of(call: Offsets, token: int, row: int) -> tuple[Floats, int, int]:
 
 
 @step_kernel
-def attention(width: int) -> Callable[..., None]:
-    """The source is the queries. A tile is worked once for each sequence in it, so that none sees another's values."""
+def attention(width: int, in_pairs: bool) -> Callable[..., None]:
+    """The source is the queries. A tile is worked once for each sequence in it, so that none sees another's values.
+
+    It reads float32, or `in_pairs` what `pairing` has written. Sums and softmax are float32 either way.
+    """
+    step = 1 + in_pairs
     together = min(MOST_TOGETHER, _SUMS * LANES // width)
     size = together * width
 
@@ -91,6 +105,7 @@ def attention(width: int) -> Callable[..., None]:
         heads, sharing, depth, value_depth = own[0], own[1], own[2], own[3]
         key_row, value_row = own[4], own[5]
         scale = filled(number_at(own, 6), width)
+        log2_e = filled(LOG2_E, width)
         bias = bias_of(call, own[7])
         starts, sequence_of = table_at(call[tables.STARTS]), table_at(call[tables.SEQUENCE_OF])
         first = tile * tables.WIDEST
@@ -102,7 +117,7 @@ def attention(width: int) -> Callable[..., None]:
             keys = table_at(call[tables.KEYS])[sequence]
             first_lane = max(0, start - first)
             sums_out = scratch
-            scores = advance(scratch, size - start * width)  # by token, like the biases
+            scores = advance(scratch, size + (1 - start) * width)  # by token, like the biases
             biases = advance(scores, (keys + together) * width)
             low, high = start, start + keys  # the keys that any query may see
             for head in own_heads:
@@ -115,11 +130,13 @@ def attention(width: int) -> Callable[..., None]:
                     rows, stride, stop = _rows_of(call, key, key_row + head // sharing * depth)
                     for at in range(key, min(high, stop), together):
                         sums = zeros(size)
-                        for k in range(depth):
+                        for k in range((depth + step - 1) // step):
                             if WAITS_FOR_MEMORY:  # this head's values
-                                prefetch(rows, (value_row - key_row + k) * stride + at)
+                                for row in range(step * k, step * k + step):
+                                    prefetch(rows, (value_row - key_row + row) * stride + at - in_pairs * (at & _LANE))
                             factors = broadcast(advance(rows, k * stride + at), 1, together, LANES)
-                            sums = outer(factors, load(queries, k * width, width), sums)
+                            query = load(queries, k * width, width)
+                            sums = outer_of_pairs(factors, query, sums) if in_pairs else outer(factors, query, sums)
                         store(scores, at * width, sums)
                     key = stop
 
@@ -131,23 +148,34 @@ def attention(width: int) -> Callable[..., None]:
                     store(scores, at, score)
                     top = maximum(top, score)
                 total = filled(1e-30, width)
-                for at in range(low * width, high * width, width):
-                    weight = power_of_two(times(minus(load(scores, at, width), top), filled(LOG2_E, width)))
-                    store(scores, at, weight)
+                if in_pairs:
+                    store(scores, (low - 1) * width, filled(-math.inf, width))
+                    store(scores, high * width, filled(-math.inf, width))
+                lowest = low & -step
+                for at in range(lowest * width, high * width, step * width):
+                    exponent = times(minus(load(scores, at, width), top), log2_e)
+                    weight = rough_power_of_two(exponent) if in_pairs else power_of_two(exponent)
                     total = add(total, weight)
+                    if in_pairs:
+                        second = rough_power_of_two(times(minus(load(scores, at + width, width), top), log2_e))
+                        total = add(total, second)
+                        weight = bfloat16_pairs(weight, second)
+                    store(scores, at, weight)
                 inverse = divided(filled(1.0, width), total)
 
                 for feature in range(0, value_depth, together):
                     sums = zeros(size)
-                    key = low
+                    key = lowest
                     while key < high:
                         rows, stride, stop = _rows_of(call, key, value_row + head // sharing * value_depth + feature)
                         next_keys = advance(rows, (key_row - value_row + depth) * stride + key)
-                        for at in range(key, min(high, stop)):
+                        for at in range(key, min(high, stop), step):
                             if WAITS_FOR_MEMORY:
                                 prefetch(next_keys, (at - key) * together)
-                            factors = broadcast(advance(rows, at), stride, together, LANES)
-                            sums = outer(factors, load(scores, at * width, width), sums)
+                            column = at - in_pairs * (at & _LANE) // 2
+                            factors = broadcast(advance(rows, column), stride, together, LANES)
+                            weight = load(scores, at * width, width)
+                            sums = outer_of_pairs(factors, weight, sums) if in_pairs else outer(factors, weight, sums)
                         key = stop
                     store(sums_out, 0, sums)
                     for k in range(min(together, value_depth - feature)):
@@ -156,6 +184,37 @@ def attention(width: int) -> Callable[..., None]:
                         store(target, at, from_lane(first_lane, mixed, load(target, at, width)))
 
     return attend
+
+
+@step_kernel
+def pairing(width: int) -> Callable[..., None]:
+    """Rounds to bfloat16 in place. Queries and keys get two features in a lane, and values two tokens.
+
+    A value that is not finite becomes zero, or it would reach the next sequence. Its key still shows it.
+    """
+
+    def pair(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
+        heads, sharing, depth, value_depth = own[0], own[1], own[2], own[3]
+        keys = advance(floats_at(call[tables.KEPT]), tile * tables.WIDEST * call[tables.KEPT_ROWS] + own[4] * width)
+        values = advance(keys, (own[5] - own[4]) * width)
+        for head in heads_of(heads, task):
+            _pair_rows(advance(source, head * depth * width), depth, width)
+        for head in heads_of(heads // sharing, task):
+            _pair_rows(advance(keys, head * depth * width), depth, width)
+            for at in range(head * value_depth * width, (head + 1) * value_depth * width, width):
+                store(values, at, finite_bfloat16(load(values, at, width)))
+
+    return pair
+
+
+@subroutine
+def _pair_rows(rows: Floats, count: int, width: int) -> None:
+    for row in range(0, count, 2):
+        for at in range(row * width, (row + 1) * width, LANES):
+            second = load(rows, at + width, LANES) if row + 1 < count else zeros(LANES)
+            store(rows, at - row // 2 * width, bfloat16_pairs(load(rows, at, LANES), second))
 
 
 @step_kernel

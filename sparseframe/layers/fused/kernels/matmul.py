@@ -73,7 +73,7 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
     has_pairs = form == "scattered" and not is_integer
     outputs = SLICES[form]
     pairs = outputs // 2
-    span = min(width, _SUMS * LANES // outputs)  # tokens
+    span = min(width, _SUMS * LANES // outputs) if is_picked else width  # tokens
     size = outputs * span
     indices_per_step = outputs if form == "scattered" else 1
     values_per_step = 6 if is_picked else outputs

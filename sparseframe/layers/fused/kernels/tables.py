@@ -7,6 +7,7 @@ WIDTHS = tuple(width for width in (4 * LANES, 2 * LANES, LANES) if width <= 32)
 
 WIDEST = WIDTHS[0]
 SLICES = {
+    "dense": 8 if LANES == 16 else 2,
     "shared": 4 if LANES == 16 else 2,
     "scattered": 4 if LANES == 16 else 2,
     "picked": 4,
