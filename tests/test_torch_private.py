@@ -33,7 +33,7 @@ def test_the_fallbacks_give_the_same_results(tmp_path):
             pkgutil.resolve_name = resolve
 
         import sparseframe as sf
-        from sparseframe.model import torch_private
+        from sparseframe import torch_private
         from support import mlp
 
         assert (torch_private.tensor_without_memory is None) == (sys.argv[2] == "without")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sparseframe.model import layer_types
 from sparseframe.model.batch import evaluating
 from sparseframe.model.compressed import CompressedLayer
-from sparseframe.model.torch_private import tree_leaves
+from sparseframe.torch_private import tree_leaves
 
 Call = Callable[[], Any]
 """Runs a block on the arguments that the model gave it."""

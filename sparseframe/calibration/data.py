@@ -20,7 +20,7 @@ from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.padding import regrouped
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.strings import as_batches
-from sparseframe.model.torch_private import tree_leaves
+from sparseframe.torch_private import tree_leaves
 
 MAX_BATCHES = 2**18
 MAX_BYTES = 2**34

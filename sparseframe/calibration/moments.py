@@ -17,7 +17,7 @@ from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.padding import Padding
 from sparseframe.model.process_group import ProcessGroup
-from sparseframe.model.torch_private import write_count
+from sparseframe.torch_private import write_count
 
 MAX_INPUTS = 2**16  # of a weight with a Hessian, which then takes 16 GiB
 _VALUES_AT_ONCE = 2**22

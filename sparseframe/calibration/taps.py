@@ -16,7 +16,7 @@ from sparseframe.model import layers
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.fast_matmul import FastMatmuls
-from sparseframe.model.torch_private import write_count
+from sparseframe.torch_private import write_count
 
 _ADD = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__}
 

@@ -17,7 +17,7 @@ from sparseframe.calibration.uses import Uses
 from sparseframe.model.axes import Axes
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
-from sparseframe.model.torch_private import tree_leaves
+from sparseframe.torch_private import tree_leaves
 
 _MOST_STORED = 8  # blocks whose outputs are needed at once
 _COMPARED = 4096  # values of each output

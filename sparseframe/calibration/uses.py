@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from sparseframe.model.axes import Axes
-from sparseframe.model.torch_private import base_of
+from sparseframe.torch_private import base_of
 
 
 @attrs.frozen(eq=False)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.model import layers
-from sparseframe.model.torch_private import onednn_linear, onednn_prepack
+from sparseframe.torch_private import onednn_linear, onednn_prepack
 
 
 class OneDnnLinear(nn.Module):

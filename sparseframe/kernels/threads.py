@@ -23,7 +23,7 @@ from numba import types
 from sparseframe.kernels.compiler import Offsets, compile_kernel
 from sparseframe.kernels.registers import operation
 from sparseframe.kernels.vectors import advance
-from sparseframe.model.torch_private import extension_file
+from sparseframe.torch_private import extension_file
 
 # The threads share an array of int64: these fields, then the kernel's own arguments.
 _NEXT_TASK, _NEXT_WORKER, _TASKS, _FUNCTION, _SCRATCH_BYTES, _SCRATCH, _ARGUMENTS = range(7)

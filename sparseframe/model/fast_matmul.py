@@ -1,6 +1,6 @@
-"""Large matmuls in float32, on oneDNN where torch's default is slow. MKL leaves the AVX-512 of AMD's processors unused.
+"""Large matmuls in float32, where torch's default is slow. MKL leaves the AVX-512 of AMD's processors unused.
 
-Where MKL is as fast, it is better for many rows: oneDNN compiles code for each new shape, and keeps some 400 MB of it.
+oneDNN is good for few rows only. It compiles a megabyte of code for each new shape, and keeps a thousand of those.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,23 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sparseframe.model.torch_private import onednn_linear
+from sparseframe.host.switches import uses_kernels
+from sparseframe.torch_private import onednn_linear
 
 _LEAST_WORK = 2**22  # multiplications
 _MANY_ROWS = 64
 HAS_FAST_MKL = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-_MKL_FILLS_VECTORS = HAS_FAST_MKL or (
-    torch.backends.mkl.is_available() and not torch.cpu.get_capabilities().get("avx512_f")
-)
+_HAS_AVX512 = bool(torch.cpu.get_capabilities().get("avx512_f"))
+_MKL_FILLS_VECTORS = HAS_FAST_MKL or (torch.backends.mkl.is_available() and not _HAS_AVX512)
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, outside autograd."""
+    has_many_rows = x.shape[:-1].numel() >= _MANY_ROWS
     is_copied = HAS_FAST_MKL and not weight.is_contiguous()  # by oneDNN, which made a backward pass a fifth slower
-    is_for_mkl = is_copied or (_MKL_FILLS_VECTORS and x.shape[:-1].numel() >= _MANY_ROWS)
-    if x.dtype == torch.float32 and not is_for_mkl and _suits(x, weight, bias):
-        return onednn_linear(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
-    return nn.functional.linear(x, weight, bias)
+    if x.dtype != torch.float32 or is_copied or (_MKL_FILLS_VECTORS and has_many_rows) or not _suits(x, weight, bias):
+        return nn.functional.linear(x, weight, bias)
+    if has_many_rows and _HAS_AVX512 and uses_kernels():
+        from sparseframe.kernels.dense import dense_matmul
+
+        return dense_matmul(x, weight, bias)
+    return onednn_linear(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 class FastMatmuls(TorchFunctionMode):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from sparseframe.errors import SparseframeError, describe
 from sparseframe.model.commit import commit
-from sparseframe.model.torch_private import tree_flatten, tree_unflatten
+from sparseframe.torch_private import tree_flatten, tree_unflatten
 
-MEMORY_BYTES = 2**26
+MEMORY_BYTES = 2**24
 
 
 @attrs.frozen(eq=False)

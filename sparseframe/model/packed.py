@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 
 from sparseframe.errors import TensorError
 from sparseframe.model import averaging, savers
-from sparseframe.model.torch_private import in_functorch, is_in_onnx_export, is_jit_tracing, without_modes, write_count
+from sparseframe.torch_private import in_functorch, is_in_onnx_export, is_jit_tracing, without_modes, write_count
 
 _SAMPLE = 4096  # values of each buffer; arithmetic on one changes far more than one in so many
 _WATCHED = 128  # values

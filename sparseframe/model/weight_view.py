@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from sparseframe.errors import TensorError
-from sparseframe.model.torch_private import (
+from sparseframe.torch_private import (
     in_functorch,
     plain_torch_function,
     tensor_without_memory,

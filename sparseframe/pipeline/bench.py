@@ -24,8 +24,8 @@ from sparseframe.model.compressed import densified
 from sparseframe.model.decoding import with_decoder_inputs
 from sparseframe.model.outputs import outputs_of
 from sparseframe.model.reports import Progress, Report, no_progress
-from sparseframe.model.torch_private import tree_map_only
 from sparseframe.pipeline.sources import load_checkpoint
+from sparseframe.torch_private import tree_map_only
 
 SAVED = "saved model"
 

@@ -21,6 +21,7 @@ from support import assert_linear, pruned_linear
 from layers.test_column_linear import pair
 from layers import test_low_precision_kernels as low_precision
 from layers.fused import test_fused_kernels as fused
+from kernels import test_dense_matmul as dense_matmul
 
 cases = [("csr", 0.8, [1, 4, 150]), ("nm", "2:4", [1, 5, 150]), ("nm", "8:16", [2])]
 for layout, pattern, row_counts in cases:
@@ -52,6 +53,7 @@ low_precision.assert_no_saturation("octets", 4096, 8)
 for pattern in None, "2:4", "90% in 1x4 blocks":
     fused.assert_exact_matmul(fused.random_codes(36, 1000, pattern), [3, 43])
 fused.assert_right_stack(1, **fused.INT8)
+dense_matmul.assert_right(0)
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
     in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])

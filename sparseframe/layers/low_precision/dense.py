@@ -14,7 +14,7 @@ from sparseframe.layers.low_precision import rounding
 from sparseframe.layers.precision import dequantized
 from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.model.fast_matmul import matmul
-from sparseframe.model.torch_private import integer_matmul, onednn_linear
+from sparseframe.torch_private import integer_matmul, onednn_linear
 
 HAS_INTEGER_MATMUL = bool(torch.cpu.get_capabilities().get("avx512_vnni") and onednn_linear and integer_matmul)
 """Elsewhere torch's matmul of int8 matrices is a plain loop."""

@@ -21,7 +21,7 @@ from sparseframe.model import layers
 from sparseframe.model.compressed import CompressedLayer, all_filters, as_dense_layer, filtered
 from sparseframe.model.input_filters import on_nested
 from sparseframe.model.packed import StoredWeight, fingerprint
-from sparseframe.model.torch_private import is_transformed, is_watched
+from sparseframe.torch_private import is_transformed, is_watched
 
 
 class LowPrecisionLinear(CompressedLinear):

@@ -19,7 +19,7 @@ from sparseframe.layers.precision import Precision, dequantized, round_inputs
 from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.model.packed import fingerprint
-from sparseframe.model.torch_private import allocate
+from sparseframe.torch_private import allocate
 
 _FLOAT = torch.float32
 _STRIDED = torch.strided

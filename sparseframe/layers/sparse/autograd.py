@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparseframe.layers.sparse.structure import Structure, read
-from sparseframe.model.torch_private import write_count
+from sparseframe.torch_private import write_count
 
 _NEARBY_NODES = 16  # of the graph before a tensor, in which the leaves that it was made from are looked for
 _storing = threading.RLock()

@@ -21,7 +21,7 @@ from sparseframe.layers.precision import Precision
 from sparseframe.layers.sparse.fallbacks import PlainMatmuls, SemiStructured, may_apply
 from sparseframe.layers.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.model.packed import fingerprint
-from sparseframe.model.torch_private import allocate, reshaped
+from sparseframe.torch_private import allocate, reshaped
 
 _HALVES = torch.float16, torch.bfloat16
 

@@ -7,7 +7,7 @@ from sparseframe.errors import TensorError, located
 from sparseframe.layers.sparse import operators
 from sparseframe.layers.sparse.autograd import densified, values_of
 from sparseframe.layers.sparse.structure import Structure
-from sparseframe.model.torch_private import is_transformed
+from sparseframe.torch_private import is_transformed
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -23,7 +23,7 @@ from sparseframe.model import layers
 from sparseframe.model.compressed import CompressedLayer, filtered
 from sparseframe.model.input_filters import filters, on_nested
 from sparseframe.model.packed import StoredWeight, fingerprint
-from sparseframe.model.torch_private import is_transformed, is_watched
+from sparseframe.torch_private import is_transformed, is_watched
 
 
 @attrs.frozen(kw_only=True)

@@ -19,7 +19,7 @@ from sparseframe.model.compressed import all_filters, filtered
 from sparseframe.model.input_filters import InputFilter, on_nested
 from sparseframe.model.layers import dtype_name
 from sparseframe.model.packed import StoredWeight
-from sparseframe.model.torch_private import is_transformed, is_watched
+from sparseframe.torch_private import is_transformed, is_watched
 
 
 class ColumnLinear(CompressedLinear):

@@ -14,7 +14,7 @@ from sparseframe.model import layer_types, layers, structure
 from sparseframe.model.batch import Batch, evaluating
 from sparseframe.model.compressed import CompressedLayer, as_dense_layer
 from sparseframe.model.decoding import with_decoder_inputs
-from sparseframe.model.torch_private import tree_leaves
+from sparseframe.torch_private import tree_leaves
 
 _BATCHES = 4
 

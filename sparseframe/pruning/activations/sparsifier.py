@@ -14,8 +14,8 @@ from sparseframe.errors import ConfigError, TensorError, located, some, suggest
 from sparseframe.layers.sparse_inputs.filters import MaskFilter, check_mask_shape
 from sparseframe.model import input_filters
 from sparseframe.model.input_filters import InputHook
-from sparseframe.model.torch_private import tree_map_only
 from sparseframe.pruning.activations.collector import Collector, as_list, read_features
+from sparseframe.torch_private import tree_map_only
 
 Function = Callable[..., Any]
 _FUNCTIONS = "aggregate_fn", "reduce_fn", "mask_fn"

@@ -15,7 +15,7 @@ from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.padding import Padding
 from sparseframe.model.process_group import ProcessGroup
-from sparseframe.model.torch_private import write_count
+from sparseframe.torch_private import write_count
 
 
 @attrs.frozen(eq=False)

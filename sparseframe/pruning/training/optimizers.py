@@ -6,7 +6,7 @@ from torch import Tensor, optim
 
 from sparseframe.errors import ConfigError
 from sparseframe.model import sharding
-from sparseframe.model.torch_private import with_step_hooks
+from sparseframe.torch_private import with_step_hooks
 
 _ELEMENTWISE = {
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
