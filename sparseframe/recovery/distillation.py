@@ -72,8 +72,7 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
                     loss = _loss(student.model, batch, targets(batch, index), run.objective, student.is_shrunk)
                 else:
                     loss = own_loss(run.loss, student.model, run.teacher, batch)
-                loss.backward(inputs=[*student.trained.values()])
-                if run.loss is not None and all(weight.grad is None for weight in student.trained.values()):
+                if not optimizer.descend(loss, step, over, group) and run.loss is not None:
                     raise ConfigError("loss: it does not depend on the model's output")
             optimizer.share_gradients(group)
             optimizer.step(step, over)

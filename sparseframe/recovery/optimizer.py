@@ -1,8 +1,9 @@
 """Adam, with rates that follow each tensor's size and each channel's gradients, so one setting suits any model."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -54,11 +55,30 @@ class Optimizer:
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient
 
+    def descend(self, loss: Tensor, number: int, fraction: float, group: ProcessGroup) -> bool:
+        """A backward pass, which `step` is to follow. Returns whether any gradient came.
+
+        On a single rank, each parameter moves as soon as its gradient is whole, so that those never pile up.
+        """
+        came = list[str]()
+
+        def receive(key: str, parameter: Tensor) -> None:
+            came.append(key)
+            if group.size == 1:
+                self.step(number, fraction, key)
+
+        with ExitStack() as hooks:
+            for key, parameter in self._parameters.items():
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(functools.partial(receive, key)))
+            loss.backward(inputs=[*self._parameters.values()])
+        return bool(came)
+
     @torch.no_grad()
-    def step(self, number: int, fraction: float) -> None:
+    def step(self, number: int, fraction: float, *keys: str) -> None:
         """The rate rises over the first steps, and falls along a cosine as `fraction` goes to one."""
         pace = min(1, (number + 1) / _WARM_UP) * (1 + math.cos(math.pi * fraction)) / 2
-        for key, parameter in self._parameters.items():
+        for key in keys or self._parameters:
+            parameter = self._parameters[key]
             gradient = parameter.grad
             if gradient is None:
                 continue
