@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import sys
 import time
 
 import pytest
@@ -14,6 +15,8 @@ import sparseframe as sf
 import tiny_models
 from searching import CLOCKS, network
 from sparseframe.cli import main
+from sparseframe.model.batch import Batch
+from sparseframe.pipeline.search import memory
 from support import snapshot
 
 
@@ -49,6 +52,23 @@ def test_the_fastest_within_the_loss_is_saved_with_the_pipeline_that_makes_it(tm
     sf.Pipeline.from_toml("out/sparseframe-run-pipeline.toml").run(output="again")
     first, second = (load_file(f"{name}/sparseframe.safetensors") for name in ("out", "again"))
     assert first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def test_a_model_that_is_too_large_to_distil_is_rebuilt_block_by_block(monkeypatch):
+    monkeypatch.setattr("sparseframe.pipeline.search.workshop._MORE_ROOM", -(2**30))
+    report = optimize()
+    assert {each.step["reconstruction"] for each in report.candidates if each.kind == "recover"} == {1}
+    assert not any("failed" in note for note in report.notes)
+
+
+def test_large_inputs_keep_their_values_on_the_disk():
+    pictures = torch.randn(40, 3, 201, 203)
+    batches = [Batch((own.transpose(2, 3),), {"mask": torch.ones(4)}, torch.arange(4)) for own in pictures.split(4)]
+    moved = memory.on_disk(batches)
+    memory.release_memory()
+    assert torch.equal(torch.cat([batch.args[0] for batch in moved]), pictures.transpose(2, 3))
+    assert moved[0].args[0].data_ptr() != pictures.data_ptr() or sys.platform == "win32"
+    assert moved[0].labels is batches[0].labels and memory.on_disk(few := batches[:1]) is few
 
 
 def test_a_speedup_is_met_with_the_least_harm_and_the_model_is_left_alone():
@@ -89,7 +109,8 @@ def test_ctrl_c_gives_the_best_so_far_and_the_same_call_goes_on(tmp_path):
     stopped = optimize(output="out", progress=stop_at_the_first_prune)
     assert stopped.stopped and stopped.best.kind == "shrink" and accuracy(sf.load("out", network())) >= 0.94
     resumed = optimize(output="out", progress=lambda stage, *_: stages.append(stage))
-    assert resumed.candidates[: len(stopped.candidates)] == stopped.candidates and "earlier run" in resumed.notes[-1]
+    assert resumed.candidates[: len(stopped.candidates)] == stopped.candidates
+    assert any("earlier run" in note for note in resumed.notes)
     assert len(resumed.candidates) > len(stopped.candidates) and stages.index("prune") < stages.index("refit")
 
 

@@ -28,7 +28,7 @@ class State:
     """`rounds` are done, after `seconds` of the `limit`. The script began anew at `first_round`, when that was raised.
 
     `key` stands for the model, the data, the goal and the machine.
-    `pace` has, for each kind of work, the seconds that a unit of it took. `baselines` are speeds.
+    `pace` has, for each kind of work, the seconds that a unit of it took.
     `excess` has, by a layer's name, that of its part's curve.
     """
 
@@ -43,7 +43,6 @@ class State:
     candidates: list[Candidate] = attrs.Factory(list)
     answers: Answers | None = None
     latencies: Latencies | None = None
-    baselines: dict[str, float] = attrs.Factory(dict)
     pace: dict[str, float] = attrs.Factory(dict)
     excess: dict[str, float] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)
@@ -78,8 +77,11 @@ class Journal:
     def keep(self, number: int, model: nn.Module) -> None:
         save(model, self._path(number))
 
+    def has(self, number: int) -> bool:
+        return self._path(number).is_dir()
+
     def model(self, number: int | None) -> nn.Module:
-        """A new one with tensors of its own, as it was before compression. None is the dense model."""
+        """A new one with tensors of its own, as it was kept. None is the dense model."""
         with off_the_heap():
             if number is None:
                 return copy.deepcopy(self._dense)

@@ -36,7 +36,7 @@ from sparseframe.pipeline.runner import Pipeline
 from sparseframe.pipeline.search import plot
 from sparseframe.pipeline.search.candidates import Goal
 from sparseframe.pipeline.search.journal import Journal, State
-from sparseframe.pipeline.search.memory import release_memory
+from sparseframe.pipeline.search.memory import Trimmer, on_disk, release_memory
 from sparseframe.pipeline.search.report import OptimizeReport, remarks
 from sparseframe.pipeline.search.search import Search
 from sparseframe.recovery.budget import Clock
@@ -130,8 +130,10 @@ def optimize(
     config = build(Config, tables)
     try:
         with launched() as group, group.together(), seeded(seed):
-            prepared = prepare([_All(), _Few()], config, Path.cwd(), given, progress or no_progress, group)
+            prepared = prepare([_All(), _Few()], config, Path.cwd(), given, Trimmer(progress or no_progress), group)
             prepared.contexts[1] = _thinned(prepared.contexts[1], prepared.source.model)
+            if given.data is None:  # else the caller holds it anyway
+                prepared.contexts[:] = (attrs.evolve(c, data=on_disk(c.data or [])) for c in prepared.contexts)
             with _journal(prepared, group) as journal:
                 report = _optimize(goal, config, given, prepared, journal, clock, group)
             if report.stopped:
@@ -161,7 +163,11 @@ def _optimize(
         group = ProcessGroup()
     release_memory()
     report = _concluded(search, config, given, prepared, group)
-    report = attrs.evolve(report, seconds=clock.now(), stopped=stopped)
+    others = {} if stopped else group.first(search.other_runtimes)
+    notes = tuple(dict.fromkeys([*report.notes, *group.first(lambda: state.notes)]))
+    report = attrs.evolve(
+        report, baselines=others | report.baselines, seconds=clock.now(), stopped=stopped, notes=notes
+    )
     report = attrs.evolve(report, notes=(*report.notes, *remarks(report, state.answers, prepared.destinations)))
     report = attrs.evolve(report, html=group.first(lambda: _write_pages(report, config, given, prepared)))
     failures = group.first(lambda: config.gate.failures(report.result.quality) if report.result else ())
@@ -182,7 +188,7 @@ def _concluded(search: Search, config: Config, given: Given, prepared: Prepared,
     progress = prepared.contexts[0].progress
     steps: Sequence[Step] = ()
     result = None
-    baselines = dict(state.baselines)
+    baselines = {}
     if standing.best is not None:
         steps, model, reports = search.result(standing.best)
         unpaged = attrs.evolve(prepared, destinations=attrs.evolve(prepared.destinations, html=None))
@@ -206,7 +212,7 @@ def _concluded(search: Search, config: Config, given: Given, prepared: Prepared,
         result=result,
         seconds=0,
         stopped=False,
-        notes=tuple(dict.fromkeys([*(() if result else prepared.notes), *state.notes])),
+        notes=() if result else prepared.notes,
     )
 
 

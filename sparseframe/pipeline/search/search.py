@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -13,7 +14,7 @@ from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import Data, prepare, spread_sample
 from sparseframe.calibration.fisher import Objective
 from sparseframe.compression.report import CompressReport
-from sparseframe.errors import MissingLibrary, SparseframeError, describe
+from sparseframe.errors import CheckpointError, MissingLibrary, SparseframeError, describe
 from sparseframe.evaluation.measurement import Measurement
 from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.process_group import ProcessGroup, alone
@@ -28,7 +29,7 @@ from sparseframe.pipeline.search.journal import Journal, State
 from sparseframe.pipeline.search.judge import PRECISIONS, WITH_OUTLIERS, Judge, final_steps
 from sparseframe.pipeline.search.latencies import measure_latencies
 from sparseframe.pipeline.search.margin import Answers
-from sparseframe.pipeline.search.memory import Trimmer, off_the_heap, release_memory
+from sparseframe.pipeline.search.memory import off_the_heap
 from sparseframe.pipeline.search.script import Move, rounds
 from sparseframe.pipeline.search.workshop import FIRST_PACES, Workshop
 from sparseframe.recovery.budget import Clock
@@ -42,10 +43,9 @@ _LONGEST_TIMING = 2.0  # seconds
 _FOR_THE_END = 2  # times a judgement, beside the last timing
 _LAST_TIMING = 3.0  # seconds
 _LEAST_FOR_ONNX = 240  # seconds of budget
+_FOR_AN_EXPORT = 12, 40  # seconds, and forward passes
 _FOR_OUTLIERS = 2  # times the distance without them
 _GRACE = 0.04  # of the budget, by which a step that has begun may overrun
-
-_HEAVY = "weigh", "refit", "calibrate", "distil"  # the stages that need much memory
 
 Finished = tuple[nn.Module, list[Report]]
 
@@ -75,11 +75,9 @@ class Search:
         self._measurement = measurement
         self._show = contexts[0].progress
         self._context, self._few = (attrs.evolve(each, progress=self._progress, folder=None) for each in contexts)
-        self._trim = Trimmer()
         self._clock = clock
         self._group = group
         self._deadline = math.inf
-        self._finished = dict[int, Finished]()  # the root and the best
 
     @property
     def standing(self) -> Standing:
@@ -111,7 +109,7 @@ class Search:
 
     def result(self, candidate: Candidate) -> tuple[list[Step], nn.Module, list[Report]]:
         """All of its steps, its model, and their reports."""
-        model, reports = self._finished.get(candidate.number) or self._finish(candidate)
+        model, reports = self._finish(candidate)
         steps = final_steps(self._dense, candidate.precision)
         by_number = {each.number: each for each in self.state.candidates}
         link: Candidate | None = candidate
@@ -120,6 +118,24 @@ class Search:
             reports = [restored_report(*link.report, model), *reports]
             link = None if link.parent is None else by_number[link.parent]
         return steps, model, reports
+
+    def other_runtimes(self) -> dict[str, float]:
+        """Their speeds. They come last, since an export leaves much memory in use."""
+        try:
+            if self._clock.limit >= _LEAST_FOR_ONNX:
+                self._show("export", 0, 1)
+                with off_the_heap():
+                    call = baselines.onnx_runtime(self._dense, self._measurement.timed)
+                seconds = self.judge.seconds({"other": call, "reference": self.judge.call(self._reference())})
+                self._show("export", 1, 1)
+                return {ONNX_RUNTIME: self._root.speed * seconds["reference"] / seconds["other"]}
+            reason = f"that takes a budget of {_LEAST_FOR_ONNX // 60} minutes"
+        except MissingLibrary:
+            reason = 'it comes with the extra "onnx"'
+        except Exception as error:
+            reason = _cause(error)
+        self.state.notes.append(f"ONNX Runtime was not timed: {reason}.")
+        return {}
 
     @functools.cached_property
     def _data(self) -> Data:
@@ -131,22 +147,26 @@ class Search:
         return next(each for each in self.state.candidates if each.precision == self.state.precision and not each.step)
 
     def _reference(self) -> nn.Module:
-        """What every other model is timed against."""
+        """What every other model is timed against. It waits on the disk, since the steps need the memory."""
         root = self._root
-        if root.number not in self._finished:
-            self._finished[root.number] = self._finish(root)
-        return self._finished[root.number][0]
+        if self._journal.has(root.number):
+            return self._journal.model(root.number)
+        return self._kept(root, self._finish(root)[0])
+
+    def _kept(self, root: Candidate, model: nn.Module) -> nn.Module:
+        with alone(), suppress(OSError, CheckpointError):  # it is then made anew each time
+            self._journal.keep(root.number, model)
+        return model
 
     def _progress(self, stage: str, done: int, total: int) -> None:
-        if not done and stage in _HEAVY:
-            release_memory()
-        self._trim(stage, done, total)
         self._show(stage, done, total)
         if self._clock.now() > self._deadline:
             raise _OutOfTime
 
     def _left(self) -> float:
-        return self._clock.limit - self._clock.now() - _FOR_THE_END * self.state.pace["judge"] - _LAST_TIMING
+        pace = self.state.pace
+        for_onnx = pace["export"] * (self._clock.limit >= _LEAST_FOR_ONNX)
+        return self._clock.limit - self._clock.now() - _FOR_THE_END * pace["judge"] - _LAST_TIMING - for_onnx
 
     def _goes_on(self) -> bool:
         standing = self.standing
@@ -182,8 +202,8 @@ class Search:
                 batch.run(self._dense)
         forward = (time.monotonic() - start) / len(sample)
         state.pace = {kind: passes * forward for kind, passes in FIRST_PACES.items()}
+        state.pace["export"] = _FOR_AN_EXPORT[0] + _FOR_AN_EXPORT[1] * forward
         state.batches = _batches(self._clock.limit, state.pace)
-        others = self._other_runtimes()
         has_outliers = False
         for precision, (about, _) in enumerate(PRECISIONS):
             if precision == WITH_OUTLIERS and not has_outliers:
@@ -191,13 +211,10 @@ class Search:
             start = time.monotonic()
             model, reports = self._compressed(self._journal.model(None), precision)
             quality = self.judge.quality(model, self._progress)
-            seconds = self.judge.seconds(
-                {"dense": self.judge.call(self._dense), "ours": self.judge.call(model)} | others
-            )
+            seconds = self.judge.seconds({"dense": self.judge.call(self._dense), "ours": self.judge.call(model)})
             state.pace["judge"] = (time.monotonic() - start) / 3  # this one compiled kernels, and ran the dense model
             state.answers = Answers.of(self.judge.main_metric(self._progress))
             state.dense_ms = 1e3 * seconds["dense"]
-            state.baselines = {name: seconds["dense"] / seconds[name] for name in others}
             speed = seconds["dense"] / seconds["ours"]
             root = Candidate(
                 number=precision, kind="compress", about=about, precision=precision, speed=speed, **quality
@@ -207,7 +224,9 @@ class Search:
             has_outliers = not precision and bool(usable) and _has_float_inputs(reports[-1])
             fastest = max(usable, key=lambda each: each.speed, default=root)
             state.precision = fastest.precision
-            self._finished = {root.number: (model, reports)} if fastest is root else {}
+            if fastest is root:
+                self._kept(root, model)
+            del model, reports
             if usable and fastest.speed >= 1 and not has_outliers:
                 return
 
@@ -216,22 +235,6 @@ class Search:
         if root.precision == WITH_OUTLIERS and not root.distance <= _FOR_OUTLIERS * self.state.candidates[0].distance:
             return False
         return self._goal.speedup is not None or self.standing.meets(root)
-
-    def _other_runtimes(self) -> dict[str, Callable[[], object]]:
-        try:
-            if self._clock.limit >= _LEAST_FOR_ONNX:
-                self._show("export", 0, 1)
-                with off_the_heap():
-                    call = baselines.onnx_runtime(self._dense, self._measurement.timed)
-                self._show("export", 1, 1)
-                return {ONNX_RUNTIME: call}
-            reason = f"that takes a budget of {_LEAST_FOR_ONNX // 60} minutes"
-        except MissingLibrary:
-            reason = 'it comes with the extra "onnx"'
-        except Exception as error:
-            reason = _cause(error)
-        self.state.notes.append(f"ONNX Runtime was not timed: {reason}.")
-        return {}
 
     def _measure_latencies(self, workshop: Workshop) -> None:
         self._deadline = self._clock.now() + self._left()
@@ -254,7 +257,7 @@ class Search:
         left = group.first(self._left)
         self._deadline = self._clock.now() + left + _GRACE * self._clock.limit
         number = len(PRECISIONS) + state.rounds * group.size + group.rank
-        own: list[Candidate] = []
+        own: list[tuple[Candidate, nn.Module]] = []
 
         def work() -> None:
             if group.rank < len(moves):
@@ -265,8 +268,9 @@ class Search:
         def timed() -> tuple[Candidate, dict[str, bytes]] | None:
             if not own:
                 return None
-            speed = self._root.speed / self.judge.ratio(self._finished[number][0], self._reference())
-            return attrs.evolve(own[0], speed=speed), self._journal.files(number) if group.size > 1 else {}
+            candidate, model = own.pop()
+            speed = self._root.speed / self.judge.ratio(model, self._reference())
+            return attrs.evolve(candidate, speed=speed), self._journal.files(number) if group.size > 1 else {}
 
         group.gather(work)
         self._deadline = math.inf
@@ -277,12 +281,10 @@ class Search:
                 self._journal.take(shared[0].number, shared[1] if rank != group.rank else {})
         state.candidates += found
         state.rounds += 1
-        wanted = self._root.number, getattr(self.standing.best, "number", None)
-        self._finished = {key: value for key, value in self._finished.items() if key in wanted}
         self._keep()
 
-    def _tried(self, workshop: Workshop, move: Move, number: int, seconds: float) -> list[Candidate]:
-        """The candidate, without its speed, if the move gives one."""
+    def _tried(self, workshop: Workshop, move: Move, number: int, seconds: float) -> list[tuple[Candidate, nn.Module]]:
+        """The candidate, without its speed, and its compressed model, if the move gives one."""
         state = self.state
         try:
             with seeded(self._context.seed):
@@ -304,17 +306,16 @@ class Search:
                 "saving": made.trade.saving if made.trade else 0.0,
             }
             del made
-            finished = self._compressed(self._journal.model(number), state.precision)
-            quality = self.judge.quality(finished[0], self._progress)
+            model = self._compressed(self._journal.model(number), state.precision)[0]
+            quality = self.judge.quality(model, self._progress)
         except _OutOfTime:
             return []
         except Exception as error:  # such as a full disk, which must not cost the best so far
             note = f"One attempt to {move.kind} failed: {_cause(error)}."
             state.notes += [note] * (note not in state.notes)
             return []
-        self._finished[number] = finished
         state.pace["judge"] = time.monotonic() - start + _LONGEST_TIMING
-        return [Candidate(speed=0, **fields, **quality)]
+        return [(Candidate(speed=0, **fields, **quality), model)]
 
     def _finish(self, candidate: Candidate) -> Finished:
         return self._compressed(self._journal.model(candidate.weights), candidate.precision)

@@ -14,7 +14,7 @@ from sparseframe.calibration.data import Data, spread_sample
 from sparseframe.errors import ConfigError
 from sparseframe.host.patterns import NM, Blocks
 from sparseframe.model import layers, structure
-from sparseframe.model.reports import Report
+from sparseframe.model.reports import Report, memory_bytes
 from sparseframe.model.steps import Step, StepContext
 from sparseframe.pipeline.search import frontier
 from sparseframe.pipeline.search.candidates import Candidate, Standing
@@ -42,6 +42,7 @@ _RESULT = 0.9  # of the allowance; a model that is shrunk less is a base for zer
 _RECOVERABLE = 1.6  # times the allowed distance
 _FEWEST_STEPS, _MOST_STEPS = 32, 4096
 _OF_THE_TIME = 0.85
+_ROOM, _MORE_ROOM = 2.25, 2**26  # times the dense model's bytes, and bytes, that recovery may take
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -154,9 +155,14 @@ class Workshop:
         if parent is None or steps < _FEWEST_STEPS:
             return None
         model = self._journal.model(parent.number)
-        step = Recover(steps=steps, seed=seed)
+        step = Recover(steps=steps, seed=seed, reconstruction=None if self._has_room_to_distil(model) else 1)
         report = self._timed("recover", steps + _FEWEST_STEPS // 2, lambda: step.apply(model, self._context))
         return Made(model=model, parent=parent, step=step, report=report, about=f"{steps} steps of recovery")
+
+    def _has_room_to_distil(self, model: nn.Module) -> bool:
+        """That takes three more copies of the linear layers. Rebuilding one block at a time takes one."""
+        trained = sum(memory_bytes(module) for module in model.modules() if layers.is_linear(module))
+        return memory_bytes(model) + 3 * trained <= _ROOM * memory_bytes(self._dense) + _MORE_ROOM
 
     def _seconds(self, kind: str, units: float) -> float:
         return self._state.pace[kind] * units
