@@ -142,6 +142,19 @@ def test_your_own_function_and_texts(monkeypatch):
     assert (report.metric, report.shape) == ("score", (2, 16)) and agreement(report.model).float().mean() >= 0.7
 
 
+def test_a_model_that_bears_no_cut_still_skips_the_tokens_that_it_never_reads(monkeypatch):
+    def is_whole(model):
+        return float(model.bert.encoder.layer[-1].output.dense.in_features == 48 and len(model(**inputs).logits) == 2)
+
+    monkeypatch.setattr("sparseframe.pipeline.search.script._SHARES", ())
+    inputs = tiny_models.tokenizer()(tiny_models.texts(2), padding=True, return_tensors="pt")
+    given = {"evaluation": is_whole, "tokenizer": tiny_models.tokenizer(), "shape": (2, 16)}
+    report = sf.optimize(tiny_models.classifier(), tiny_models.texts(40), max_loss=1, minutes=3, **given)
+    (found,) = (each for each in report.candidates if each.about == "int8, without the unread tokens")
+    assert set(found.step["keep"].values()) == {1} and found.number in report.passing
+    assert found.distance == pytest.approx(report.candidates[0].distance, rel=0.05)
+
+
 def test_the_command():
     arguments = ["optimize", "searching:network", "--calibration", "x.safetensors", "--output", "out", "--minutes", "3"]
     result = CliRunner().invoke(main, [*arguments, "--speedup", "1.1", "--batch-size", "3", "--json"])

@@ -29,15 +29,19 @@ class Trade:
 
 
 def shrinking_trades(survey: Survey, table: Latencies) -> list[Trade]:
-    """The options are the widths of the survey's curves."""
+    """The options are the widths of the survey's curves. Each also saves the work on tokens that are never read."""
     savings = []
+    unread = 0.0
     for curve in survey.curves:
         part = curve.part
         skipping = sum(name in survey.emphasis.first_token_only for name in part.layers) / len(part.layers)
         rate = table.units[part.unit] * (1 - skipping * (1 - table.first_token))
+        unread += (table.units[part.unit] - rate) * part.weights.at(part.width)
         counts = [part.weights.at(part.width) - part.weights.at(width) for width in curve.widths]
         savings.append(rate * torch.tensor(counts, dtype=torch.float64, device="cpu"))
-    return _trades([curve.losses for curve in survey.curves], savings)
+    trades = _trades([curve.losses for curve in survey.curves], savings)
+    whole = Trade(tuple(curve.widths.index(curve.part.width) for curve in survey.curves), 0, 0)
+    return [attrs.evolve(each, saving=each.saving + unread) for each in dict.fromkeys([whole, *trades])]
 
 
 def pruning_trades(estimates: Sequence[Estimate], table: Latencies, skips_tokens: bool) -> list[Trade]:
@@ -85,6 +89,8 @@ class Forecast:
 
     def chosen(self, trades: Sequence[Trade], share: float) -> Trade | None:
         """The one that goes that `share` of the way to the goal."""
+        if not share:
+            return next(iter(trades), None)
         if self.standing.goal.speedup is not None:
             return self._as_fast_as(trades, self.root.speed * (self.standing.speed / self.root.speed) ** share)
         if not self._steps():  # the first is to show what a harm means

@@ -40,8 +40,10 @@ def rounds(ranks: int, is_for_speed: bool) -> Iterator[list[Move]]:
     first = -(-_FIRST_LANES // ranks)
     reach = 1 if is_for_speed else _SAFE
     close = 1 if is_for_speed else _CLOSE
-    for share in _PROBE, reach, close:
-        yield [Move("shrink", each) for each in (share, *shares)[:ranks]]
+    probe, *aimed = ([Move("shrink", each) for each in (share, *shares)[:ranks]] for share in (_PROBE, reach, close))
+    yield probe
+    yield [Move("shrink", 0)]  # which cuts nothing, and only skips the tokens that the model never reads
+    yield from aimed
     for number, group in enumerate(groups[:first]):
         yield from _lanes(group, reach, 0.25 if number else 0)
     yield [Move("prune", None, close)]

@@ -95,7 +95,9 @@ class Workshop:
     def _shrunk(self, move: Move, forecast: Forecast, table: Latencies, seconds: float) -> Made | None:
         batches = self._state.batches
         plan = self.plan
-        needed = self._seconds("shrink", batches) + self._seconds("survey", batches) * (self._survey is None)
+        needed = self._seconds("shrink", batches if move.share else 0) + self._seconds("survey", batches) * (
+            self._survey is None
+        )
         if plan is None or not any(table.units.values()) or needed > seconds or _is_done(forecast):
             return None
         step = Shrink(1, batches=batches)
@@ -106,7 +108,7 @@ class Workshop:
         survey = self._survey
         self._state.excess = {name: curve.excess for curve in survey.curves for name in curve.part.layers}
         trade = forecast.chosen(frontier.shrinking_trades(survey, table), move.share or 0)
-        is_result = (move.share or 0) > _RESULT
+        is_result = not move.share or move.share > _RESULT
         if trade is None or not _is_new(forecast, trade, _OTHER_RESULT if is_result else _OTHER_BASE):
             return None
         if is_result and _is_beaten(forecast, trade):
@@ -114,8 +116,9 @@ class Workshop:
         options = zip(survey.curves, trade.options, strict=True)
         step = attrs.evolve(step, keep={c.part.reader: c.widths[k].units / c.part.width.units for c, k in options})
         model = layers.detached_copy(self._dense)[0]
-        report = self._timed("shrink", batches, lambda: step._cut(model, survey, self._context.progress))
-        about = f"{report.kept:.0%} of the weights"
+        refitted = batches if trade.harm else 0
+        report = self._timed("shrink", refitted, lambda: step._cut(model, survey, self._context.progress))
+        about = f"{report.kept:.0%} of the weights" if report.kept < 1 else "without the unread tokens"
         return Made(model=model, parent=forecast.parent, step=step, report=report, about=about, trade=trade)
 
     def _pruned(self, move: Move, forecast: Forecast, table: Latencies, seconds: float) -> Made | None:
@@ -170,7 +173,8 @@ class Workshop:
     def _timed(self, kind: str, units: float, work: Callable[[], _Result]) -> _Result:
         start = time.monotonic()
         result = work()
-        self._state.pace[kind] = (time.monotonic() - start) / units
+        if units:
+            self._state.pace[kind] = (time.monotonic() - start) / units
         return result
 
 
@@ -190,7 +194,8 @@ def _base(move: Move, standing: Standing, root: Candidate) -> Candidate:
         while found.kind in ("prune", "recover"):
             found = root if found.parent is None else by_number[found.parent]
         return found
-    bases = [root, *(each for each in standing.candidates if each.kind == "shrink")]
+    bases = [each for each in standing.candidates if each.kind == "shrink"]
+    bases = [root] * all(each.harm for each in bases) + bases  # one that cut nothing takes its place
     return min(
         _with_room(bases, standing) or [root], key=lambda each: abs(_share(each, standing, root) - (move.share or 0))
     )
