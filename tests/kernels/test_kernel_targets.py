@@ -21,7 +21,7 @@ from support import assert_linear, pruned_linear
 from layers.test_column_linear import pair
 from layers import test_low_precision_kernels as low_precision
 from layers.fused import test_fused_kernels as fused
-from kernels import test_dense_matmul as dense_matmul
+from model import test_dense_matmul as dense_matmul
 
 cases = [("csr", 0.8, [1, 4, 150]), ("nm", "2:4", [1, 5, 150]), ("nm", "8:16", [2])]
 for layout, pattern, row_counts in cases:
