@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -25,6 +25,7 @@ from sparseframe.torch_private import tree_leaves
 MAX_BATCHES = 2**18
 MAX_BYTES = 2**34
 _COMPARED = 256  # values of each parameter
+_Item = TypeVar("_Item")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -157,3 +158,9 @@ def spread_sample(data: Data, count: int) -> list[Batch]:
     """This rank's part of about `count` batches, from all over the data."""
     own = min(len(data.batches), -(-count // data.group.size))
     return [data.batches[k * len(data.batches) // own] for k in range(own)]
+
+
+def hold_out(items: Sequence[_Item], count: int) -> tuple[list[_Item], list[_Item]]:
+    """The rest, and `count` items from all over."""
+    held = {(2 * k + 1) * len(items) // (2 * count) for k in range(count)}
+    return [each for k, each in enumerate(items) if k not in held], [items[k] for k in sorted(held)]

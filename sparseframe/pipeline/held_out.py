@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from sparseframe.calibration.data import hold_out
 from sparseframe.errors import ConfigError
 from sparseframe.evaluation.data.texts import Tensors, Texts
 
@@ -32,6 +33,4 @@ def split_examples(examples: Any, fraction: float) -> tuple[Any, Any]:
 def split_items(items: Sequence[Any], fraction: float) -> tuple[list[Any], list[Any]]:
     if len(items) < 2:
         raise ConfigError("there is too little calibration data to hold any out; give more, or evaluation data")
-    count = min(max(1, round(fraction * len(items))), MOST_EXAMPLES, len(items) - 1)
-    held = {(2 * k + 1) * len(items) // (2 * count) for k in range(count)}
-    return [each for k, each in enumerate(items) if k not in held], [each for k, each in enumerate(items) if k in held]
+    return hold_out(items, min(max(1, round(fraction * len(items))), MOST_EXAMPLES, len(items) - 1))

@@ -5,7 +5,7 @@ from torch import nn
 
 from sparseframe.calibration.augmentation import Augmenter
 from sparseframe.calibration.comparison import MOST_BATCHES
-from sparseframe.calibration.data import Data, batch_at
+from sparseframe.calibration.data import Data, batch_at, hold_out
 from sparseframe.model.batch import Batch
 
 _HELD_ONE_IN = 16
@@ -18,8 +18,7 @@ def split(data: Data) -> tuple[Data, Data]:
     count = min(MOST_BATCHES, min(data.group.gather(lambda: len(data.batches))) // _HELD_ONE_IN)
     if not count:
         return data, data
-    held = {(2 * k + 1) * len(data.batches) // (2 * count) for k in range(count)}
-    training, judging = ([b for k, b in enumerate(data.batches) if (k in held) == side] for side in (False, True))
+    training, judging = hold_out(data.batches, count)
     return attrs.evolve(data, batches=training, most=data.most - count), attrs.evolve(data, batches=judging, most=count)
 
 
