@@ -17,6 +17,8 @@ from sparseframe.errors import ConfigError, QualityError
 from sparseframe.host.registry import default_registry
 from sparseframe.host.text import as_json
 
+_CACHED_SHAPES = "128"  # of a thousand by default; each holds 0.7 MB of code, and every shrunk layer has its own
+
 _factory_option = click.option(
     "--factory", metavar="MODULE:FUNCTION", help="Makes a fresh instance, if transformers cannot."
 )
@@ -72,6 +74,8 @@ def optimize(
     The same command goes on from there.
     """
     quieten_transformers()
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":  # oneDNN's own, and torch's in front of it
+        os.environ.setdefault(cache, _CACHED_SHAPES)
     with reporting(traceback), ProgressBars(log=True) as bars:
         options |= {"text_column": text_column[0] if len(text_column) == 1 else text_column} if text_column else {}
         shape: Any = (batch_size,) if sequence_length is None else (batch_size, sequence_length)
