@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sparseframe.calibration.blocks import Call, intercepted
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.heap import trim_at_times
 from sparseframe.model.offload import OffloadStore
 
 Watch = Callable[[Batch], AbstractContextManager[Any]]
@@ -62,6 +63,7 @@ class Stream:
 
     def visit(self, index: int, action: Callable[[Call], object]) -> None:
         """Run one batch up to the present block, and hand its call to `action`, unless the batch does not reach it."""
+        trim_at_times()
         with FastMatmuls(), explained(self.batches[index]):
             if index in self.off_route or not self._replay(index, action):
                 self.off_route.add(index)

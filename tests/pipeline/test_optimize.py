@@ -15,6 +15,7 @@ import sparseframe as sf
 import tiny_models
 from searching import CLOCKS, network
 from sparseframe.cli import main
+from sparseframe.model import heap
 from sparseframe.model.batch import Batch
 from sparseframe.pipeline.search import memory
 from support import snapshot
@@ -65,7 +66,7 @@ def test_large_inputs_keep_their_values_on_the_disk():
     pictures = torch.randn(40, 3, 201, 203)
     batches = [Batch((own.transpose(2, 3),), {"mask": torch.ones(4)}, torch.arange(4)) for own in pictures.split(4)]
     moved = memory.on_disk(batches)
-    memory.release_memory()
+    heap.release_memory()
     assert torch.equal(torch.cat([batch.args[0] for batch in moved]), pictures.transpose(2, 3))
     assert moved[0].args[0].data_ptr() != pictures.data_ptr() or sys.platform == "win32"
     assert moved[0].labels is batches[0].labels and memory.on_disk(few := batches[:1]) is few

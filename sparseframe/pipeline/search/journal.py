@@ -15,10 +15,10 @@ from sparseframe.checkpoint.saving import save
 from sparseframe.errors import CheckpointError, ConfigError, located
 from sparseframe.host.records import build
 from sparseframe.model import layers
+from sparseframe.model.heap import off_the_heap
 from sparseframe.pipeline.search.candidates import Candidate
 from sparseframe.pipeline.search.latencies import Latencies
 from sparseframe.pipeline.search.margin import Answers
-from sparseframe.pipeline.search.memory import off_the_heap
 
 _STATE = "search.json"
 

@@ -18,9 +18,9 @@ from sparseframe.evaluation.measurement import Measurement
 from sparseframe.evaluation.metrics import Prediction, Ratio
 from sparseframe.evaluation.quality import Quality
 from sparseframe.evaluation.timing import median_seconds
+from sparseframe.model.heap import release_memory
 from sparseframe.model.reports import Progress
 from sparseframe.model.steps import Step
-from sparseframe.pipeline.search.memory import release_memory
 
 PRECISIONS: Sequence[tuple[str, Compress]] = (
     ("int8", Compress(weights="int8", activations="int8", compensate=False)),

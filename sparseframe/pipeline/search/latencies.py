@@ -10,9 +10,9 @@ from sparseframe.compression.compress import Compress
 from sparseframe.errors import ConfigError
 from sparseframe.host.patterns import NM, Blocks
 from sparseframe.model import layer_masks, layers
+from sparseframe.model.heap import off_the_heap
 from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.steps import StepContext
-from sparseframe.pipeline.search.memory import off_the_heap
 from sparseframe.pruning.structure.parts import Part
 from sparseframe.pruning.weights.prune import prune
 

@@ -22,6 +22,7 @@ from sparseframe.errors import ConfigError, QualityError, some
 from sparseframe.evaluation.batches import spread
 from sparseframe.host.records import build
 from sparseframe.model import huggingface, layer_masks, layers
+from sparseframe.model.heap import release_memory
 from sparseframe.model.packed import PackedModule
 from sparseframe.model.padding import regrouped
 from sparseframe.model.process_group import ProcessGroup, launched
@@ -36,7 +37,7 @@ from sparseframe.pipeline.runner import Pipeline
 from sparseframe.pipeline.search import plot
 from sparseframe.pipeline.search.candidates import Goal
 from sparseframe.pipeline.search.journal import Journal, State
-from sparseframe.pipeline.search.memory import Trimmer, on_disk, release_memory
+from sparseframe.pipeline.search.memory import Trimmer, on_disk
 from sparseframe.pipeline.search.report import OptimizeReport, remarks
 from sparseframe.pipeline.search.search import Search
 from sparseframe.recovery.budget import Clock

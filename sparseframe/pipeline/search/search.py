@@ -17,6 +17,7 @@ from sparseframe.compression.report import CompressReport
 from sparseframe.errors import CheckpointError, MissingLibrary, SparseframeError, describe
 from sparseframe.evaluation.measurement import Measurement
 from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.heap import off_the_heap
 from sparseframe.model.process_group import ProcessGroup, alone
 from sparseframe.model.reports import Report
 from sparseframe.model.steps import Step, StepContext, outcome, read_step
@@ -29,7 +30,6 @@ from sparseframe.pipeline.search.journal import Journal, State
 from sparseframe.pipeline.search.judge import PRECISIONS, WITH_OUTLIERS, Judge, final_steps
 from sparseframe.pipeline.search.latencies import measure_latencies
 from sparseframe.pipeline.search.margin import Answers
-from sparseframe.pipeline.search.memory import off_the_heap
 from sparseframe.pipeline.search.script import Move, rounds
 from sparseframe.pipeline.search.workshop import FIRST_PACES, Workshop
 from sparseframe.recovery.budget import Clock

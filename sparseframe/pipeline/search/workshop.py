@@ -14,6 +14,7 @@ from sparseframe.calibration.data import Data, spread_sample
 from sparseframe.errors import ConfigError
 from sparseframe.host.patterns import NM, Blocks
 from sparseframe.model import layers, structure
+from sparseframe.model.heap import off_the_heap
 from sparseframe.model.reports import Report, memory_bytes
 from sparseframe.model.steps import Step, StepContext
 from sparseframe.pipeline.search import frontier
@@ -21,7 +22,6 @@ from sparseframe.pipeline.search.candidates import Candidate, Standing
 from sparseframe.pipeline.search.frontier import Forecast, Trade
 from sparseframe.pipeline.search.journal import Journal, State
 from sparseframe.pipeline.search.latencies import PATTERNS, Latencies
-from sparseframe.pipeline.search.memory import off_the_heap
 from sparseframe.pipeline.search.script import Move
 from sparseframe.pruning.structure.planning import Plan, plan_parts
 from sparseframe.pruning.structure.shrink import Shrink
