@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from sparseframe.errors import some
 from sparseframe.host.text import counted, format_bytes
+from sparseframe.model.heap import trim_at_times
 
 _NOTEBOOK = """<div><pre style="white-space: pre-wrap">{{ text }}</pre>
 {%- if rows %}<details><summary>{{ count }}</summary><table>
@@ -28,9 +29,10 @@ def no_progress(stage: str, done: int, total: int) -> None:
 
 
 def tracked(items: Collection[_Item], stage: str, progress: Progress | None) -> Iterator[_Item]:
-    """The items, with a call of `progress` before each and after the last."""
+    """The items, with a call of `progress` before each and after the last. Freed memory is given back."""
     progress = progress or no_progress
     for done, item in enumerate(items):
+        trim_at_times()
         progress(stage, done, len(items))
         yield item
     progress(stage, len(items), len(items))
