@@ -170,6 +170,7 @@ def compress(
     retire(parameters, model, "compress", frozen=precision is not None)
     if activations and data is None and replacements:
         notes.append("There was no data, so no layer was checked for outliers in its inputs.")
+    notes += fusion.notes
     notes += speed_notes(replacements.values(), counts)
     notes += memory_notes(model, {candidate.module for candidate in plan})
     return CompressReport(

@@ -8,11 +8,13 @@ from torch import nn
 
 from sparseframe.errors import ConfigError, located
 from sparseframe.host.switches import uses_kernels
+from sparseframe.layers.fused.decoder.decoder import Decoder
 from sparseframe.layers.fused.examples import ExampleCalls
 from sparseframe.layers.fused.fusing import stacks_of
 from sparseframe.layers.quantized import QuantizedWeight
 from sparseframe.model.batch import evaluating
 from sparseframe.model.compressed import CompressedLayer
+from sparseframe.model.interception import handler_of
 from sparseframe.model.reports import Progress, tracked
 
 # A kernel serves one height of tile. These counts reach each height, and each way of serving many rows.
@@ -39,6 +41,8 @@ def warm_up(model: nn.Module, *, progress: Progress | None = None) -> None:
             with located(name):
                 if module in stacks:
                     stacks[module].warm_up(calls)
+                if isinstance(handler := handler_of(module), Decoder):
+                    handler.warm_up(module)
                 for arguments in _examples(module):
                     module.forward(*arguments)
 

@@ -106,6 +106,21 @@ def from_lane(builder: Any, first: Any, chosen: Any, others: Any) -> Any:
     return [builder.select(builder.icmp_signed(">=", lanes, firsts), new, old) for lanes, new, old in triples]
 
 
+@operation(lambda register: types.float32)
+def sum_of_lanes(builder: Any, register: Any) -> Any:
+    """Return the sum of the lanes of one register."""
+    (part,) = register
+    while part.type.count > 1:
+        part = builder.fadd(*registers.regroup(builder, [part], part.type.count // 2))
+    return builder.extract_element(part, I32(0))
+
+
+@operation(lambda register: types.float32)
+def largest_lane(builder: Any, register: Any) -> Any:
+    """Return the largest lane of one register."""
+    return registers.call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", _FLOATS.element, *register)
+
+
 def _constant(number: float) -> Any:
     return _FLOATS([float(number)] * LANES)
 

@@ -11,10 +11,10 @@ import os
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -67,6 +67,10 @@ class Kernel:
         work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker)
 
         def run(*arguments: int) -> None:
+            if _recorder.launches is not None:
+                whole = (*arguments, *last_arguments)
+                _recorder.launches.append(Launch(self, self._compiled.address, tasks, scratch_floats, whole))
+                return
             shared = blank[:]
             fill(shared, 8 * _SCRATCH, _local.reserve(needed), *arguments)
             if threads == 1:
@@ -78,6 +82,31 @@ class Kernel:
 
         run.kernel = self  # type: ignore[attr-defined]  # the machine code lives only as long as its owner
         return run
+
+
+class Launch(NamedTuple):
+    """A call of a job. The `kernel` keeps the C function at `address` alive."""
+
+    kernel: Kernel
+    address: int
+    tasks: int
+    scratch_floats: int
+    arguments: tuple[int, ...]
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """This thread's jobs do not run, and are listed instead."""
+    outer = _recorder.launches
+    _recorder.launches = launches = list[Launch]()
+    try:
+        yield launches
+    finally:
+        _recorder.launches = outer
+
+
+class _Recorder(threading.local):
+    launches: list[Launch] | None = None
 
 
 def _run_in_pool(work: Callable[[], None], threads: int) -> None:
@@ -117,7 +146,7 @@ def _take_number(builder: Any, counter: Any) -> Any:
 
 
 @operation(lambda *_: types.void)
-def _call_body(builder: Any, function: Any, task: Any, scratch: Any, arguments: Any, count: int) -> None:
+def call_body(builder: Any, function: Any, task: Any, scratch: Any, arguments: Any, count: int) -> None:
     # Addresses and 64-bit integers are passed alike in every 64-bit calling convention.
     values = [task, scratch, *(builder.load(builder.gep(arguments, [task.type(k)])) for k in range(count))]
     kind = ir.FunctionType(ir.VoidType(), [task.type] * len(values))
@@ -132,7 +161,7 @@ def _compile_worker(argument_count: int) -> Any:
             task = _take_number(advance(job, _NEXT_TASK))
             if task >= job[_TASKS]:
                 break
-            _call_body(job[_FUNCTION], task, scratch, advance(job, _ARGUMENTS), argument_count)
+            call_body(job[_FUNCTION], task, scratch, advance(job, _ARGUMENTS), argument_count)
 
     return compile_kernel(work)
 
@@ -157,6 +186,7 @@ def _note_fork() -> None:
 
 
 _local = Scratch()
+_recorder = _Recorder()
 _gomp_parallel = _find_gomp_parallel()
 _forked = False
 if hasattr(os, "register_at_fork"):

@@ -23,9 +23,9 @@ class Compiled:
     """It holds for as long as its `watch` sees no change."""
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        self.watch = Watch(blocks)
+        self.watch = Watch(module for block in blocks for module in block.modules())
         self._forms: dict[nn.Module, dict[Any, Form | None]] = {}
-        self._programs: dict[tuple[Sublayer, ...], Program] = {}
+        self._programs: dict[tuple[tuple[Sublayer, ...], bool], Program] = {}
         self.obstacle = functools.cache(obstacle)
         self.pair = functools.cache(_pair)
 
@@ -48,12 +48,13 @@ class Compiled:
             return None
         return sizes_of(up)
 
-    def program(self, sublayers: tuple[Sublayer, ...]) -> "Program":
-        if sublayers not in self._programs:
+    def program(self, sublayers: tuple[Sublayer, ...], fills_cache: bool = False) -> "Program":
+        key = sublayers, fills_cache
+        if key not in self._programs:
             from sparseframe.layers.fused.program import Program
 
-            self._programs[sublayers] = Program(sublayers, self._packed)
-        return self._programs[sublayers]
+            self._programs[key] = Program(sublayers, self._packed, fills_cache)
+        return self._programs[key]
 
     @functools.cached_property
     def _packed(self) -> Any:

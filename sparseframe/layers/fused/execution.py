@@ -29,6 +29,7 @@ def execute(program: Program, x: Tensor, operands: Sequence[Operands], y: Tensor
     for own, bias in zip(operands, biases, strict=True):
         fields += _described(bias, 4) if bias is not None else [0] * 5
         fields += [field for table in own.angles for field in _described(table, 2)] or [0] * 6
+        fields += [field for held in own.cache for field in _described(held, 3)] or [0] * 8
     ends = [*_described(x, 2), *_described(y, 2)]
     threads = thread_count()
     for group in tokens.groups(max(_TOKENS_AT_ONCE, 4 * tables.WIDEST * threads)):

@@ -10,10 +10,13 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from sparseframe.layers.fused.arguments import Arguments
+from sparseframe.layers.fused.decoder.decoder import Decoder
+from sparseframe.layers.fused.decoder.recognition import horizon_for, recognise_decoder
 from sparseframe.layers.fused.examples import ExampleCalls, guessed_arguments
 from sparseframe.layers.fused.matching import spread_values
 from sparseframe.layers.fused.obstacles import obstacle
 from sparseframe.layers.fused.padding import may_skip_padding
+from sparseframe.layers.fused.plan import Sublayer
 from sparseframe.layers.fused.probing import Trace
 from sparseframe.layers.fused.recognition import Unrecognised, recognise
 from sparseframe.layers.fused.stack import Stack
@@ -40,15 +43,19 @@ class BlockReport:
 
 @attrs.frozen(eq=False)
 class Fusion:
-    """The `stacks` by their owners, which have not been put in yet."""
+    """The `stacks` by their owners and the `decoders` by their models, which have not been put in yet."""
 
     stacks: dict[nn.Module, Stack] = attrs.Factory(dict)
     reports: tuple[BlockReport, ...] = ()
+    decoders: dict[nn.Module, Decoder] = attrs.Factory(dict)
+    notes: tuple[str, ...] = ()
 
     def install(self, model: nn.Module) -> None:
         unfuse(model)
         for owner, stack in self.stacks.items():
             stack.install(owner)
+        for language_model, decoder in self.decoders.items():
+            interception.intercept(language_model, decoder)
 
 
 def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> Fusion:
@@ -63,6 +70,8 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
 
     stacks = {}
     reports = []
+    decoders = {}
+    notes = []
     calls = ExampleCalls(copied, [block for blocks in found.values() for block in blocks])
     for owner, blocks in found.items():
         if not any(isinstance(module, CompressedLayer) for block in blocks for module in block.modules()):
@@ -84,7 +93,14 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
                 },
                 skips_padding,
             )
-    return Fusion(stacks, tuple(reports))
+        if (language_model := _language_model(copied, owner)) is not None:
+            name = names[language_model] or "the model"
+            if reason := _decoding_obstacle(language_model, tried):
+                notes.append(f"With a cache, as in generate, {name} runs layer by layer: {reason}.")
+            else:
+                notes.append(f"With a cache, as in generate, {name} takes one call of the kernels for each token.")
+                decoders[originals[language_model]] = Decoder(stacks[originals[owner]])
+    return Fusion(stacks, tuple(reports), decoders, tuple(notes))
 
 
 def stacks_of(model: nn.Module) -> dict[nn.Module, Stack]:
@@ -97,6 +113,23 @@ def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         interception.release(module)
     structure.skip_unread_tokens(model)
+
+
+def _language_model(model: nn.Module, owner: nn.Module) -> nn.Module | None:
+    """The one with a head whose blocks `owner` calls."""
+    around = (module for module in model.modules() if owner in module.children())
+    return next(filter(huggingface.is_causal_language_model, filter(huggingface.is_model, around)), None)
+
+
+def _decoding_obstacle(model: nn.Module, tried: "dict[nn.Module, _Tried]") -> str | None:
+    if any(each.report.fused != "block" for each in tried.values()):
+        return "not all of its blocks are fused"
+    sublayers = [sublayer for each in tried.values() for sublayer in each.sublayers]
+    try:
+        recognise_decoder(model, list(tried), sublayers, horizon_for(model, 1))
+    except Unrecognised as error:
+        return str(error)
+    return None
 
 
 def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -145,10 +178,11 @@ class _Tried:
     is_usable: bool = False
     mlps: Sequence[nn.Module] = ()
     pairs: Sequence[tuple[nn.Module, nn.Module]] = ()
+    sublayers: Sequence[Sublayer] = ()
 
 
 def _tried(block: nn.Module, name: str, calls: ExampleCalls) -> _Tried:
-    """Its MLP is fused by itself too, for the calls that the whole block cannot serve, such as those with a cache."""
+    """Its MLP is fused by itself too, for the calls that the whole block cannot serve, such as some with a cache."""
     if not any(isinstance(module, CompressedLayer) for module in block.modules()):
         return _Tried(BlockReport(name=name, fused=None, note="none of its layers is compressed"))
     if reason := obstacle(block):
@@ -166,9 +200,8 @@ def _tried(block: nn.Module, name: str, calls: ExampleCalls) -> _Tried:
             raise Unrecognised("some of its layers, as for cross-attention, take arguments that the kernels do not")
     except Unrecognised as error:
         report = BlockReport(name=name, fused="mlp" if mlps or pairs else None, note=str(error))
-    else:
-        report = BlockReport(name=name, fused="block" if form.attends else "mlp")
-    return _Tried(report, True, mlps, pairs)
+        return _Tried(report, True, mlps, pairs)
+    return _Tried(BlockReport(name=name, fused="block" if form.attends else "mlp"), True, mlps, pairs, form.sublayers)
 
 
 def _mlps(module: nn.Module) -> Iterator[nn.Module]:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sparseframe.layers.fused.plan import MASKED, Attention, Mlp, Norm, Projection, Rotary, Sublayer
-from sparseframe.layers.fused.probing import Matmul, Trace
+from sparseframe.layers.fused.probing import Matmul, Trace, Transform
+from sparseframe.layers.fused.reference import ended, is_close, normalized, turned
 
-_TOLERANCE = 5e-5  # of each token's size
 _USUAL_EPSILONS = (1e-5, 1e-6, 1e-12, 1e-8, 2.0**-23)
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -23,12 +23,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
 }
-
-
-def is_close(found: Tensor, expected: Tensor) -> bool:
-    if found.shape != expected.shape:
-        return False
-    return bool(((found - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all())
 
 
 def spread_values(shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -40,7 +34,10 @@ def spread_values(shape: Sequence[int], generator: torch.Generator) -> Tensor:
 
 @attrs.frozen(eq=False)
 class Matcher:
-    """`bias` and `angles` are what attention is supposed to take. All tensors here have the batch first."""
+    """`bias` and `angles` are what attention is supposed to take. All tensors here have the batch first.
+
+    `norms` gives the module's norms of some width.
+    """
 
     trace: Trace
     x: Tensor
@@ -48,35 +45,43 @@ class Matcher:
     bias: Tensor
     angles: Sequence[Tensor]
     gains: Sequence[Tensor]
-    norms: Sequence[Norm]
+    norms: Callable[[int], Sequence[Norm]]
 
     def sublayers(self) -> list[Sublayer] | None:
-        return next(self._rest(self.x, self.trace.matmuls), None)
+        return next(self._rest(self.x, self.trace.matmuls, None), None)
 
-    def _rest(self, x: Tensor, matmuls: Sequence[Matmul]) -> Iterator[list[Sublayer]]:
-        """Each way in which these matmuls lead from `x` to the result."""
+    def _rest(self, x: Tensor, matmuls: Sequence[Matmul], earlier: Tensor | None) -> Iterator[list[Sublayer]]:
+        """Each way in which these matmuls lead from `x` to the result. A parallel sublayer would read `earlier`."""
         if not matmuls:
             yield from [[]] * is_close(x, self.result)
             return
-        for before in (None, *self.norms):
-            reading = [self._reading(matmul, _normalized(x, before)) for matmul in matmuls[:3]]
+        norms = self.norms(self.x.shape[-1])
+        starts = [(x, before) for before in (None, *norms)]
+        starts += [(earlier, before) for before in norms if earlier is not None]
+        for source, before in starts:
+            reading = [self._reading(matmul, normalized(source, before)) for matmul in matmuls[:3]]
             inputs = list(itertools.takewhile(bool, reading))
             if not inputs or len(inputs) == len(matmuls):
                 continue
             for mixer, output in self._mixers(inputs, matmuls[len(inputs)]):  # type: ignore[arg-type]
-                if output.output.shape != x.shape and len(inputs) + 1 < len(matmuls):
+                keeps_width = output.output.shape == x.shape
+                if not keeps_width and len(inputs) + 1 < len(matmuls):
                     continue
-                for gain, is_residual, after in self._endings(output.output.shape == x.shape):
-                    y = output.output if gain is None else output.output * gain
-                    y = _normalized(x + y if is_residual else y, after)
-                    ending = {"gain": gain, "is_residual": is_residual, "after": after}
-                    for rest in self._rest(y, matmuls[len(inputs) + 1 :]):
-                        yield [Sublayer(before=before, mixer=mixer, output=_whole(output), **ending), *rest]  # type: ignore[arg-type]
+                start = Sublayer(before=before, mixer=mixer, output=_whole(output), is_parallel=source is not x)
+                for sublayer in self._endings(start, norms, keeps_width):
+                    only_adds = before is not None and sublayer.is_residual and sublayer.after is None
+                    if sublayer.is_parallel and not only_adds:
+                        continue
+                    y = ended(x, output.output, sublayer)
+                    shared = x if only_adds and not sublayer.is_parallel else None
+                    yield from ([sublayer, *rest] for rest in self._rest(y, matmuls[len(inputs) + 1 :], shared))
 
-    def _endings(self, keeps_width: bool) -> Iterator[tuple[Tensor | None, bool, Norm | None]]:
+    def _endings(self, start: Sublayer, norms: Sequence[Norm], keeps_width: bool) -> Iterator[Sublayer]:
         if keeps_width:
-            yield from itertools.product((None, *self.gains), (True,), (None, *self.norms))
-        yield None, False, None
+            for gain, after in itertools.product((None, *self.gains), (None, *norms)):
+                yield attrs.evolve(start, gain=gain, is_residual=True, after=after)
+            yield from (attrs.evolve(start, inner=inner, is_residual=True) for inner in norms)
+        yield start
 
     def _reading(self, matmul: Matmul, expected: Tensor) -> Matmul | None:
         """The matmul with its tokens in our order, if that is its input."""
@@ -118,27 +123,32 @@ class Matcher:
                 values.unflatten(2, (count, -1)).transpose(1, 2).repeat_interleave(heads // count, 1)
                 for (_, values), count in zip(parts, (heads, key_heads, key_heads), strict=True)
             )
-            for rotary in self._rotaries(depth):
-                ours = _turned(query, rotary, self.angles) @ _turned(key, rotary, self.angles).mT
+            named = {name: part[0] for name, part in zip(("query", "key", "value"), parts, strict=True)}
+            for (query_norm, key_norm), rotary in itertools.product(self._head_norms(depth), self._rotaries(depth)):
+                queries = turned(normalized(query, query_norm), rotary, self.angles)
+                ours = queries @ turned(normalized(key, key_norm), rotary, self.angles).mT
                 scale = _fitted_scale(ours[is_seen].double(), products, depth)
-                mixed = (ours * scale + self.bias).softmax(-1) @ value
-                named = {name: part[0] for name, part in zip(("query", "key", "value"), parts, strict=True)}
-                yield Attention(**named, heads=heads, scale=scale, rotary=rotary), mixed.transpose(1, 2).flatten(2)
+                mixed = ((ours * scale + self.bias).softmax(-1) @ value).transpose(1, 2).flatten(2)
+                norms = {"query_norm": query_norm, "key_norm": key_norm}
+                yield Attention(**named, **norms, heads=heads, scale=scale, rotary=rotary), mixed  # type: ignore[arg-type]
+
+    def _head_norms(self, depth: int) -> list[tuple[Norm | None, Norm | None]]:
+        return [(None, None), *itertools.product(self.norms(depth), self.norms(depth))]
 
     def _rotaries(self, depth: int) -> list[Rotary | None]:
         if not self.angles:
             return [None]
-        turned = self.angles[0].shape[-1]
-        return [Rotary(turned, gap) for gap in (turned // 2, 1) if turned <= depth and turned % 2 == 0]
+        count = self.angles[0].shape[-1]
+        return [Rotary(count, gap) for gap in (count // 2, 1) if count <= depth and count % 2 == 0]
 
 
-def find_norms(trace: Trace, width: int, generator: torch.Generator) -> list[Norm]:
-    """The parts of the module that are layer norms or RMS norms, however they are written."""
+def find_norms(transforms: Sequence[Transform], width: int, generator: torch.Generator) -> list[Norm]:
+    """Those that are layer norms or RMS norms, however they are written."""
     signs = torch.ones(1, 2, width, dtype=torch.float32, device="cpu")
     signs[..., ::2] = -1
     x = spread_values((3, 11, width), generator)
     norms: list[Norm] = []
-    for function, floats in trace.transforms:
+    for function, floats in transforms:
         with suppress(Exception):  # it may take something quite different
             bias = function(signs * 0)[0, 0]
             if not bias.isfinite().all() or bias.shape != (width,):
@@ -147,9 +157,9 @@ def find_norms(trace: Trace, width: int, generator: torch.Generator) -> list[Nor
             expected = function(x.clone())
             for centres, epsilon in itertools.product((True, False), (*floats, *_USUAL_EPSILONS)):
                 plain = Norm(weight=signs.abs()[0, 0], bias=bias * 0, epsilon=0, centres=centres)
-                weight = large / _normalized(signs, plain)[0, 0]
+                weight = large / normalized(signs, plain)[0, 0]
                 norm = Norm(weight=weight, bias=bias.clone(), epsilon=epsilon, centres=centres)
-                if is_close(_normalized(x, norm), expected):
+                if is_close(normalized(x, norm), expected):
                     norms += [norm] * (not any(_is_same(norm, other) for other in norms))
                     break
     return norms
@@ -158,13 +168,6 @@ def find_norms(trace: Trace, width: int, generator: torch.Generator) -> list[Nor
 def _is_same(first: Norm, second: Norm) -> bool:
     is_alike = (first.epsilon, first.centres) == (second.epsilon, second.centres)
     return is_alike and torch.equal(first.weight, second.weight) and torch.equal(first.bias, second.bias)
-
-
-def _normalized(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None or x.shape[-1] != len(norm.weight):
-        return x
-    centred = x - x.mean(-1, keepdim=True) if norm.centres else x
-    return centred * (centred.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.weight + norm.bias
 
 
 _Part = tuple[Projection, Tensor]
@@ -211,15 +214,6 @@ def _splits(inputs: list[Matmul], heads: int, width: int) -> Iterator[Sequence[_
         has_whole_heads = queries % heads == 0 and queries % keys == 0 and heads % (queries // keys) == 0
         if has_whole_heads and values * (queries // keys) == width and width % heads == 0:
             yield parts
-
-
-def _turned(heads: Tensor, rotary: Rotary | None, angles: Sequence[Tensor]) -> Tensor:
-    if rotary is None:
-        return heads
-    turning, rest = heads[..., : rotary.turned], heads[..., rotary.turned :]
-    first, second = turning.unflatten(-1, (-1, 2, rotary.gap)).unbind(-2)
-    partners = torch.stack([-second, first], -2).flatten(-3)
-    return torch.cat([turning * angles[0][:, None] + partners * angles[1][:, None], rest], -1)
 
 
 def _fitted_scale(ours: Tensor, theirs: Tensor, depth: int) -> float:

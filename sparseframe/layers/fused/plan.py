@@ -53,7 +53,7 @@ class Rotary:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Attention:
-    """Self-attention. Keys and values may have fewer heads than the queries."""
+    """Self-attention. Keys and values may have fewer heads than the queries. The norms are for each head."""
 
     query: Projection
     key: Projection
@@ -61,6 +61,8 @@ class Attention:
     heads: int
     scale: float
     rotary: Rotary | None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
 
     @property
     def depth(self) -> int:
@@ -86,13 +88,18 @@ class Mlp:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Sublayer:
-    """`after(x + gain * output(mixer(before(x))))`. Only the output projection is always there."""
+    """`after(x + gain * inner(output(mixer(before(x)))))`. Only the output projection is always there.
+
+    If it `is_parallel`, `before` reads the input of the sublayer before it.
+    """
 
     before: Norm | None = None
     mixer: Attention | Mlp | None = None
     output: Projection
+    inner: Norm | None = None
     gain: Tensor | None = None
     is_residual: bool = False
+    is_parallel: bool = False
     after: Norm | None = None
 
     @property
@@ -110,13 +117,24 @@ class Sublayer:
         return [*(field for field in fields if isinstance(field, Projection)), self.output]
 
 
+def side_by_side(sublayers: Sequence[Sublayer]) -> list[list[Sublayer]]:
+    """In groups that read the same input."""
+    groups: list[list[Sublayer]] = []
+    for sublayer in sublayers:
+        groups += [[]] * (not sublayer.is_parallel)
+        groups[-1].append(sublayer)
+    return groups
+
+
 @attrs.frozen(eq=False)
 class Operands:
     """What one attention takes from a call: 4-D biases, and cosines and sines of (sequences, positions, features).
 
-    `paddings` are those of the biases whose hidden tokens need not be computed.
+    `paddings` are those of the biases whose hidden tokens need not be computed. A `cache` gets the keys and the values,
+    as (sequences, heads, positions, features).
     """
 
     biases: Sequence[Tensor] = ()
     angles: Sequence[Tensor] = ()
     paddings: Sequence[Tensor] = ()
+    cache: Sequence[Tensor] = ()

@@ -36,6 +36,9 @@ _ACTIVATIONS = {
 Filler = Callable[[int, tuple[int, ...]], Tensor]
 """Makes up an output, from the number of the matmul and its shape."""
 
+Transform = tuple[Callable[[Tensor], Tensor], list[float]]
+"""What might be a norm: a function of one tensor, and the floats that it knows."""
+
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, CompressedLinear | RemovedLinear) or layers.is_plain_linear(module)
@@ -68,17 +71,14 @@ class Softmax:
 
 
 class Trace(TorchFunctionMode):
-    """A hollow copy of a module, and what happens in one run of it.
-
-    `transforms` are the parts that might be norms, as functions of one tensor, each with the floats that it knows.
-    """
+    """A hollow copy of a module, and what happens in one run of it."""
 
     def __init__(self, module: nn.Module, filler: Filler) -> None:
         super().__init__()
         self.matmuls: list[Matmul] = []
         self.softmaxes: list[Softmax] = []
         self.activations: list[tuple[Tensor, Tensor]] = []  # the input and the output
-        self.transforms: list[tuple[Callable[[Tensor], Tensor], list[float]]] = []
+        self.transforms: list[Transform] = []
         self._filler = filler
         self._weights = {id(parameter) for parameter in module.parameters()}
         self.copy = layers.shallow_copy(module)

@@ -1,7 +1,6 @@
 """Turns sublayers into the steps that the kernels run."""
 
 import functools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from sparseframe.layers.fused.kernels import amx, amx_attention, amx_matmul, attention, matmul, rowwise, runner, tables
 from sparseframe.layers.fused.kernels.bfloat16 import HAS_BFLOAT16
+from sparseframe.layers.fused.kernels.runner import bits_of
 from sparseframe.layers.fused.packing import Packed
-from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer
+from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer, side_by_side
 from sparseframe.layers.fused.steps import Buffer, Step, table_of, tasks_for
 from sparseframe.model.structure import computes_first_token
 
@@ -20,11 +20,13 @@ class Program:
     """The steps from a stack's input to its output. Its kernels are compiled when a tile width is first needed.
 
     If the model reads only the first token after some attention, the steps end with that sublayer, and give only that
-    token's output. The program for the `rest` is then to run on it.
+    token's output. The program for the `rest` is then to run on it. One that `fills_cache` also writes out each
+    attention's keys and values.
     """
 
-    def __init__(self, sublayers: Sequence[Sublayer], packed: Callable[..., Packed]) -> None:
+    def __init__(self, sublayers: Sequence[Sublayer], packed: Callable[..., Packed], fills_cache: bool = False) -> None:
         self._packed = packed
+        self._fills_cache = fills_cache
         self._steps: list[Step] = []
         self._alive: list[object] = []  # all that the steps have the address of
         self._rounded: dict[tuple[Buffer, str], Buffer] = {}
@@ -36,7 +38,8 @@ class Program:
         self._is_for_first_tokens = False
 
         last = max((k for k, each in enumerate(sublayers) if each.attends), default=None)
-        end = last + 1 if last is not None and _is_for_first_token(sublayers[last]) else None
+        may_end = last is not None and not any(each.is_parallel for each in sublayers)
+        end = last + 1 if may_end and last is not None and _is_for_first_token(sublayers[last]) else None
         self.gives_first_token = end is not None
         self.rest = Program(sublayers[end:], packed) if end and sublayers[end:] else None
         sublayers = sublayers[:end]
@@ -51,8 +54,8 @@ class Program:
         self.kept_rows = self._stream_rows + 5 * self._projection_rows + attention.MOST_TOGETHER
 
         self._add(rowwise.transfer, (False,), self._stream, self._stream, [self.inputs], "waits")
-        for k, sublayer in enumerate(sublayers, 1):
-            self._add_sublayer(sublayer, k == end)
+        for k, group in enumerate(side_by_side(sublayers), 1):
+            self._add_group(group, k == end)
         self._add(rowwise.transfer, (True,), self._stream, self._stream, [self.outputs], "waits")
 
         self.table = table_of(self._steps)
@@ -76,27 +79,38 @@ class Program:
         if self.rest is not None:
             self.rest.compile_all()
 
-    def _add_sublayer(self, sublayer: Sublayer, is_for_first_tokens: bool) -> None:
+    def _add_group(self, group: list[Sublayer], is_for_first_tokens: bool) -> None:
+        """Attention comes last, since no passing value outlives its wait for the other tiles."""
         self._free = 0
         self._rounded.clear()
-        x = self._stream
-        if sublayer.is_removed:
-            sublayer = attrs.evolve(sublayer, before=None, mixer=None)
-        if sublayer.before is not None:
-            x = self._passing(len(sublayer.before.weight))
-            self._add_norm(sublayer.before, x)
-        if isinstance(sublayer.mixer, Attention):
-            x = self._add_attention(sublayer.mixer, x, is_for_first_tokens)
-        elif sublayer.mixer is not None:
-            x = self._add_mlp(sublayer.mixer, x)
-        self._add_matmuls(x, {self._stream: sublayer.output}, gain=sublayer.gain, adds=sublayer.is_residual)
-        if sublayer.after is not None:
-            self._add_norm(sublayer.after, self._stream)
+        group = sorted(group, key=lambda sublayer: sublayer.attends)
+        for sublayer, x in zip(group, list(map(self._add_input, group)), strict=True):
+            if sublayer.attends:
+                x = self._add_attention(sublayer.mixer, x, is_for_first_tokens)  # type: ignore[arg-type]
+            elif isinstance(sublayer.mixer, Mlp) and not sublayer.is_removed:
+                x = self._add_mlp(sublayer.mixer, x)
+            self._add_ending(sublayer, x)
 
-    def _add_norm(self, norm: Norm, target: Buffer) -> None:
-        arguments = [len(norm.weight), norm.centres, _bits(norm.epsilon), norm.weight.data_ptr(), norm.bias.data_ptr()]
+    def _add_input(self, sublayer: Sublayer) -> Buffer:
+        if sublayer.before is None or sublayer.is_removed:
+            return self._stream
+        x = self._passing(len(sublayer.before.weight))
+        self._add_norm(sublayer.before, self._stream, x)
+        return x
+
+    def _add_ending(self, sublayer: Sublayer, x: Buffer) -> None:
+        if sublayer.inner is None:
+            self._add_matmuls(x, {self._stream: sublayer.output}, gain=sublayer.gain, adds=sublayer.is_residual)
+        else:
+            output = self._passing(len(sublayer.output.rows))
+            self._add_matmuls(x, {output: sublayer.output})
+            self._add_norm(sublayer.inner, output, self._stream, adds=True)
+        if sublayer.after is not None:
+            self._add_norm(sublayer.after, self._stream, self._stream)
+
+    def _add_norm(self, norm: Norm, source: Buffer, target: Buffer, *, adds: bool = False) -> None:
         self._alive.append(norm)
-        self._add(rowwise.norm, (), self._stream, target, arguments, "none")
+        self._add(rowwise.norm, (), source, target, [*rowwise.norm_fields(norm), adds], "none")
 
     def _add_mlp(self, mlp: Mlp, x: Buffer) -> Buffer:
         projections = {self._passing(len(each.rows)): each for each in (mlp.gate, mlp.up) if each is not None}
@@ -112,39 +126,49 @@ class Program:
         mixed = self._passing(self._projection_rows)
         projections = {query: mixer.query, key: mixer.key, value: mixer.value}
         shape = [mixer.heads, mixer.heads // mixer.key_heads, mixer.depth, mixer.value_depth]
-        about = [*shape, key.row, value.row, _bits(mixer.scale), number]
+        about = [*shape, key.row, value.row, bits_of(mixer.scale), number]
         is_rough = HAS_BFLOAT16 and all(self._packed(each).dtype == "int8" for each in projections.values())
         if is_rough and amx.HAS_AMX:
             self.uses_amx = True
             kernel, constants = amx_attention.amx_attention, tuple[bool, ...]()
             conversions = {
-                "queries": [mixer.heads, mixer.depth, _bits(mixer.scale * attention.LOG2_E)],
-                "keys": [mixer.key_heads, mixer.depth, _bits(1)],
-                "values": [mixer.key_heads, mixer.value_depth, _bits(1)],
+                "queries": [mixer.heads, mixer.depth, bits_of(mixer.scale * attention.LOG2_E)],
+                "keys": [mixer.key_heads, mixer.depth, bits_of(1)],
+                "values": [mixer.key_heads, mixer.value_depth, bits_of(1)],
             }
             for (role, arguments), (target, projection) in zip(conversions.items(), projections.items(), strict=True):
                 self._add_matmuls(x, {mixed: projection})  # one at a time, so that the floats stay in the cache
-                if role != "values":
-                    self._add_rotation(mixer, mixed, arguments[0], number)
+                self._add_to_heads(mixer, role, mixed, number)
                 self._add(amx_attention.conversion, (role,), mixed, target, arguments, "waits")
         else:
             kernel, constants = attention.attention, (is_rough,)
             self._add_matmuls(x, projections)
             if is_for_first_tokens:  # the queries' matmul
                 self._steps[-3] = attrs.evolve(self._steps[-3], is_for_first_tokens=not self._steps[-3].takes_group)
-            self._add_rotation(mixer, query, mixer.heads, number)
-            self._add_rotation(mixer, key, mixer.key_heads, number)
+            for role, buffer in ("queries", query), ("keys", key), ("values", value):
+                self._add_to_heads(mixer, role, buffer, number)
             if is_rough:
                 self._add(attention.pairing, (), query, query, about, "waits")
         self._is_for_first_tokens = is_for_first_tokens
         self._add(kernel, constants, query, mixed, about, "waits", reads_other_tiles=True)
         return mixed
 
-    def _add_rotation(self, mixer: Attention, buffer: Buffer, heads: int, number: int) -> None:
-        if mixer.rotary is not None:
+    def _add_to_heads(self, mixer: Attention, role: str, buffer: Buffer, number: int) -> None:
+        """All that happens between a projection and the attention."""
+        heads, depth, norm, cache = {
+            "queries": (mixer.heads, mixer.depth, mixer.query_norm, None),
+            "keys": (mixer.key_heads, mixer.depth, mixer.key_norm, tables.CACHED_KEYS),
+            "values": (mixer.key_heads, mixer.value_depth, None, tables.CACHED_VALUES),
+        }[role]
+        if norm is not None:
+            for head in (buffer._replace(row=buffer.row + k * depth) for k in range(heads)):
+                self._add_norm(norm, head, head)
+        if mixer.rotary is not None and role != "values":
             self.scratch_floats = max(self.scratch_floats, 2 * mixer.rotary.turned * tables.WIDEST)
-            arguments = [heads, mixer.depth, mixer.rotary.turned, mixer.rotary.gap, number]
+            arguments = [heads, depth, mixer.rotary.turned, mixer.rotary.gap, number]
             self._add(attention.rotation, (), buffer, buffer, arguments, "waits")
+        if cache is not None and self._fills_cache:
+            self._add(attention.caching, (), buffer, buffer, [heads, depth, number, cache], "waits")
 
     def _add_matmuls(
         self,
@@ -161,7 +185,7 @@ class Program:
         for k, (weight, source, target) in enumerate(zip(weights, sources, projections, strict=True)):
             kind, *factors = matmul.ACTIVATIONS[activation if k == len(weights) - 1 else None]
             gate = next(iter(projections)).row - target.row if kind else 0
-            arguments = [*weight.arguments(), adds, target.is_kept, gate, kind, *map(_bits, factors)]
+            arguments = [*weight.arguments(), adds, target.is_kept, gate, kind, *map(bits_of, factors)]
             fields = source, target, arguments, "follows" if k else "waits"
             if weight.is_for_amx:
                 self.uses_amx = True
@@ -198,7 +222,3 @@ def _is_for_first_token(sublayer: Sublayer) -> bool:
 def _rounded_up(rows: int) -> int:
     """Kernels read whole octets, and write whole slices."""
     return -(-rows // 32) * 32
-
-
-def _bits(number: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", number))[0])

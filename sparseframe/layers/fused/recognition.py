@@ -1,5 +1,6 @@
 """Recognises a module by what it computes for one kind of call, and checks that against its own forward."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from sparseframe.layers.fused.arguments import Arguments, Role, possible_roles
 from sparseframe.layers.fused.matching import Matcher, find_norms, spread_values
 from sparseframe.layers.fused.plan import MASKED, Attention, Sublayer
 from sparseframe.layers.fused.probing import ScoresTrace, Softmax, Trace, is_linear, unit_outputs, zero_outputs
+from sparseframe.layers.fused.reference import normalized
 
 PROBE_SHAPE = 3, 11  # sequences and positions
 UNKNOWN = "it computes something that the fused kernels do not"
@@ -115,7 +117,9 @@ class Form:
             assert of_ones.bias is not None and of_zeros.bias is not None
             bias = of_zeros.bias[..., some_keys]
             products = (of_ones.bias[..., some_keys] - bias)[bias > MASKED]
-        if ((products / (attention.scale * attention.depth) - 1).abs() > _SCALE_TOLERANCE).any():
+        ones = unit_outputs(0, (attention.depth,))
+        expected = attention.scale * normalized(ones, attention.query_norm) @ normalized(ones, attention.key_norm)
+        if ((products - expected).abs() > _SCALE_TOLERANCE * expected.abs().clamp(min=attention.scale)).any():
             raise Unrecognised("its attention's scale depends on the length")
 
     def run(self, trace: Trace, x: Tensor, given: Mapping[int, Tensor]) -> Any:
@@ -186,7 +190,7 @@ def _verified(form: Form, sequences: int, length: int) -> Form:
     angles = [standard[n] for kind in ("cosines", "sines") for n, role in form.roles.items() if role.kind == kind]
     if len({bias.shape[1] for bias in biases} - {1}) > 1:
         raise Unrecognised(UNKNOWN)
-    norms = find_norms(trace, form.width, generator)
+    norms = functools.cache(lambda width: find_norms(trace.transforms, width, generator))
     y = y if form.is_batch_first else y.transpose(0, 1)
     sublayers = Matcher(trace, x, y, additive_bias(biases), angles, _gains(form), norms).sublayers()
     attentions = sum(isinstance(each.mixer, Attention) for each in sublayers or ())

@@ -77,7 +77,7 @@ class Stack:
 
     def warm_up(self, calls: ExampleCalls) -> None:
         """Probe the usual calls, pack the weights, and compile their kernels for every width."""
-        known, _ = self._current()
+        known, _ = self.current()
         examples = [(block, calls.of(block)) for block in self.blocks]
         examples += [(block, each) for block, each in calls.usual if block in self.blocks]
         examples += [(mlp, guessed_arguments(mlp)) for mlp in self.mlps]
@@ -95,10 +95,11 @@ class Stack:
         """None if the layers must run this time."""
         if is_watched() or not uses_kernels():
             return None
-        known, state = self._current()
+        known, state = self.current()
         return known if state == "same" else None
 
-    def _current(self) -> tuple[Compiled, str]:
+    def current(self) -> tuple[Compiled, str]:
+        """What is known of the blocks as they are now, and the state of its watch."""
         known = self._compiled = self._compiled or Compiled(self.blocks)
         state = known.watch.state()
         if state == "changed":

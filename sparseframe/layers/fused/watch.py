@@ -28,8 +28,8 @@ class Watch:
     Of writes through `.data` or NumPy it sees those that reach a tensor's first values that are not zero.
     """
 
-    def __init__(self, roots: Iterable[nn.Module]) -> None:
-        self._modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._modules = list(dict.fromkeys(modules))
         self._attributes = [vars(module) for module in self._modules]
         self._contents = _Snapshot(self._modules, ())
         self._idle: _Snapshot | None = None  # of a time when nothing needed the layers, with `_recorders` as its hooks

@@ -80,7 +80,8 @@ class UpWork(Work):
 def fused(
     compiled: Compiled, sublayers: tuple[Sublayer, ...], x: Tensor, operands: Sequence[Operands], is_batch_first: bool
 ) -> Tensor:
-    return _run(compiled.program(sublayers), x, operands, is_batch_first)
+    fills_cache = any(each.cache for each in operands)
+    return _run(compiled.program(sublayers, fills_cache), x, operands, is_batch_first)
 
 
 def _run(program: "Program", x: Tensor, operands: Sequence[Operands], is_batch_first: bool) -> Tensor:

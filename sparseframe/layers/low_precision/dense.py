@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparseframe.errors import TensorError
 from sparseframe.layers.low_precision import rounding
-from sparseframe.layers.precision import dequantized
+from sparseframe.layers.precision import Precision, dequantized
 from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.torch_private import integer_matmul, onednn_linear
@@ -66,7 +66,6 @@ class DenseLayout(NarrowLayout):
 
     def prepare_narrow(self, packed: PackedWeight, scales: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
         from sparseframe.kernels import LANES, thread_count
-        from sparseframe.layers.low_precision import kernels
 
         outputs, inputs = packed.shape
         precision = self.precision
@@ -75,11 +74,8 @@ class DenseLayout(NarrowLayout):
 
         @functools.lru_cache(64)
         def job(rows: int, threads: int) -> Callable[..., None]:
-            kernel = kernels.dense(min(kernels.TALLEST, 1 << rows.bit_length() - 1), precision.weights, rounds)
-            span = max(-(-_WEIGHTS_PER_TASK // (inputs * LANES)) * LANES, _OUTPUTS_PER_ROUNDING * rounds)
-            scratch = kernels.DENSE_SCRATCH + (rows + 1) * inputs * rounds
-            arguments = rows, span, inputs, outputs, scales.data_ptr(), precision.group_size or inputs
-            return kernel.job((outputs - LANES) // span + 1, threads, scratch, arguments)
+            span = max(-(-_WEIGHTS_PER_TASK // inputs), _OUTPUTS_PER_ROUNDING * rounds)
+            return few_rows_job(packed.shape, precision, scales, rows, span, threads)
 
         def forward(x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
             rows = y.numel() // outputs
@@ -110,6 +106,26 @@ class DenseLayout(NarrowLayout):
     def _is_tiled(self, rows: int) -> bool:
         """`estimate` leaves this way out, since its copy of the weight would undo the gain in memory from pruning."""
         return bool(self.precision.activations) and self.lanes >= 8 and rows > _FEW_ROWS
+
+
+def few_rows_job(
+    shape: Sequence[int], precision: Precision | None, scales: Tensor, rows: int, span: int, threads: int
+) -> Callable[..., None]:
+    """It takes the addresses of x, y, the values and the bias. A task has about `span` of at least `LANES` outputs.
+
+    Without a `precision` the values are float32.
+    """
+    from sparseframe.kernels import LANES
+    from sparseframe.layers.low_precision import kernels
+
+    outputs, inputs = shape
+    rounds = bool(precision and precision.activations)
+    height = min(kernels.TALLEST, 1 << rows.bit_length() - 1)
+    kernel = kernels.dense(height, precision.weights if precision else "float32", rounds)
+    span += -span % LANES
+    scratch = kernels.DENSE_SCRATCH + (rows + 1) * inputs * rounds
+    arguments = rows, span, inputs, outputs, scales.data_ptr(), (precision and precision.group_size) or inputs
+    return kernel.job((outputs - LANES) // span + 1, threads, scratch, arguments)
 
 
 class _TiledMatmul:

@@ -14,8 +14,13 @@ def rounded(x: Tensor) -> tuple[Tensor, bool]:
     """The codes times their steps, and whether any row has become NaN."""
     result = torch.empty_like(x)
     flag = array("b", [0])
-    _job(x.numel(), x.shape[-1], True, _thread_count()())(x.data_ptr(), result.data_ptr(), flag.buffer_info()[0])
+    round_into(x, result, flag.buffer_info()[0])
     return result, bool(flag[0])
+
+
+def round_into(x: Tensor, result: Tensor, flag: int) -> None:
+    """`flag` is the address of a byte, which is set if a row becomes NaN."""
+    _job(x.numel(), x.shape[-1], True, _thread_count()())(x.data_ptr(), result.data_ptr(), flag)
 
 
 def as_codes(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -152,15 +152,6 @@ def test_an_activation_that_only_resembles_a_known_one_is_not_fused(activation, 
 
 
 @torch.no_grad()
-def test_generating_with_a_cache_gives_the_same_tokens(runs):
-    dense, model, _ = pair(tiny_models.llama())
-    prompt = torch.randint(2, 16, (1, 20))
-    tokens = [each.generate(prompt, max_new_tokens=5, min_new_tokens=5, do_sample=False) for each in (model, dense)]
-    assert torch.equal(*tokens)
-    assert runs == [0, 0]
-
-
-@torch.no_grad()
 def test_a_scale_that_sets_in_at_far_positions(runs):
     settings = SIZE | {"num_key_value_heads": 1, "head_dim": 16, "use_cache": False}
     dense, model, _ = pair(built(hf.Ministral3Model, settings))

@@ -246,3 +246,23 @@ def rotation(width: int) -> Callable[..., None]:
                 store(rows, two, fma(x, load(sines, two, width), times(y, load(scratch, two, width))))
 
     return rotate
+
+
+@step_kernel
+def caching(width: int) -> Callable[..., None]:
+    """Copies the source's heads to the keys or the values of a cache."""
+
+    def cache(
+        source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
+    ) -> None:
+        heads, depth = own[0], own[1]
+        held = advance(call, tables.OPERANDS + own[2] * tables.OPERAND_FIELDS + own[3])
+        first = tile * tables.WIDEST
+        for head in heads_of(heads, task):
+            for lane in range(min(width, call[tables.TOKENS] - first)):
+                offset = table_at(call[tables.SEQUENCE_OF])[first + lane] * held[1] + head * held[2]
+                offset += table_at(call[tables.POSITION_OF])[first + lane] * held[3]
+                for feature in range(depth):
+                    floats_at(held[0])[offset + feature] = source[(head * depth + feature) * width + lane]
+
+    return cache

@@ -8,7 +8,8 @@ from sparseframe.kernels.low_precision import larger_sizes
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.amx import store_lines
 from sparseframe.layers.fused.kernels.codes import factors_for, octets, quads, steps_for
-from sparseframe.layers.fused.kernels.runner import floats_at, number_at, share_of, step_kernel, table_at
+from sparseframe.layers.fused.kernels.runner import bits_of, floats_at, number_at, share_of, step_kernel, table_at
+from sparseframe.layers.fused.plan import Norm
 
 _LINE = 16  # floats in a cache line
 
@@ -44,15 +45,20 @@ def transfer(width: int, writes: bool) -> Callable[..., None]:
     return transfer_tile
 
 
+def norm_fields(norm: Norm) -> list[int]:
+    return [len(norm.weight), norm.centres, bits_of(norm.epsilon), norm.weight.data_ptr(), norm.bias.data_ptr()]
+
+
 @step_kernel
 def norm(width: int) -> Callable[..., None]:
-    """Layer norm, or RMS norm if the mean is left in."""
+    """Layer norm, or RMS norm if the mean is left in. It may add the result to the target."""
 
     def normalize(
         source: Floats, target: Floats, own: Offsets, call: Offsets, task: Offsets, tile: int, scratch: Floats
     ) -> None:
-        features, centres = own[0], own[1]
-        weight, bias = floats_at(own[3]), floats_at(own[4])
+        features, centres = own[tables.FEATURES], own[tables.CENTRES]
+        weight, bias = floats_at(own[tables.NORM_WEIGHT]), floats_at(own[tables.NORM_BIAS])
+        epsilon = filled(number_at(own, tables.EPSILON), width)
         share = filled(1 / features, width)
         mean = zeros(width)
         if centres:
@@ -63,10 +69,13 @@ def norm(width: int) -> Callable[..., None]:
         for feature in range(features):
             centred = minus(load(source, feature * width, width), mean)
             squares = fma(centred, centred, squares)
-        factor = divided(filled(1.0, width), square_root(fma(squares, share, filled(number_at(own, 2), width))))
+        factor = divided(filled(1.0, width), square_root(fma(squares, share, epsilon)))
         for feature in range(features):
             normal = times(minus(load(source, feature * width, width), mean), factor)
-            store(target, feature * width, fma(normal, filled(weight[feature], width), filled(bias[feature], width)))
+            result = fma(normal, filled(weight[feature], width), filled(bias[feature], width))
+            if own[tables.NORM_ADDS]:
+                result = add(result, load(target, feature * width, width))
+            store(target, feature * width, result)
 
     return normalize
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,11 @@ def share_of(outputs: int, task: Offsets) -> tuple[int, int]:
     return min(outputs, bands * part // parts * tables.BAND), min(outputs, bands * (part + 1) // parts * tables.BAND)
 
 
+def bits_of(number: float) -> int:
+    """As `number_at` reads them."""
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
 @operation(lambda pointer, offset: types.float64)
 def number_at(builder: Any, pointer: Any, offset: Any) -> Any:
     """Return the float64 whose bits are `pointer[offset]`."""
@@ -77,13 +83,22 @@ def _acquire(builder: Any, counter: Any) -> Any:
 
 
 @operation(lambda counter: types.void)
-def _release(builder: Any, counter: Any) -> None:
+def count_done(builder: Any, counter: Any) -> None:
     builder.atomic_rmw("add", counter, I64(1), "release")
 
 
 @operation(lambda function: types.void)
 def _call_plain(builder: Any, function: Any) -> None:
     builder.call(builder.inttoptr(function, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+
+
+@subroutine
+def wait_until(done: Offsets, count: int, let_others_run: int) -> None:
+    spins = 0
+    while _acquire(done) < count:
+        spins += 1
+        if spins > _SPINS and let_others_run:
+            _call_plain(let_others_run)
 
 
 @operation(lambda *_: types.void)
@@ -102,11 +117,7 @@ def runner() -> Kernel:
     def run_steps(number: int, scratch: Floats, call: Offsets) -> None:
         task = advance(table_at(call[tables.TASKS]), number * tables.TASK_FIELDS)
         done = advance(call, tables.DONE)
-        spins = 0
-        while _acquire(done) < task[tables.WAITS_FOR]:
-            spins += 1
-            if spins > _SPINS and call[tables.YIELD]:
-                _call_plain(call[tables.YIELD])
+        wait_until(done, task[tables.WAITS_FOR], call[tables.YIELD])
 
         passing, first_passing = floats_at(call[tables.PASSING]), 0
         if not call[tables.PASSING]:
@@ -134,6 +145,6 @@ def runner() -> Kernel:
                     target = advance(kept if step[tables.TARGET_IS_KEPT] else passed, step[tables.TARGET] * width)
                     _call_step(step[variant], source, target, advance(step, tables.OWN), call, task, tile, scratch)
             first = end
-        _release(done)
+        count_done(done)
 
     return Kernel(run_steps)

@@ -34,6 +34,9 @@ STEP_FIELDS = 26
 SLICE_COUNT, PANEL_COUNT, INPUTS, PANEL_INPUTS, FIRSTS, STARTS_OF_SLICES, HEADS, INDICES, VALUES = range(9)
 ADDS, WRITES_KEPT, GATE, ACTIVATION = range(9, 13)
 
+# A norm's own arguments. The epsilon is the bits of a float64.
+FEATURES, CENTRES, EPSILON, NORM_WEIGHT, NORM_BIAS, NORM_ADDS = range(6)
+
 # A task: a run of steps, a run of tiles, its share of each step, and how many tasks must be done before it starts.
 FIRST_STEP, END_STEP, FIRST_TILE, TILES, PART, PARTS, WAITS_FOR, TASK_FIELDS = range(8)
 
@@ -58,7 +61,10 @@ OPERANDS = 40
 
 # What follows for each attention. The bias is an address or zero, and then the strides of a sequence, a head, a query
 # and a key. The cosines and the sines are each an address, and then the strides of a sequence and of a position.
+# A cache's keys and values are each an address, and then the strides of a sequence, a head and a position.
 BIAS = 0
 COSINES = 5
 SINES = 8
-OPERAND_FIELDS = 11
+CACHED_KEYS = 11
+CACHED_VALUES = 15
+OPERAND_FIELDS = 19

@@ -1,0 +1,63 @@
+"""The calls of a language model that the fused decoder can serve."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparseframe.layers.fused.arguments import is_plain
+from sparseframe.model import key_values
+
+_UNUSED = frozenset({"output_attentions", "output_hidden_states"})  # if they are False
+
+
+class Call(NamedTuple):
+    """`tokens` follow the `seen` ones of the `cache`, and `is_real` covers both. The last `kept` get logits, or all."""
+
+    tokens: Tensor
+    positions: Tensor
+    is_real: Tensor | None
+    cache: Any
+    seen: int
+    kept: int
+
+    def reach(self) -> int:
+        """The count of tokens and of positions that it involves."""
+        return max(self.seen + self.tokens.shape[1], 1 + max(map(max, self.positions.tolist())))
+
+
+def read_call(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    """None if it asks for anything but logits and a cache. The model itself then answers, or says what is wrong."""
+    given = {key: value for key, value in kwargs.items() if value is not None and (key not in _UNUSED or value)}
+    if len(args) + ("input_ids" in given) != 1:
+        return None
+    tokens = args[0] if args else given.pop("input_ids")
+    cache = given.pop("cache" if "cache" in given else "past_key_values", None)
+    mask = given.pop("attention_mask", None)
+    positions = given.pop("position_ids", None)
+    kept = given.pop("logits_to_keep", 0)
+    defaults = vars(config)
+    is_wanted = all(given.pop(key, defaults.get(key, True)) is True for key in ("use_cache", "return_dict"))
+    if given or not is_wanted or type(kept) is not int or kept < 0 or not _is_matrix(tokens):
+        return None
+    if config.output_hidden_states or defaults.get("_output_attentions"):
+        return None
+
+    cache = key_values.empty_cache(config) if cache is None else cache
+    if not key_values.is_plain(cache):
+        return None
+    seen = cache.get_seq_length()
+    sequences, length = tokens.shape
+    if mask is not None and (not _is_matrix(mask) or mask.shape != (sequences, seen + length)):
+        return None
+    if positions is None:
+        positions = torch.arange(seen, seen + length, device="cpu")[None]
+    if not _is_matrix(positions) or positions.shape not in ((1, length), (sequences, length)):
+        return None
+    if mask is None and length > 1 and (positions.diff() != 1).any():  # several sequences are packed into one
+        return None
+    return Call(tokens, positions, None if mask is None else mask.bool().contiguous(), cache, seen, kept)
+
+
+def _is_matrix(value: Any) -> bool:
+    return is_plain(value) and value.dim() == 2 and value.numel() > 0

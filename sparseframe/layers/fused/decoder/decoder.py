@@ -1,0 +1,152 @@
+"""Takes over the calls of a language model, if nothing needs its modules to run."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from sparseframe.layers.fused.compiled import Compiled
+from sparseframe.layers.fused.decoder.calls import Call, read_call
+from sparseframe.layers.fused.decoder.plan import Plan
+from sparseframe.layers.fused.decoder.recognition import horizon_for, recognise_decoder, visible
+from sparseframe.layers.fused.examples import ExampleCalls
+from sparseframe.layers.fused.plan import Operands, Sublayer
+from sparseframe.layers.fused.recognition import Unrecognised
+from sparseframe.layers.fused.reference import normalized
+from sparseframe.layers.fused.stack import Stack
+from sparseframe.layers.fused.watch import Watch
+from sparseframe.layers.fused.work import fused
+from sparseframe.model import key_values
+from sparseframe.model.interception import call_plainly
+
+if TYPE_CHECKING:
+    from sparseframe.layers.fused.decoder.program import Programs
+
+FEW_TOKENS = 16
+"""Up to this many, in all sequences together, run in rows. More run in tiles, if the cache is empty."""
+
+LONGEST_PROMPT = 2048
+"""The tiles read a mask of all pairs of tokens, so longer prompts run on the layers."""
+
+
+class Decoder:
+    """The handler for the calls of a language model whose blocks are all in the `stack`."""
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+        self._known: _Known | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": None}
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = None if is_compiling() or torch.is_grad_enabled() else self._served(model, args, kwargs)
+        return call_plainly(model, args, kwargs) if result is None else result
+
+    def warm_up(self, model: Any) -> None:
+        self._current(model, self._stack.current()[0], 1).warm_up()
+
+    def _served(self, model: Any, args: Any, kwargs: Any) -> Any:
+        call = read_call(model.config, args, kwargs)
+        if call is None or (call.tokens.numel() > FEW_TOKENS and (call.seen or call.tokens.shape[1] > LONGEST_PROMPT)):
+            return None
+        compiled = self._stack.compiled()
+        return None if compiled is None else self._current(model, compiled, call.reach()).run(call)
+
+    def _current(self, model: Any, compiled: Compiled, reach: int) -> "_Known":
+        known = self._known
+        if known is None or known.compiled is not compiled or reach > known.horizon or known.has_changed(model):
+            self._known = known = None  # so that its memory is freed first
+            self._known = known = _Known(model, self._stack, compiled, horizon_for(model, reach))
+        return known
+
+
+class _Known:
+    """What has been learnt of the model. It has no `plan` if the model is not recognised."""
+
+    def __init__(self, model: Any, stack: Stack, compiled: Compiled, horizon: int) -> None:
+        self.compiled = compiled
+        self.horizon = horizon
+        self.plan: Plan | None = None
+        with suppress(Unrecognised), torch.inference_mode(False):
+            self.plan = recognise_decoder(model, stack.blocks, _sublayers(model, stack.blocks, compiled), horizon)
+        parts = [part.module for part in self.plan.parts] if self.plan else []  # which run, whatever they have become
+        unwatched = {module for root in (*stack.blocks, *parts) for module in root.modules()}
+        self._watch = Watch(module for module in model.modules() if module not in unwatched)
+        self._config = dict(vars(model.config))
+        self._heads = self.plan.cached_heads() if self.plan else []
+        self._skips_padding = stack.skips_padding
+        self._state = self._watch.state()
+
+    def has_changed(self, model: Any) -> bool:
+        self._state = self._watch.state()
+        return self._state == "changed" or vars(model.config) != self._config
+
+    def warm_up(self) -> None:
+        if self.plan is not None:
+            self.compiled.program(self.plan.sublayers, True).compile_all()
+            self._programs.compile_all(FEW_TOKENS)
+
+    def run(self, call: Call) -> Any:
+        """None if the model's own forward must run. The cache then has no more in it than it had."""
+        plan = self.plan
+        sequences, length = call.tokens.shape
+        is_few = sequences * length <= FEW_TOKENS
+        if plan is None or self._state != "same" or (is_few and not self._programs.serves(sequences, length)):
+            return None
+        room = key_values.room_for(call.cache, self._heads, sequences, length, self._programs.unit)
+        if room is None:
+            return None
+        x, angles = plan.inputs(call.tokens, call.positions)
+        if is_few:
+            logits = self._programs.run(x, angles, call, room)
+        else:
+            logits = plan.head(normalized(self._in_tiles(plan, call, x, angles, room)[:, -call.kept :], plan.norm))
+        room.extend(call.cache, length)
+        return plan.output_type(logits=plan.logit_scaling(logits), cache=call.cache)
+
+    @functools.cached_property
+    def _programs(self) -> "Programs":
+        from sparseframe.layers.fused.decoder.program import Programs
+
+        assert self.plan is not None
+        return Programs(self.plan)
+
+    def _in_tiles(
+        self, plan: Plan, call: Call, x: Tensor, angles: Sequence[Sequence[Tensor]], room: key_values.Room
+    ) -> Tensor:
+        """Padding on the right is computed, since `generate` reads the last position."""
+        length = x.shape[1]
+        everything = torch.ones(1, length, dtype=torch.bool, device="cpu")
+        causal = functools.cache(functools.partial(visible, everything, length))
+        padding = [] if call.is_real is None else [call.is_real[:, None, None, :]]
+        skipped = padding if self._skips_padding and all(each[..., -1].all() for each in padding) else []
+        tables = [[table.float().contiguous() for table in own] for own in angles]
+        attending = {each.mixer for each in plan.sublayers if each.attends}
+        operands = [
+            Operands(
+                [causal(min(each.window, length)), *padding],
+                () if each.angles is None else tables[each.angles],
+                skipped,
+                room.free(number),
+            )
+            for number, each in enumerate(plan.attentions)
+            if each.mixer in attending
+        ]
+        return fused(self.compiled, plan.sublayers, x.float().contiguous(), operands, True)
+
+
+def _sublayers(model: nn.Module, blocks: Sequence[nn.Module], compiled: Compiled) -> list[Sublayer]:
+    calls = ExampleCalls(model, blocks)
+    sublayers = []
+    for block in blocks:
+        arguments = calls.of(block)
+        form = arguments and compiled.form(block, arguments, arguments.signature(), arguments.leaves[0].shape)
+        if not form:
+            raise Unrecognised("not all of its blocks are fused")
+        sublayers += form.sublayers
+    return sublayers

@@ -1,0 +1,80 @@
+"""What a language model computes around its blocks."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+from torch import Tensor, nn
+
+from sparseframe.layers.fused.arguments import Arguments
+from sparseframe.layers.fused.plan import Attention, Norm, Sublayer
+from sparseframe.model.key_values import CachedHeads
+
+Source = Literal["tokens", "positions", "stream"]
+
+
+@attrs.frozen(eq=False)
+class Part:
+    """A module that is called as the model calls it. `sources` says what stands at some leaves of its arguments."""
+
+    module: nn.Module
+    arguments: Arguments
+    sources: Mapping[int, Source]
+
+    def __call__(self, **given: Tensor) -> Any:
+        return self.arguments.call(self.module, {number: given[source] for number, source in self.sources.items()})
+
+
+@attrs.frozen
+class Scaling:
+    """Times a `factor`, and then softly limited to a `cap`."""
+
+    factor: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x if self.factor == 1 else x * self.factor
+        return x if self.cap is None else (x / self.cap).tanh_().mul_(self.cap)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class CausalAttention:
+    """A query sees `window` keys, its own included. `angles` is the number of the plan's rotary part that it takes."""
+
+    mixer: Attention
+    window: int
+    angles: int | None
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Plan:
+    """It has been checked for up to `horizon` tokens and positions. The model returns an `output_type`."""
+
+    embedding: Part
+    embedding_scaling: Scaling
+    position_table: Part | None
+    rotaries: tuple[Part, ...]
+    sublayers: tuple[Sublayer, ...]
+    attentions: tuple[CausalAttention, ...]
+    norm: Norm | None
+    head: nn.Module
+    logit_scaling: Scaling
+    output_type: type
+    horizon: int
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.embedding, *filter(None, [self.position_table]), *self.rotaries]
+
+    def cached_heads(self) -> list[CachedHeads]:
+        return [
+            CachedHeads(each.mixer.key_heads, each.mixer.depth, each.mixer.value_depth, each.window)
+            for each in self.attentions
+        ]
+
+    def inputs(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """That of the first block, and the cosines and sines of each rotary part."""
+        x = self.embedding_scaling(self.embedding(tokens=tokens))
+        if self.position_table is not None:
+            x = x + self.position_table(positions=positions)
+        return x, [part(positions=positions, stream=x) for part in self.rotaries]
