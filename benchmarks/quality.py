@@ -26,10 +26,10 @@ KEPT = Path(__file__).parent.parent / "out" / "quality"
 SPARE = 0.1  # minutes, for what recover does after its budget
 
 
-def windows(path, count=None):
+def windows(path, count=None, model=SMOL):
     """Only the text that they need is tokenized: all of it would add 200 MB to the peak of memory."""
     text = path.read_text()[: count and 8 * 512 * count]
-    tokens = AutoTokenizer.from_pretrained(SMOL).encode(text, add_special_tokens=False, verbose=False)
+    tokens = AutoTokenizer.from_pretrained(model).encode(text, add_special_tokens=False, verbose=False)
     return list(torch.tensor(tokens[: len(tokens) // 512 * 512]).view(-1, 1, 512))[:count]
 
 

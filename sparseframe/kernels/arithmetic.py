@@ -1,5 +1,6 @@
 """More float arithmetic on vectors, for the host's own kernels: what norms, softmax and activations need."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -104,6 +105,12 @@ def from_lane(builder: Any, first: Any, chosen: Any, others: Any) -> Any:
     numbers = [_WORDS(list(range(k * LANES, (k + 1) * LANES))) for k in range(len(chosen))]
     triples = zip(numbers, chosen, others, strict=True)
     return [builder.select(builder.icmp_signed(">=", lanes, firsts), new, old) for lanes, new, old in triples]
+
+
+@operation(lambda vector: Vector(vector.dtype, LANES))
+def folded(builder: Any, vector: Any) -> Any:
+    """Return the sum of the registers of `vector`."""
+    return [functools.reduce(builder.fadd, vector)]
 
 
 @operation(lambda register: types.float32)

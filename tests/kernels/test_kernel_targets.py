@@ -21,6 +21,7 @@ from support import assert_linear, pruned_linear
 from layers.test_column_linear import pair
 from layers import test_low_precision_kernels as low_precision
 from layers.fused import test_fused_kernels as fused
+from layers.fused import test_fused_decoder as decoder
 from model import test_dense_matmul as dense_matmul
 
 cases = [("csr", 0.8, [1, 4, 150]), ("nm", "2:4", [1, 5, 150]), ("nm", "8:16", [2])]
@@ -53,6 +54,9 @@ low_precision.assert_no_saturation("octets", 4096, 8)
 for pattern in None, "2:4", "90% in 1x4 blocks":
     fused.assert_exact_matmul(fused.random_codes(36, 1000, pattern), [3, 43])
 fused.assert_right_stack(1, **fused.INT8)
+low_precision.assert_right(pruned_linear(150, 320, 0.1), "dense", low_precision.BOTH, [1])
+dense, model, _ = decoder.pair(decoder.built("qwen3"))
+decoder.assert_same_generation(model, dense, decoder.prompts(7))
 dense_matmul.assert_right(0)
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):

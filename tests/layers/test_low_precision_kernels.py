@@ -146,6 +146,13 @@ def test_sums_neither_saturate_nor_overflow(kernel, monkeypatch):
         assert_no_saturation(kernel, inputs, 8 if kernel == "dense" else 4)
 
 
+@pytest.mark.parametrize("precision", [BFLOAT16, INT8, BOTH])
+def test_one_row_in_whole_steps(precision, threads):
+    threads(2)
+    assert_right(pruned_linear(403, 320, 0.1), "dense", precision, [1])
+    assert_no_saturation("dense", 2**16, 1)
+
+
 def test_the_dense_integer_matmul(monkeypatch):
     monkeypatch.setattr(dense, "HAS_INTEGER_MATMUL", True)
     for outputs, inputs in (33, 70), (1, 70), (33, 1):

@@ -120,8 +120,11 @@ def few_rows_job(
 
     outputs, inputs = shape
     rounds = bool(precision and precision.activations)
-    height = min(kernels.TALLEST, 1 << rows.bit_length() - 1)
-    kernel = kernels.dense(height, precision.weights if precision else "float32", rounds)
+    dtype = precision.weights if precision else "float32"
+    if rows == 1 and scales.shape[1] <= 1 and not inputs % kernels.ROW_STEP and inputs <= _WIDEST_SUM:
+        kernel = kernels.dense_row(dtype, rounds)
+    else:
+        kernel = kernels.dense(min(kernels.TALLEST, 1 << rows.bit_length() - 1), dtype, rounds)
     span += -span % LANES
     scratch = kernels.DENSE_SCRATCH + (rows + 1) * inputs * rounds
     arguments = rows, span, inputs, outputs, scales.data_ptr(), (precision and precision.group_size) or inputs

@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from sparseframe.kernels import (
+    CODE_BIAS,
     LANES,
     POINTERS,
     Floats,
     Kernel,
+    Words,
     add,
     advance,
+    dot_codes,
     fma,
+    integer_zeros,
     load,
     load_rows,
     outer,
@@ -28,8 +32,11 @@ from sparseframe.kernels import (
     widen,
     zeros,
 )
+from sparseframe.kernels.arithmetic import filled, folded, minus
+from sparseframe.kernels.registers import I32, operation
 
 TALLEST = 4 if LANES == 16 else 2
+ROW_STEP = 4 * LANES
 
 _TOGETHER = 4  # outputs
 _SQUARE = LANES * LANES
@@ -37,6 +44,11 @@ _BYTES_AHEAD = 1024
 _Codes = POINTERS["int8"]
 
 DENSE_SCRATCH = TALLEST * (_SQUARE + LANES)
+
+
+@operation(lambda pointer: Words)
+def as_words(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, I32.as_pointer())
 
 
 @subroutine
@@ -149,3 +161,60 @@ def dense(height: int, dtype: str, rounds: bool) -> Kernel:
                             store(row, k, fma(factor, load(x, (top + r) * inputs + at, 1), load(row, k, 1)))
 
     return Kernel(dense_matmul)
+
+
+@functools.cache
+def dense_row(dtype: str, rounds: bool) -> Kernel:
+    """`dense` for one row, without groups, and with whole steps of `ROW_STEP` inputs.
+
+    Memory is the limit, so it reads one output's weights after another's, in the order in which they lie.
+    """
+    pointer = POINTERS[dtype]
+    is_scaled = dtype == "int8"
+    size = pointer.dtype.bitwidth // 8
+
+    def dense_row_matmul(
+        task: int,
+        scratch: Floats,
+        x: Floats,
+        y: Floats,
+        values: pointer,  # type: ignore[valid-type]
+        bias: Floats,
+        rows: int,
+        span: int,
+        inputs: int,
+        outputs: int,
+        scales: Floats,
+        group_size: int,
+    ) -> None:
+        first = task * span
+        codes = advance(scratch, DENSE_SCRATCH)
+        step = round_row(x, inputs, retyped(codes, values), CODE_BIAS) if rounds else 1.0
+        biases = as_words(advance(scratch, _SQUARE))
+        for lane in range(LANES):
+            biases[lane] = CODE_BIAS * 0x01010101
+        for block in range(first, outputs if outputs - first < span + LANES else first + span, LANES):
+            o = min(block, outputs - LANES)
+            for k in range(LANES):
+                weights = advance(values, (o + k) * inputs)
+                if rounds:
+                    products, excess = integer_zeros(LANES), integer_zeros(LANES)
+                    for at in range(0, inputs // 4, LANES):
+                        words = load(as_words(weights), at, LANES)
+                        products = dot_codes(products, load(as_words(codes), at, LANES), words)
+                        if CODE_BIAS:
+                            excess = dot_codes(excess, load(biases, 0, LANES), words)
+                    store(scratch, k * LANES, minus(widen(products), widen(excess)))
+                else:
+                    sums = zeros(ROW_STEP)
+                    for at in range(0, inputs, ROW_STEP):
+                        for line in range(0, ROW_STEP, 64 // size):
+                            prefetch(weights, at + line + 2 * _BYTES_AHEAD // size)
+                        sums = fma(widen(load(weights, at, ROW_STEP)), load(x, at, ROW_STEP), sums)
+                    store(scratch, k * LANES, folded(sums))
+            found = times(totals(load(scratch, 0, _SQUARE)), filled(step, LANES))
+            if is_scaled:
+                found = times(found, load(scales, o, LANES))
+            store(y, o, add(found, load(bias, o, LANES)))
+
+    return Kernel(dense_row_matmul)

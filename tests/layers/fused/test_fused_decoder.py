@@ -239,6 +239,23 @@ def test_a_change_takes_effect_at_the_next_call(change):
     assert not torch.allclose(before, model(tokens).logits, atol=1e-3)
 
 
+def test_a_change_within_or_between_generations_takes_effect():
+    dense, model, _ = pair(built())
+    batch, found = prompts(4), []
+    for each in model, dense:
+
+        def steer(tokens, scores, each=each):
+            if tokens.shape[1] == 6:
+                each.model.layers[0].mlp.register_forward_hook(lambda module, args, x: -x)
+            return scores
+
+        options = batch | {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+        each.generate(**options)
+        each.model.norm.weight.mul_(2)
+        found.append([each.generate(**options).logits, each.generate(**options, logits_processor=[steer]).logits])
+    assert_close(*found)
+
+
 @pytest.mark.parametrize(
     "build",
     [

@@ -12,7 +12,10 @@ _UNUSED = frozenset({"output_attentions", "output_hidden_states"})  # if they ar
 
 
 class Call(NamedTuple):
-    """`tokens` follow the `seen` ones of the `cache`, and `is_real` covers both. The last `kept` get logits, or all."""
+    """`tokens` follow the `seen` ones of the `cache`, and `is_real` covers both. The last `kept` get logits, or all.
+
+    `reach` is the count of tokens, or of positions if that is higher.
+    """
 
     tokens: Tensor
     positions: Tensor
@@ -20,10 +23,7 @@ class Call(NamedTuple):
     cache: Any
     seen: int
     kept: int
-
-    def reach(self) -> int:
-        """The count of tokens and of positions that it involves."""
-        return max(self.seen + self.tokens.shape[1], 1 + max(map(max, self.positions.tolist())))
+    reach: int
 
 
 def read_call(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
@@ -56,7 +56,11 @@ def read_call(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
         return None
     if mask is None and length > 1 and (positions.diff() != 1).any():  # several sequences are packed into one
         return None
-    return Call(tokens, positions, None if mask is None else mask.bool().contiguous(), cache, seen, kept)
+    numbers = positions.tolist()
+    if positions.dtype != torch.int64 or min(map(min, numbers)) < 0:
+        return None
+    is_real = None if mask is None else mask.bool().contiguous()
+    return Call(tokens, positions, is_real, cache, seen, kept, max(seen + length, 1 + max(map(max, numbers))))
 
 
 def _is_matrix(value: Any) -> bool:

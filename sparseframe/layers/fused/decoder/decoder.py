@@ -20,7 +20,7 @@ from sparseframe.layers.fused.reference import normalized
 from sparseframe.layers.fused.stack import Stack
 from sparseframe.layers.fused.watch import Watch
 from sparseframe.layers.fused.work import fused
-from sparseframe.model import key_values
+from sparseframe.model import generating, key_values
 from sparseframe.model.interception import call_plainly
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Decoder:
     def __init__(self, stack: Stack) -> None:
         self._stack = stack
         self._known: _Known | None = None
+        generating.notice_generation()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_known": None}
@@ -48,30 +49,46 @@ class Decoder:
         return call_plainly(model, args, kwargs) if result is None else result
 
     def warm_up(self, model: Any) -> None:
-        self._current(model, self._stack.current()[0], 1).warm_up()
+        if (known := self._current(model, self._stack.current()[0], 1)) is not None:
+            known.warm_up()
 
     def _served(self, model: Any, args: Any, kwargs: Any) -> Any:
         call = read_call(model.config, args, kwargs)
         if call is None or (call.tokens.numel() > FEW_TOKENS and (call.seen or call.tokens.shape[1] > LONGEST_PROMPT)):
             return None
-        compiled = self._stack.compiled()
-        return None if compiled is None else self._current(model, compiled, call.reach()).run(call)
-
-    def _current(self, model: Any, compiled: Compiled, reach: int) -> "_Known":
         known = self._known
-        if known is None or known.compiled is not compiled or reach > known.horizon or known.has_changed(model):
+        generation = generating.undisturbed.get()
+        if known is None or generation is None or known.checked_in is not generation or call.reach > known.horizon:
+            compiled = self._stack.compiled()
+            known = None if compiled is None else self._current(model, compiled, call.reach)
+            if known is None:
+                return None
+            known.checked_in = generation
+        return known.run(call)
+
+    def _current(self, model: Any, compiled: Compiled, reach: int) -> "_Known | None":
+        """None while a module beside the blocks is observed."""
+        generating.notice_generation()
+        known = self._known
+        state = known.state(model) if known and known.compiled is compiled and reach <= known.horizon else "changed"
+        if known is None or state == "changed":
             self._known = known = None  # so that its memory is freed first
             self._known = known = _Known(model, self._stack, compiled, horizon_for(model, reach))
-        return known
+            state = known.state(model)
+        return known if state == "same" else None
 
 
 class _Known:
-    """What has been learnt of the model. It has no `plan` if the model is not recognised."""
+    """What has been learnt of the model. It has no `plan` if the model is not recognised.
+
+    Looking for changes takes a tenth of a small model's token, so it is done once for the `generate` in `checked_in`.
+    """
 
     def __init__(self, model: Any, stack: Stack, compiled: Compiled, horizon: int) -> None:
         self.compiled = compiled
         self.horizon = horizon
         self.plan: Plan | None = None
+        self.checked_in: object = None
         with suppress(Unrecognised), torch.inference_mode(False):
             self.plan = recognise_decoder(model, stack.blocks, _sublayers(model, stack.blocks, compiled), horizon)
         parts = [part.module for part in self.plan.parts] if self.plan else []  # which run, whatever they have become
@@ -80,11 +97,9 @@ class _Known:
         self._config = dict(vars(model.config))
         self._heads = self.plan.cached_heads() if self.plan else []
         self._skips_padding = stack.skips_padding
-        self._state = self._watch.state()
 
-    def has_changed(self, model: Any) -> bool:
-        self._state = self._watch.state()
-        return self._state == "changed" or vars(model.config) != self._config
+    def state(self, model: Any) -> str:
+        return self._watch.state() if vars(model.config) == self._config else "changed"
 
     def warm_up(self) -> None:
         if self.plan is not None:
@@ -96,7 +111,7 @@ class _Known:
         plan = self.plan
         sequences, length = call.tokens.shape
         is_few = sequences * length <= FEW_TOKENS
-        if plan is None or self._state != "same" or (is_few and not self._programs.serves(sequences, length)):
+        if plan is None or (is_few and not self._programs.serves(sequences, length)):
             return None
         room = key_values.room_for(call.cache, self._heads, sequences, length, self._programs.unit)
         if room is None:

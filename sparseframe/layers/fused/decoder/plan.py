@@ -25,6 +25,16 @@ class Part:
         return self.arguments.call(self.module, {number: given[source] for number, source in self.sources.items()})
 
 
+@attrs.frozen(eq=False)
+class AngleTable:
+    """Stands for a rotary part whose cosines and sines depend on the position alone. They are stacked in `values`."""
+
+    values: Tensor
+
+    def __call__(self, *, positions: Tensor, stream: Tensor) -> Any:
+        return self.values[:, positions].unbind()
+
+
 @attrs.frozen
 class Scaling:
     """Times a `factor`, and then softly limited to a `cap`."""
@@ -53,7 +63,7 @@ class Plan:
     embedding: Part
     embedding_scaling: Scaling
     position_table: Part | None
-    rotaries: tuple[Part, ...]
+    rotaries: tuple[Part | AngleTable, ...]
     sublayers: tuple[Sublayer, ...]
     attentions: tuple[CausalAttention, ...]
     norm: Norm | None
@@ -64,7 +74,7 @@ class Plan:
 
     @property
     def parts(self) -> list[Part]:
-        return [self.embedding, *filter(None, [self.position_table]), *self.rotaries]
+        return [each for each in (self.embedding, self.position_table, *self.rotaries) if isinstance(each, Part)]
 
     def cached_heads(self) -> list[CachedHeads]:
         return [

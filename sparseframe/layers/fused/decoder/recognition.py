@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
-from sparseframe.layers.fused.decoder.plan import CausalAttention, Part, Plan, Scaling
+from sparseframe.layers.fused.decoder.plan import AngleTable, CausalAttention, Part, Plan, Scaling
 from sparseframe.layers.fused.decoder.probing import Probe, around_blocks
 from sparseframe.layers.fused.matching import find_norms
 from sparseframe.layers.fused.obstacles import obstacle
@@ -87,7 +87,7 @@ def _guessed(
         "its embeddings",
     )
     rotaries = [(part, result) for part, result in probe.parts if isinstance(result, tuple) and len(result) == 2]
-    rotaries = [(part, result) for part, result in rotaries if "tokens" not in part.sources.values()]
+    rotaries = [(part, result) for part, result in rotaries if set(part.sources.values()) == {"stream", "positions"}]
     attentions = [
         _attention(probe, number, mixer, [result for _, result in rotaries]) for number, mixer in enumerate(mixers)
     ]
@@ -100,7 +100,7 @@ def _guessed(
         embedding=embedding,
         embedding_scaling=embedding_scaling,
         position_table=position_table,
-        rotaries=tuple(part for part, _ in rotaries),
+        rotaries=tuple(_tabled(part, probe, horizon) for part, _ in rotaries),
         sublayers=sublayers,
         attentions=tuple(attentions),
         norm=_first([None, *norms], lambda norm: is_close(normalized(x, norm), last.input), "its last norm"),
@@ -115,6 +115,14 @@ def _tables(probe: Probe, source: str) -> list[tuple[Any, Any]]:
     """The parts that look up a vector for each token, or for each position."""
     found = [(part, result) for part, result in probe.parts if list(part.sources.values()) == [source]]
     return [(part, result) for part, result in found if getattr(result, "shape", None) == probe.first_input.shape]
+
+
+def _tabled(part: Part, probe: Probe, horizon: int) -> Part | AngleTable:
+    """Some scale their frequencies by the length of the text."""
+    angles = functools.partial(_copied(part, probe), stream=probe.first_input)
+    positions = torch.arange(horizon, device="cpu")[None]
+    few, every = (torch.cat(angles(positions=each)) for each in (positions[:, :_PAST], positions))
+    return AngleTable(every) if torch.equal(few, every[:, :_PAST]) and every.dim() == 3 else part
 
 
 def _last_transforms(probe: Probe) -> list[Transform]:
@@ -184,13 +192,13 @@ def _replayed(plan: Plan, probe: Probe) -> Iterator[tuple[str, Tensor, Tensor]]:
 
 
 def _hollow(plan: Plan, probe: Probe) -> Plan:
-    """With copies of its parts, so that no hook of the user's sees a probe."""
+    tables = {"embedding": _copied(plan.embedding, probe), "position_table": _copied(plan.position_table, probe)}
+    return attrs.evolve(plan, **tables, rotaries=tuple(_copied(each, probe) for each in plan.rotaries))
 
-    def copied(part: Any) -> Any:
-        return part and attrs.evolve(part, module=probe.trace.copy_of[part.module])
 
-    tables = {"embedding": copied(plan.embedding), "position_table": copied(plan.position_table)}
-    return attrs.evolve(plan, **tables, rotaries=tuple(map(copied, plan.rotaries)))
+def _copied(part: Any, probe: Probe) -> Any:
+    """With the probe's copy of its module, which has no hook of the user's."""
+    return attrs.evolve(part, module=probe.trace.copy_of[part.module]) if isinstance(part, Part) else part
 
 
 def _first(candidates: Iterable[_Found], fits: Callable[[_Found], bool], what: str) -> _Found:
