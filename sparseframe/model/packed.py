@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from sparseframe.errors import TensorError
-from sparseframe.model import averaging, savers
+from sparseframe.model import adapters, averaging, savers
 from sparseframe.torch_private import in_functorch, is_in_onnx_export, is_jit_tracing, without_modes, write_count
 
 _SAMPLE = 4096  # values of each buffer; arithmetic on one changes far more than one in so many
@@ -201,3 +201,4 @@ class PackedModule(nn.Module):
 def _guard() -> None:
     savers.guard()
     averaging.guard()
+    adapters.guard()

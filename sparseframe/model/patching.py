@@ -11,19 +11,20 @@ from typing import Any
 def wrap(kind: type | None, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls of the method become `wrapper(method, self, ...)`. Repeating this, or a `kind` of None, does nothing.
 
-    A class method stays one.
+    A class method or a static one stays so.
     """
     owner = next((base for base in getattr(kind, "__mro__", ()) if name in vars(base)), None)
     if owner is None or (owner, name, wrapper) in _wrapped:
         return
-    is_of_class = isinstance(vars(owner)[name], classmethod)
-    method = vars(owner)[name].__func__ if is_of_class else vars(owner)[name]
+    found = vars(owner)[name]
+    is_decorated = isinstance(found, classmethod | staticmethod)
+    method = found.__func__ if is_decorated else found
 
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(method, *args, **kwargs)
 
-    setattr(owner, name, classmethod(wrapped) if is_of_class else wrapped)
+    setattr(owner, name, type(found)(wrapped) if is_decorated else wrapped)
     _wrapped.add((owner, name, wrapper))
 
 

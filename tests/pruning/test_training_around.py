@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import sparseframe as sf
 import tiny_models
+from sparseframe.model.compressed import densified
 from support import actions, mlp, pruned_linear
 
 X = torch.randn(16, 24, generator=torch.Generator().manual_seed(0))
@@ -222,6 +223,41 @@ def test_adapters_are_left_alone_and_learn(include, settings):
         assert "an adapter" in str(report)
     train_adapters(model)
     assert all(p.all() for name, p in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("settings", [{"layout": "nm"}, {"weights": "int8"}])
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (tiny_models.llama, {"target_modules": ["q_proj", "up_proj"]}),
+        (tiny_models.llama, {"target_modules": ["q_proj"], "use_dora": True}),
+        (tiny_models.gpt2, {"target_modules": ["c_attn"], "fan_in_fan_out": True}),
+    ],
+)
+def test_adapters_on_a_compressed_base_learn_as_on_a_dense_one(build, options, settings, tmp_path):
+    sf.prune(model := build(), "2:4")
+    sf.compress(model, **settings)
+    sf.save(model, tmp_path / "base")
+    ids, results = torch.randint(16, (2, 8)), []
+    for base in densified(model), model:
+        torch.manual_seed(0)
+        train_adapters(adapted := peft.get_peft_model(base, peft.LoraConfig(r=4, **options)))
+        with torch.no_grad():
+            results.append(adapted(input_ids=ids).logits)
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    with pytest.warns(UserWarning, match="only the adapters"):
+        adapted.save_pretrained(tmp_path / "adapters")
+    base = sf.load(tmp_path / "base")
+    with torch.no_grad():
+        assert not torch.allclose(base(ids).logits, results[1], atol=1e-3)
+        reopened = peft.PeftModel.from_pretrained(base, tmp_path / "adapters")
+        torch.testing.assert_close(reopened(input_ids=ids).logits, results[1], atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_that_would_change_a_compressed_base_is_refused():
+    sf.compress(model := tiny_models.llama(), weights="int8")
+    with pytest.raises(sf.ConfigError, match="'pissa' changes the base"):
+        peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights="pissa"))
 
 
 def test_adapters_are_pruned_when_they_alone_are_named():
