@@ -44,5 +44,5 @@ benchmarks: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) $(TORCH)
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[hf,onnx,parquet,speech,dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[gguf,hf,onnx,parquet,speech,dev]"
 	touch $@

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from sparseframe.checkpoint import roles
 from sparseframe.checkpoint.folder import check_writable, folder_path, publish
-from sparseframe.checkpoint.manifest import EXPORT_GRAPH, EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
+from sparseframe.checkpoint.gguf import writing as gguf
+from sparseframe.checkpoint.manifest import EXPORT_GGUF, EXPORT_GRAPH, EXPORT_RECORD, EXPORT_WEIGHTS, ExportRecord
 from sparseframe.checkpoint.onnx import writing as onnx
 from sparseframe.checkpoint.origin import obstacle
 from sparseframe.checkpoint.saving import SaveReport, check_tokenizer, kept_files, write_pretrained
@@ -33,7 +34,7 @@ from sparseframe.model.compressed import densified
 from sparseframe.model.input_filters import InputFilter
 from sparseframe.model.layer_masks import filled_masks_warning
 
-Format = Literal["safetensors", "onnx"]
+Format = Literal["safetensors", "onnx", "gguf"]
 
 
 def export(
@@ -53,10 +54,13 @@ def export(
     With "onnx" it is model.onnx: one forward pass in standard operators, with dynamic shapes, and in int8 where the
     model is. The graph is tried in ONNX Runtime before it is kept.
 
+    With "gguf" it is model.gguf, for llama.cpp: a Llama, a Mistral or a Qwen with its tokenizer, in Q8_0 where the
+    model is in int8.
+
     :param model: The model, which is not changed.
     :param folder: Where to write. An earlier export there is replaced whole or stays whole.
     :param tokenizer: Anything with `save_pretrained`, to be saved beside the weights.
-    :param format: "safetensors" or "onnx".
+    :param format: "safetensors", "onnx" or "gguf".
     :param example: For "onnx", a batch of inputs, or texts for a model of sentence-transformers. One is made up for a
         Hugging Face model.
     :returns: A report like that of `save`. Its `notes` say what the format cannot hold, and for "onnx" its
@@ -75,7 +79,23 @@ def export(
     check_tokenizer(tokenizer)
     if format == "onnx":
         return _export_graph(model, path, tokenizer, example, size)
+    if format == "gguf":
+        return _export_gguf(model, path, tokenizer, size)
     return _export_weights(model, path, tokenizer, size)
+
+
+def _export_gguf(model: nn.Module, path: Path, tokenizer: Any, size: int) -> SaveReport:
+    gguf.architecture(model)
+    check_writable(path, EXPORT_RECORD, [EXPORT_GGUF])
+    notes = filled_masks_warning(model)
+
+    def write(staging: Path) -> dict[str, Any]:
+        gguf.write(model, tokenizer, staging, notes)
+        return attrs.asdict(ExportRecord())
+
+    files = publish(path, EXPORT_RECORD, write, keeps=_kept(model, tokenizer, path))
+    written = (path / EXPORT_GGUF).stat().st_size
+    return SaveReport(path=path, files=tuple(files), weight_bytes=written, dense_bytes=size, notes=tuple(notes))
 
 
 def _export_graph(model: Any, path: Path, tokenizer: Any, example: Any, size: int) -> SaveReport:

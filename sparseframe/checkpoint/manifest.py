@@ -20,6 +20,7 @@ WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary 
 EXPORT_RECORD = "sparseframe-export.json"
 EXPORT_WEIGHTS = "model.safetensors"
 EXPORT_GRAPH = "model.onnx"
+EXPORT_GGUF = "model.gguf"
 ENTRIES = "entries"
 CHECKSUM_KEY = "sparseframe.manifest"  # in the metadata of the weight file
 

@@ -143,7 +143,7 @@ def run(config: str, changes: tuple[str, ...], dry_run: bool, html: Path | None,
 @main.command()
 @click.argument("path", type=Path)
 @click.argument("destination", type=Path)
-@click.option("--format", type=click.Choice(["safetensors", "onnx"]), default="safetensors", show_default=True)
+@click.option("--format", type=click.Choice(["safetensors", "onnx", "gguf"]), default="safetensors", show_default=True)
 @_inputs_option
 @_factory_option
 @_json_option
@@ -151,7 +151,7 @@ def run(config: str, changes: tuple[str, ...], dry_run: bool, html: Path | None,
 def export(
     path: Path, destination: Path, format: Any, inputs: Path | None, factory: str | None, json: bool, traceback: bool
 ) -> None:
-    """Write the checkpoint in PATH to the folder DESTINATION, as dense weights or ONNX, which need no sparseframe."""
+    """Write the checkpoint in PATH to the folder DESTINATION, in a format that needs no sparseframe."""
     quieten_transformers()
     with reporting(traceback), ProgressBars(log=False) as progress:
         from sparseframe.checkpoint import exporting

@@ -6,6 +6,7 @@ from typing import Any
 from sparseframe.errors import MissingLibrary
 
 _EXTRAS = {
+    "gguf": ("gguf",),
     "hf": ("transformers", "huggingface_hub", "sentence_transformers", "sacrebleu", "seqeval", "scipy", "sklearn"),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "parquet": ("pyarrow",),

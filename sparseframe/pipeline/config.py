@@ -44,7 +44,7 @@ class ModelTable:
 class OutputTable:
     path: str | None = path_field()
     export: str | None = path_field()
-    export_format: Literal["safetensors", "onnx"] | None = None
+    export_format: Literal["safetensors", "onnx", "gguf"] | None = None
     html: str | None = path_field()
 
     def __attrs_post_init__(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from sparseframe.checkpoint.gguf import writing as gguf
 from sparseframe.checkpoint.onnx.examples import traced_batch
 from sparseframe.checkpoint.onnx.writing import require_libraries
 from sparseframe.checkpoint.saving import check_tokenizer
@@ -101,6 +102,8 @@ def prepare(
         for k in range(len(steps))
     ]
     example = None
+    if config.output.export_format == "gguf":
+        gguf.architecture(source.model)
     if config.output.export_format == "onnx":
         require_libraries()
         traced = inputs or supply.for_measuring(bool(reading))

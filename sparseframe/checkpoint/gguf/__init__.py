@@ -1,0 +1,1 @@
+"""The export to llama.cpp's format."""
