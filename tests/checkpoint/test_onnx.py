@@ -70,7 +70,8 @@ def test_every_kind_of_layer(tmp_path):
 
 
 @torch.no_grad()
-def test_a_fused_embedder_with_padding(tmp_path):
+def test_a_fused_embedder_with_padding(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparseframe.layers.fused.program.HAS_BFLOAT16", False)  # the graph attends in float32
     model = tiny_models.embedder(tmp_path / "source")
     sf.prune(model, "2:4")
     sf.compress(model, weights="int8", activations="int8")
