@@ -209,6 +209,25 @@ def test_other_calls_run_the_model_itself(options, replays):
     assert type(found) is type(expected) and len(found) == len(expected) and not replays
 
 
+def test_a_hook_that_adds_tokens_and_far_positions_run_the_model_itself(replays):
+    dense, model, _ = pair(built())
+    tokens = torch.randint(16, (1, 4))
+    far = {"position_ids": torch.arange(4)[None] + 10**6}
+    assert_close(model(tokens, **far).logits, dense(tokens, **far).logits)
+    for each in model, dense:
+        each.model.embed_tokens.register_forward_hook(lambda module, args, x: x.repeat(1, 9, 1))
+    assert_close(model(tokens).logits, dense(tokens).logits)
+    assert not replays
+
+
+def test_a_text_that_is_too_long_fails_as_ever_and_costs_no_later_one(replays):
+    _, model, _ = pair(built("gpt2"))
+    with pytest.raises(IndexError):
+        model(torch.ones(1, 65, dtype=torch.long))
+    model(torch.ones(1, 3, dtype=torch.long))
+    assert replays == [(1, 3)]
+
+
 def test_a_static_cache_runs_on_the_layers(replays):
     dense, model, _ = pair(built())
     assert_same_generation(model, dense, prompts(5), cache_implementation="static")

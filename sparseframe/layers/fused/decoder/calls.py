@@ -9,6 +9,7 @@ from sparseframe.layers.fused.arguments import is_plain
 from sparseframe.model import key_values
 
 _UNUSED = frozenset({"output_attentions", "output_hidden_states"})  # if they are False
+_FURTHEST = 512  # positions past the count of tokens; a probe takes a cache as long as the last position
 
 
 class Call(NamedTuple):
@@ -57,10 +58,11 @@ def read_call(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
     if mask is None and length > 1 and (positions.diff() != 1).any():  # several sequences are packed into one
         return None
     numbers = positions.tolist()
-    if positions.dtype != torch.int64 or min(map(min, numbers)) < 0:
+    reach = max(seen + length, 1 + max(map(max, numbers)))
+    if positions.dtype != torch.int64 or min(map(min, numbers)) < 0 or reach > seen + length + _FURTHEST:
         return None
     is_real = None if mask is None else mask.bool().contiguous()
-    return Call(tokens, positions, is_real, cache, seen, kept, max(seen + length, 1 + max(map(max, numbers))))
+    return Call(tokens, positions, is_real, cache, seen, kept, reach)
 
 
 def _is_matrix(value: Any) -> bool:

@@ -70,7 +70,7 @@ class Decoder:
         """None while a module beside the blocks is observed."""
         generating.notice_generation()
         known = self._known
-        state = known.state(model) if known and known.compiled is compiled and reach <= known.horizon else "changed"
+        state = known.state(model) if known and known.compiled is compiled and known.covers(model, reach) else "changed"
         if known is None or state == "changed":
             self._known = known = None  # so that its memory is freed first
             self._known = known = _Known(model, self._stack, compiled, horizon_for(model, reach))
@@ -98,6 +98,10 @@ class _Known:
         self._heads = self.plan.cached_heads() if self.plan else []
         self._skips_padding = stack.skips_padding
 
+    def covers(self, model: Any, reach: int) -> bool:
+        """A probe that failed says nothing about shorter texts."""
+        return reach <= self.horizon if self.plan else horizon_for(model, reach) == self.horizon
+
     def state(self, model: Any) -> str:
         return self._watch.state() if vars(model.config) == self._config else "changed"
 
@@ -117,6 +121,8 @@ class _Known:
         if room is None:
             return None
         x, angles = plan.inputs(call.tokens, call.positions)
+        if not plan.fits(call.tokens, x, angles):
+            return None
         if is_few:
             logits = self._programs.run(x, angles, call, room)
         else:

@@ -1,6 +1,7 @@
 """What a language model computes around its blocks."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -76,11 +77,24 @@ class Plan:
     def parts(self) -> list[Part]:
         return [each for each in (self.embedding, self.position_table, *self.rotaries) if isinstance(each, Part)]
 
+    @functools.cached_property
+    def _turned(self) -> dict[int, int]:
+        """The count of features, for each rotary part that is in use."""
+        return {a.angles: a.mixer.rotary.turned for a in self.attentions if a.angles is not None and a.mixer.rotary}
+
     def cached_heads(self) -> list[CachedHeads]:
         return [
             CachedHeads(each.mixer.key_heads, each.mixer.depth, each.mixer.value_depth, each.window)
             for each in self.attentions
         ]
+
+    def fits(self, tokens: Tensor, x: Tensor, angles: Sequence[Sequence[Tensor]]) -> bool:
+        """Whether `inputs` gave the usual shapes. A hook on one of the parts may change them."""
+        return x.shape == (*tokens.shape, len(self.sublayers[0].output.rows)) and all(
+            table.shape in ((1, tokens.shape[1], width), (*tokens.shape, width))
+            for number, width in self._turned.items()
+            for table in angles[number]
+        )
 
     def inputs(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """That of the first block, and the cosines and sines of each rotary part."""

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe.errors import describe
 from sparseframe.layers.fused.arguments import Arguments
 from sparseframe.layers.fused.decoder.plan import Part, Source
 from sparseframe.layers.fused.matching import spread_values
 from sparseframe.layers.fused.plan import Attention, Projection
 from sparseframe.layers.fused.probing import Trace, is_linear
-from sparseframe.layers.fused.recognition import Unrecognised
 from sparseframe.model import key_values
 
 
@@ -57,10 +55,7 @@ class Probe:
         trace.copy_of[blocks[0]].register_forward_pre_hook(self._keep_input)
         trace.copy_of[blocks[-1]].register_forward_hook(lambda *_: has_ended.append(True))
         inputs = {"input_ids": self.tokens, "attention_mask": is_real.long(), "position_ids": positions}
-        try:
-            self.output = trace.run(lambda copy: copy(**inputs, cache=self.cache, use_cache=True, return_dict=True))
-        except Exception as error:
-            raise Unrecognised(f"a probe failed with {describe(error)}") from error
+        self.output = trace.run(lambda copy: copy(**inputs, cache=self.cache, use_cache=True, return_dict=True))
         self.matmuls = {id(matmul.linear.holder): matmul for matmul in trace.matmuls}
 
     def input_of(self, projection: Projection) -> Tensor:

@@ -45,9 +45,11 @@ class Programs:
     def serves(self, sequences: int, length: int) -> bool:
         if (sequences, length) not in self._serves:
             key = sequences, length, thread_count()
-            with suppress(Unrecognised):
+            try:
                 self._idle[key].append(self._made(*key))
-            self._serves[sequences, length] = bool(self._idle[key])
+            except Unrecognised:
+                self._serves[sequences, length] = False
+            self._serves.setdefault((sequences, length), True)
         return self._serves[sequences, length]
 
     def run(self, x: Tensor, angles: Angles, call: Call, room: Room) -> Tensor:

@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from sparseframe.errors import describe
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.layers.fused.decoder.plan import AngleTable, CausalAttention, Part, Plan, Scaling
@@ -30,7 +31,7 @@ _NEW, _PAST, _PADDING = 3, 6, 2  # tokens of a probe
 
 def horizon_for(model: Any, tokens: int) -> int:
     """The length to probe at, for calls that reach that many tokens."""
-    horizon: int = next(each for each in (_FIRST_HORIZON * 4**k for k in itertools.count()) if each >= tokens)
+    horizon: int = next(each for each in (_FIRST_HORIZON << k for k in itertools.count()) if each >= tokens)
     limit: int = getattr(model.config, "max_position_embeddings", None) or horizon
     return min(horizon, limit) if tokens <= limit else horizon
 
@@ -38,6 +39,15 @@ def horizon_for(model: Any, tokens: int) -> int:
 @torch.no_grad()
 def recognise_decoder(model: Any, blocks: Sequence[nn.Module], sublayers: Sequence[Sublayer], horizon: int) -> Plan:
     """`sublayers` are those of all the `blocks`. Raises `Unrecognised`."""
+    try:
+        return _recognised(model, blocks, sublayers, horizon)
+    except Unrecognised:
+        raise
+    except Exception as error:  # the model takes, keeps or returns something quite different
+        raise Unrecognised(f"a probe failed with {describe(error)}") from error
+
+
+def _recognised(model: Any, blocks: Sequence[nn.Module], sublayers: Sequence[Sublayer], horizon: int) -> Plan:
     around = [module for module in around_blocks(model, blocks) if not isinstance(module, nn.ModuleList)]
     if not all(type(module).forward.__module__.startswith("transformers.") for module in around):
         raise Unrecognised("its forward is not one of transformers")
