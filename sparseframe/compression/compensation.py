@@ -12,16 +12,17 @@ from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import located
 from sparseframe.layers.low_precision.choice import RoundedWeight
-from sparseframe.layers.precision import Precision
+from sparseframe.layers.precision import Precision, round_weight
 from sparseframe.model import layers
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.reports import Progress
-from sparseframe.model.selection import Candidate
+from sparseframe.model.selection import Candidate, is_pruned
 
 BATCHES = 16
 _LEAST_DAMPING = 0.01
 _DAMPING = 0.1  # with as many samples as inputs
 _AT_ONCE = 128  # inputs, whose errors are passed on in one matmul
+_BAND = 2**22  # weights
 
 
 def compensated_weights(
@@ -47,46 +48,47 @@ def compensated_weights(
 
 def compensated(matrix: Tensor, precision: Precision, statistics: Statistics) -> RoundedWeight:
     """Zeros stay zero. A row that would come out worse on the data than by rounding to the nearest gets that."""
-    assert statistics.hessian is not None
-    nearest = RoundedWeight.of(matrix, precision)
-    inputs = matrix.shape[1]
-    steps = nearest.scales.repeat_interleave(min(precision.group_size or inputs, inputs), 1)[:, :inputs]
-    exact = (matrix.float() / steps).nan_to_num_(0, 0, 0)
-    hessian = _damped(statistics)
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    codes = torch.empty_like(exact)
-    codes[:, order] = _in_turn(exact[:, order].T.contiguous(), steps[:, order].T, hessian[order][:, order]).T
+    order, factor = _factored(statistics)
+    importance = torch.empty_like(factor[0]).index_copy_(0, order, factor.diagonal().square())
+    codes, scales = round_weight(matrix, precision, importance)
+    groups = order // (precision.group_size or len(order))
 
-    def harm(found: Tensor) -> Tensor:
-        errors = (found - exact).mul_(steps)
-        return torch.linalg.vecdot(matmul(errors, hessian), errors)  # type: ignore[no-any-return]
+    def harm(errors: Tensor) -> Tensor:
+        return matmul(errors.T, factor.T).square_().sum(1)  # type: ignore[no-any-return]
 
-    is_better = harm(codes) < harm(nearest.codes.float())
-    return attrs.evolve(nearest, codes=codes.to(torch.int8).where(is_better[:, None], nearest.codes))
+    height = max(_AT_ONCE, _BAND // len(order))
+    for rows, nearest, own in zip(matrix.split(height), codes.split(height), scales.split(height), strict=True):
+        steps = own.T.float()[groups]
+        exact = (rows.T[order] / steps).float().nan_to_num_(0, 0, 0)
+        found = _in_turn(exact, steps, factor, precision.limits)
+        is_better = harm((found - exact).mul_(steps)) < harm((nearest.T[order] - exact).mul_(steps))
+        nearest[:, order] = found.T.to(torch.int8).where(is_better[:, None], nearest[:, order])
+    return RoundedWeight(codes, scales, precision, is_pruned(matrix))
 
 
-def _damped(statistics: Statistics) -> Tensor:
+def _factored(statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """The inputs from the least to the largest, and the lower L of their damped Hessian L L'."""
     assert statistics.hessian is not None
     squares = statistics.squares[0]
-    size = squares.max().clamp(min=1e-30)
     typical = squares[squares > 0].median().nan_to_num(1)
-    hessian = statistics.hessian[0].clone()
-    hessian.diagonal().add_(squares + typical, alpha=_LEAST_DAMPING + _DAMPING * len(squares) / statistics.samples)
-    return hessian.div_(size).float()
+    damping = (squares + typical) * (_LEAST_DAMPING + _DAMPING * len(squares) / statistics.samples)
+    norms, order = (squares + damping).sqrt().sort(descending=True, stable=True)
+    norms, order = norms.flip(0), order.flip(0)
+    correlations = statistics.hessian[0][order[:, None], order].div_(norms).div_(norms[:, None]).float()
+    factor = torch.linalg.cholesky(correlations.fill_diagonal_(1).T, out=correlations.T)
+    return order, factor.mul_((norms / norms[-1]).float()[:, None])
 
 
-def _in_turn(exact: Tensor, steps: Tensor, hessian: Tensor) -> Tensor:
-    """With a row for each input. For H = U U' with an upper U, input j takes on U[i, j] / U[j, j] of each error i."""
-    norms = hessian.diagonal().sqrt()
-    upper = torch.linalg.cholesky((hessian / norms / norms[:, None]).flip(0, 1)).flip(0, 1) * norms[:, None]
-    shares = (upper / upper.diagonal()).T.contiguous()
-    inverses = steps.reciprocal().where(exact != 0, 0).contiguous()
+def _in_turn(exact: Tensor, steps: Tensor, factor: Tensor, limits: tuple[int, int]) -> Tensor:
+    """With a row for each input, from the last to the first. Input j takes on L[i, j] / L[j, j] of each error i."""
+    inverses = (steps * factor.diagonal()[:, None]).reciprocal_().where(exact != 0, 0)
     codes = torch.empty_like(exact)
     errors = torch.zeros_like(exact)
-    for start in range(0, len(exact), _AT_ONCE):
-        earlier = shares[start : start + _AT_ONCE, :start] @ errors[:start]
-        for j, passed in enumerate(earlier, start):
-            passed.addmv_(errors[start:j].T, shares[j, start:j])
-            torch.addcmul(exact[j], passed, inverses[j], out=codes[j]).round_().clamp_(-127, 127)
+    for end in range(len(exact), 0, -_AT_ONCE):
+        start = max(0, end - _AT_ONCE)
+        earlier = factor[end:, start:end].T @ errors[end:]
+        for j in range(end - 1, start - 1, -1):
+            passed = earlier[j - start].addmv_(errors[j + 1 : end].T, factor[j + 1 : end, j])
+            torch.addcmul(exact[j], passed, inverses[j], out=codes[j]).round_().clamp_(*limits)
             torch.mul(exact[j] - codes[j], steps[j], out=errors[j])
     return codes

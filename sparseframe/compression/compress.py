@@ -25,7 +25,7 @@ from sparseframe.host.specs import LayerFormat, LayoutHandler
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.low_precision import choice as low_precision_choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
-from sparseframe.layers.precision import Precision
+from sparseframe.layers.precision import Precision, Weights
 from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.model import layer_masks, layers
 from sparseframe.model.commit import commit
@@ -44,7 +44,7 @@ MAX_INPUT_ERROR = 0.1
 class Settings:
     """The arguments of `compress` about precision and speed."""
 
-    weights: Literal["bfloat16", "int8"] | None = None
+    weights: Weights | None = None
     group_size: int | None = None
     activations: Literal["int8"] | None = None
     max_input_error: float = attrs.field(default=MAX_INPUT_ERROR, validator=[ge(0), le(1)])
@@ -65,7 +65,7 @@ class Settings:
 def compress(
     model: nn.Module,
     *,
-    weights: Literal["bfloat16", "int8"] | None = None,
+    weights: Weights | None = None,
     group_size: int | None = None,
     activations: Literal["int8"] | None = None,
     data: Iterable[Any] | None = None,
@@ -97,9 +97,9 @@ def compress(
 
     :param model: The model to change.
     :param weights: The precision for the frozen weights of every linear layer, dense ones and heads too.
-    :param group_size: How many inputs share an int8 scale. By default each output has one scale.
+    :param group_size: How many inputs share a scale. By default that is all of them in int8, and 32 in int4.
     :param activations: With "int8", each row of a layer's input is rounded too, and the matmul runs on integers.
-    :param data: Batches of inputs, for int8: to round the weights by, and to check what rounding the inputs does.
+    :param data: Batches of inputs: to round integer weights by, and to check what rounding the inputs does.
     :param max_input_error: The relative error in a layer's output on `data` above which it keeps float inputs.
     :param compensate: Whether, with `data`, later weights make up for the rounding of earlier ones.
     :param layout: A layout's name, such as "csr". Layers are then compressed whatever their speed.
@@ -123,8 +123,10 @@ def compress(
     )
     counts = read_rows(rows)
     make = _builder(format, options, bool(precision or tune or counts or layout))
-    if data is not None and activations is None and not (weights == "int8" and compensate):
-        raise ConfigError('compress reads data only to compensate weights = "int8", and to check activations = "int8"')
+    if data is not None and activations is None and not (precision and precision.is_integer and compensate):
+        raise ConfigError(
+            'compress reads data only to compensate weights = "int8" or "int4", and to check activations = "int8"'
+        )
     goal: Goal = (
         "format" if make else "low_precision" if precision else "kernels" if tune or counts or layout else "sparse"
     )
@@ -235,7 +237,7 @@ class Compress(Step):
 
     kind: ClassVar[str] = "compress"
     replaces_layers: ClassVar[bool] = True
-    weights: Literal["bfloat16", "int8"] | None = None
+    weights: Weights | None = None
     group_size: int | None = None
     activations: Literal["int8"] | None = None
     max_input_error: float = MAX_INPUT_ERROR
@@ -256,7 +258,7 @@ class Compress(Step):
             _builder(self.format, self.options, bool(precision or self.tune or self.rows or self.layout))
 
     def reads_data(self, has_data: bool) -> bool:
-        return self.activations is not None or (self.weights == "int8" and self.compensate)
+        return self.activations is not None or (self.weights in ("int8", "int4") and self.compensate)
 
     def check_model(self, model: nn.Module) -> None:
         plan_layers(model, self.include, self.exclude, "sparse" if self.format is None else "format")

@@ -13,6 +13,7 @@ from sparseframe.compression.tuning import Tuner
 from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.low_precision import choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear, low_precision_stand_in
+from sparseframe.layers.low_precision.strips.layouts import ColumnLayout
 from sparseframe.layers.precision import Precision
 from sparseframe.model.compressed import all_filters
 from sparseframe.model.selection import is_pruned
@@ -52,10 +53,10 @@ class Rounding:
         layout = (self.layout or weight.layout) if weight.was_pruned else None
         weight = attrs.evolve(weight, precision=precision, layout=layout, rows=self.rows or weight.rows)
         option = self._fastest(linear, weight, like.dtype)
-        if weight.was_pruned and option.layout is None:
+        if weight.was_pruned and not option.is_sparse and not isinstance(option.kernel, ColumnLayout):
             notes.append("the dense kernel is the fastest for it")
-        if all_filters(linear):
-            notes.append("its inputs are sparsified, but only float32 kernels skip those zeros")
+        if all_filters(linear) and not isinstance(option.kernel, ColumnLayout):
+            notes.append(f'its inputs are sparsified, but its kernel "{option.kernel.name}" does not skip those zeros')
         return low_precision_stand_in(linear, weight, option, like.dtype), notes
 
     def _precision(self, linear: nn.Module, notes: list[str]) -> Precision:
@@ -69,7 +70,7 @@ class Rounding:
         return _weights_of(self.precision) if notes else self.precision
 
     def _fastest(self, linear: nn.Module, weight: choice.RoundedWeight, dtype: torch.dtype) -> choice.Option:
-        options = choice.options(weight)
+        options = choice.options(weight, bool(all_filters(linear)))
         if self.tuner is None or len(options) == 1:
             return options[0]
         makers = {

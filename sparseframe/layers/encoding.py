@@ -15,6 +15,8 @@ from sparseframe.model.packed import StoredWeight
 Encoding = Literal["bitmask", "indices"]
 PARTS: dict[Encoding, tuple[str, ...]] = {"bitmask": ("values", "bits"), "indices": ("values", "counts", "columns")}
 
+_AT_ONCE = 2**20  # weights
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 WHOLE = "dense"
 """The name of a tensor that is stored under the weight's own key."""
@@ -45,9 +47,9 @@ def smallest(count: int, shape: tuple[int, int]) -> tuple[Encoding, int]:
     return ("bitmask", bitmask) if bitmask <= indices else ("indices", indices)
 
 
-def is_smaller(count: int, shape: tuple[int, int], dtype: torch.dtype) -> bool:
-    """Whether so many entries take fewer bytes than the whole matrix."""
-    return count * dtype.itemsize + smallest(count, shape)[1] < math.prod(shape) * dtype.itemsize
+def is_smaller(count: int, shape: tuple[int, int], bits: int) -> bool:
+    """Whether so many entries of that size take fewer bytes than the whole matrix."""
+    return count * bits + 8 * smallest(count, shape)[1] < math.prod(shape) * bits
 
 
 def encode(flat_indices: Tensor, values: Tensor, shape: tuple[int, int], **settings: Any) -> StoredWeight:
@@ -63,30 +65,60 @@ def encode(flat_indices: Tensor, values: Tensor, shape: tuple[int, int], **setti
     return StoredWeight(tensors={"values": values, **indices}, settings={"encoding": encoding, **settings})
 
 
+def encode_kept(matrix: Tensor, kept: Tensor, **settings: Any) -> StoredWeight:
+    """`encode` for the entries of a dense matrix. A bitmask needs no flat indices, which take eight bytes each."""
+    shape = matrix.shape[0], matrix.shape[1]
+    flags = kept.cpu().flatten().numpy()
+    values = torch.from_numpy(_bits_of(matrix.cpu().flatten()).compress(flags)).view(matrix.dtype)
+    if smallest(len(values), shape)[0] == "indices":
+        return encode(torch.from_numpy(np.flatnonzero(flags)), values, shape, **settings)
+    return StoredWeight(tensors={"values": values, "bits": to_bits(kept)}, settings={"encoding": "bitmask", **settings})
+
+
 def encode_dense(weight: Tensor, kept: Tensor, transposed: bool) -> StoredWeight:
     """A layer's dense weight: as the entries that are `kept` if that is smaller, and else whole."""
     matrix, kept = (each.T if transposed else each.flatten(1) for each in (weight.detach(), kept))
     shape = matrix.shape[0], matrix.shape[1]
-    if not is_smaller(int(kept.count_nonzero()), shape, matrix.dtype):
+    if not is_smaller(int(kept.count_nonzero()), shape, 8 * matrix.element_size()):
         return StoredWeight(tensors={WHOLE: weight}, settings={"encoding": None, "transposed": transposed})
-    flat_indices = kept.flatten().nonzero().flatten()
-    return encode(flat_indices, matrix.flatten()[flat_indices], shape, transposed=transposed)
+    return encode_kept(matrix, kept, transposed=transposed)
 
 
 def decode(stored: StoredWeight, settings: Settings, dtype: torch.dtype | None = None) -> Tensor:
     """The checked entries as a coalesced COO matrix. The values are of `dtype`, or else any floats."""
     shape = settings.matrix_shape(stored.shape)
-    values = part(stored, "values")
-    if values.dim() != 1 or not (values.dtype == dtype if dtype else values.is_floating_point()):
-        found = f"{values.dtype} {list(values.shape)}"
-        raise CheckpointError(f"its values must be a 1-D {dtype or 'float'} tensor, not {found}")
+    values = _values(stored, dtype)
     if settings.encoding == "bitmask":
         indices = from_bits(part(stored, "bits"), shape[0] * shape[1]).view(shape).nonzero().T
     else:
         indices = _from_indices(part(stored, "counts"), part(stored, "columns"), shape)
-    if indices.shape[1] != len(values):
-        raise CheckpointError(f"it has {len(values)} values for {indices.shape[1]} positions")
+    _expect_count(values, indices.shape[1])
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
+
+
+def decode_matrix(stored: StoredWeight, settings: Settings, dtype: torch.dtype | None = None) -> Tensor:
+    """The matrix of `decode`, dense."""
+    if settings.encoding != "bitmask":
+        entries = decode(stored, settings, dtype)
+        return entries.values().new_zeros(entries.shape).index_put_(tuple(entries.indices()), entries.values())
+    shape = settings.matrix_shape(stored.shape)
+    values = _values(stored, dtype)
+    kept = from_bits(part(stored, "bits"), shape[0] * shape[1])
+    _expect_count(values, int(kept.count_nonzero()))
+    matrix = values.new_zeros(len(kept))
+    done = 0
+    for target, flags in zip(matrix.split(_AT_ONCE), kept.split(_AT_ONCE), strict=True):
+        flat_indices = np.flatnonzero(flags.numpy())
+        _bits_of(target)[flat_indices] = _bits_of(values)[done : done + len(flat_indices)]
+        done += len(flat_indices)
+    return matrix.view(shape)
+
+
+def count_of(stored: StoredWeight, settings: Settings) -> int:
+    """That of the entries, by their unchecked positions."""
+    if settings.encoding == "bitmask":
+        return int(from_bits(part(stored, "bits"), math.prod(stored.shape)).count_nonzero())
+    return part(stored, "columns").numel()
 
 
 def decode_dense(stored: StoredWeight, settings: Settings) -> Tensor:
@@ -96,9 +128,7 @@ def decode_dense(stored: StoredWeight, settings: Settings) -> Tensor:
         if weight.shape != stored.shape or not weight.is_floating_point():
             raise CheckpointError(f"it must be {list(stored.shape)} floats, not {weight.dtype} {list(weight.shape)}")
         return weight
-    entries = decode(stored, settings)
-    matrix = entries.values().new_zeros(entries.shape).index_put_(tuple(entries.indices()), entries.values())
-    return settings.dense(matrix, stored.shape)
+    return settings.dense(decode_matrix(stored, settings), stored.shape)
 
 
 def part(stored: StoredWeight, name: str) -> Tensor:
@@ -115,6 +145,35 @@ def to_bits(mask: Tensor) -> Tensor:
 def from_bits(bits: Tensor, size: int) -> Tensor:
     _expect("bits", bits, torch.uint8, -(-size // 8))
     return torch.from_numpy(np.unpackbits(bits.numpy(), count=size, bitorder="little").view(np.bool_))
+
+
+def to_nibbles(codes: Tensor) -> Tensor:
+    """Codes from -8 to 7, two to a byte along the last axis, with the first in the lowest bits."""
+    bits = (torch.nn.functional.pad(codes, (0, 1)) if codes.shape[-1] % 2 else codes).view(torch.uint8)
+    return bits[..., ::2] & 15 | bits[..., 1::2] << 4  # type: ignore[no-any-return]
+
+
+def from_nibbles(pairs: Tensor) -> Tensor:
+    signed = pairs.view(torch.int8)
+    return torch.stack([signed << 4, signed], -1).flatten(-2) >> 4
+
+
+def _bits_of(values: Tensor) -> np.ndarray[Any, Any]:
+    """NumPy has no bfloat16."""
+    return values.detach().view(_INTEGERS[values.element_size()]).numpy()
+
+
+def _values(stored: StoredWeight, dtype: torch.dtype | None) -> Tensor:
+    values = part(stored, "values")
+    if values.dim() != 1 or not (values.dtype == dtype if dtype else values.is_floating_point()):
+        found = f"{values.dtype} {list(values.shape)}"
+        raise CheckpointError(f"its values must be a 1-D {dtype or 'float'} tensor, not {found}")
+    return values
+
+
+def _expect_count(values: Tensor, positions: int) -> None:
+    if positions != len(values):
+        raise CheckpointError(f"it has {len(values)} values for {positions} positions")
 
 
 def _from_indices(counts: Tensor, columns: Tensor, shape: tuple[int, int]) -> Tensor:

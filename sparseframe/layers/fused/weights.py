@@ -48,7 +48,7 @@ def _tensors(linear: Linear) -> tuple[Any, Tensor | None, Any]:
         return linear.weight, None, linear.bias
     if isinstance(layer, LowPrecisionLinear):
         rounded = layer.rounded()
-        return rounded.codes.to_dense(), rounded.scales, layer.bias
+        return rounded.codes.to_dense(), rounded.scales.float(), layer.bias
     if isinstance(layer, RemovedLinear):  # the kernel reads no input where there is no weight
         return torch.zeros(layer.out_features, 1, dtype=torch.float32, device="cpu"), None, layer.bias
     return any_matrix(layer), None, layer.bias

@@ -3,6 +3,7 @@
 import statistics
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import attrs
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from sparseframe.errors import ConfigError, PatternError, PluginError, PluginWarning, blamed, some
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
-from sparseframe.layers.low_precision.dense import DenseLayout
-from sparseframe.layers.low_precision.prepared import Form
+from sparseframe.layers.low_precision.prepared import Form, own_kernels
+from sparseframe.layers.low_precision.strips.layouts import ColumnLayout, PickedLayout
 from sparseframe.layers.precision import Precision, round_weight
 from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.layers.sparse.layout import NarrowLayout
@@ -20,6 +21,7 @@ from sparseframe.model.selection import is_pruned
 # Low-precision weights alone gain only at a few rows, where memory is the limit. Integer matmuls gain at many.
 _USUAL_ROWS = (1, 4, 512)
 _USUAL_INTEGER_ROWS = (8, 512)
+_SKIPPING_ROWS = 4  # up to which a kernel skips the zeros among its inputs
 _ROUNDING_CALL = 25_000  # cycles, and then one for each input
 _DENSEST = 0.8  # beyond which no sparse kernel is asked
 
@@ -39,8 +41,8 @@ class RoundedWeight:
     rows: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, matrix: Tensor, precision: Precision) -> "RoundedWeight":
-        codes, scales = round_weight(matrix, precision)
+    def of(cls, matrix: Tensor, precision: Precision, importance: Tensor | None = None) -> "RoundedWeight":
+        codes, scales = round_weight(matrix, precision, importance)
         return cls(codes, scales, precision, is_pruned(matrix))
 
     def row_counts(self) -> tuple[int, ...]:
@@ -54,12 +56,16 @@ class RoundedWeight:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Option:
-    """A kernel of some `layout`, or the dense one. `cycles` is the geometric mean over the row counts."""
+    """A kernel of some `layout`, or one of the host's own. `cycles` is the geometric mean over the row counts."""
 
     layout: str | None
     kernel: NarrowLayout
     codes: Tensor
     cycles: float
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.layout is not None or isinstance(self.kernel, PickedLayout)
 
     @property
     def name(self) -> str:
@@ -73,13 +79,14 @@ class Option:
         return form, [packed.values, scales, *packed.indices.values()]
 
 
-def options(weight: RoundedWeight) -> list[Option]:
+def options(weight: RoundedWeight, has_sparse_inputs: bool = False) -> list[Option]:
     """The fastest first. A layout that the user has named leaves only its own kernels."""
     rows = weight.row_counts()
     codes = weight.codes
     found = []
     refusals = []
-    if weight.layout is not None or (weight.was_pruned and weight.count() <= _DENSEST * codes.shape.numel()):
+    is_sparse = weight.was_pruned and weight.count() <= _DENSEST * codes.shape.numel()
+    if weight.layout is not None or (is_sparse and weight.precision.weights != "int4"):
         entries = codes if codes.is_sparse else codes.to_sparse()
         for layout, kernel in kernels(weight.precision, weight.layout):
             try:
@@ -87,7 +94,12 @@ def options(weight: RoundedWeight) -> list[Option]:
             except PatternError as error:
                 refusals.append(error)
     if weight.layout is None:
-        found.append(_option(None, DenseLayout(weight.precision), codes, rows))
+        own = {type(kernel): kernel for kernel in own_kernels(weight.precision)}
+        skips = has_sparse_inputs and ColumnLayout in own and min(weight.rows or [1]) <= _SKIPPING_ROWS
+        found.append(_option(None, own[ColumnLayout] if skips else next(iter(own.values())), codes, rows))
+        if is_sparse and PickedLayout in own:
+            with suppress(PatternError):
+                found.append(_option(None, own[PickedLayout], codes, rows))
     if not found:
         raise refusals[0]
     return sorted(found, key=lambda option: option.cycles)
@@ -95,6 +107,8 @@ def options(weight: RoundedWeight) -> list[Option]:
 
 def kernels(precision: Precision, layout: str | None) -> list[tuple[str, NarrowLayout]]:
     """Those of one layout, or of all. Raises `ConfigError` if that one has none."""
+    if precision.weights == "int4":  # a plugin may take all that is not int8 for bfloat16
+        raise ConfigError(f'int4 weights have kernels of their own, also for 2:4; leave out the layout "{layout}"')
     registry = default_registry()
     found = []
     for name in registry.offers(LayoutHandler) if layout is None else [registry.full_name(LayoutHandler, layout)]:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseframe.errors import TensorError
 from sparseframe.layers.low_precision import rounding
+from sparseframe.layers.low_precision.own import OwnLayout
 from sparseframe.layers.precision import Precision, dequantized
-from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
+from sparseframe.layers.sparse.layout import PackedWeight
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.torch_private import integer_matmul, onednn_linear
 
@@ -31,24 +31,20 @@ _ROUNDING = 1.5  # cycles for each input, before torch's integer matmul
 _SCALING = 4  # cycles for each output, after it
 
 
-class DenseLayout(NarrowLayout):
+class DenseLayout(OwnLayout):
     """A few rows upcast the weights in registers. More take an int8 matmul, or a float one on dequantized bands."""
 
     name = "dense"
-    rounds_inputs = True
 
-    def pack(self, weight: Tensor) -> PackedWeight:
-        """`weight` may be dense."""
-        return PackedWeight(shape=weight.shape, values=weight.to_dense().flatten(), indices={})
+    def rows(self, packed: PackedWeight, outputs: Tensor | None) -> Tensor:
+        matrix = packed.values.view(packed.shape)
+        return matrix if outputs is None else matrix.index_select(0, outputs)
 
-    def unpack(self, packed: PackedWeight) -> tuple[Tensor, Tensor]:
-        flat_indices = torch.arange(len(packed.values), device=packed.values.device)
-        return flat_indices // packed.shape[1], flat_indices % packed.shape[1]
+    def _values(self, codes: Tensor) -> Tensor:
+        return codes.to_dense()
 
-    def check(self, packed: PackedWeight) -> None:
-        packed.vectors({})
-        if len(packed.values) != math.prod(packed.shape):
-            raise TensorError(f"{len(packed.values)} values do not fill the shape {packed.shape}")
+    def _size(self, shape: Sequence[int]) -> int:
+        return math.prod(shape)
 
     def estimate(self, weight: Tensor, rows: Sequence[int]) -> list[float]:
         def per_weight(count: int) -> float:

@@ -25,7 +25,7 @@ from sparseframe.torch_private import is_transformed, is_watched
 
 
 class LowPrecisionLinear(CompressedLinear):
-    """A linear layer with frozen bfloat16 or int8 weights. It takes and returns the dtype that the dense one did.
+    """A linear layer with frozen low-precision weights. It takes and returns the dtype that the dense one did.
 
     `values`, `scales` and the indices are buffers, in the order of the kernel that was chosen for this machine.
     """
@@ -96,7 +96,7 @@ class LowPrecisionLinear(CompressedLinear):
         return RoundedWeight(known.codes(), known.scales, self.precision, self.is_pruned, *self._asked)
 
     def for_onnx(self) -> nn.Module:
-        if self.precision.weights != "int8":
+        if not self.precision.is_integer:
             return self.to_dense()
         weight = self.rounded()
         layer = PortableLinear(weight.codes.to_dense(), weight.scales, self.bias, self.precision)
@@ -107,7 +107,7 @@ class LowPrecisionLinear(CompressedLinear):
         if not layers.is_plain_linear(module):
             raise PatternError(f"there is no low-precision {type(module).__name__}")
         weight = RoundedWeight.of(layers.matrix(module).detach(), Precision(weights="int8"))
-        return low_precision_stand_in(module, weight, choice.options(weight)[0], module.weight.dtype)
+        return low_precision_stand_in(module, weight, _fastest(module, weight), module.weight.dtype)
 
     def encode(self) -> StoredWeight:
         return storage.encode(self.rounded(), self.transposed, self._float.dtype)
@@ -123,7 +123,7 @@ class LowPrecisionLinear(CompressedLinear):
         """The kernel is chosen anew, for this machine."""
         weight, settings = storage.decode(stored)
         require_linear(module, settings.transposed)
-        return low_precision_stand_in(module, weight, choice.options(weight)[0], getattr(torch, settings.dtype))
+        return low_precision_stand_in(module, weight, _fastest(module, weight), getattr(torch, settings.dtype))
 
     def _describe(self, matrix: Tensor) -> str:
         pattern = pattern_of(matrix) if isinstance(self, SparseLinear) else "dense"
@@ -165,9 +165,12 @@ class LowPrecisionLinear(CompressedLinear):
         return known
 
     def _rescale(self, factor: float) -> None:
-        key = "scales" if self.precision.weights == "int8" else "values"
+        key = "scales" if self.precision.is_integer else "values"
         with torch.inference_mode(False):
             self._buffers[key] = self._tensors()[self._keys.index(key)] * factor
+
+    def _non_zeros(self) -> int:
+        return self.rounded().count() if self.precision.weights == "int4" else super()._non_zeros()
 
     def _like(self) -> Tensor:
         return self._float
@@ -215,4 +218,8 @@ class LowPrecisionSparseLinear(LowPrecisionLinear, SparseLinear):
 def low_precision_stand_in(
     linear: Any, weight: RoundedWeight, option: Option, dtype: torch.dtype
 ) -> LowPrecisionLinear:
-    return (LowPrecisionLinear if option.layout is None else LowPrecisionSparseLinear)(linear, weight, option, dtype)
+    return (LowPrecisionSparseLinear if option.is_sparse else LowPrecisionLinear)(linear, weight, option, dtype)
+
+
+def _fastest(linear: nn.Module, weight: RoundedWeight) -> Option:
+    return choice.options(weight, bool(all_filters(linear)))[0]

@@ -24,6 +24,10 @@ def _fake_linear(x: Tensor, bias: Tensor | None, weight: list[Tensor], form: str
     return empty_output(x, bias, weight, *read_form(form).shape)
 
 
+def _fake_matrix(weight: list[Tensor], form: str) -> Tensor:
+    return weight[1].new_empty(read_form(form).shape, dtype=torch.float32)
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[2])
     ctx.form = inputs[3]
@@ -44,4 +48,4 @@ torch.library.impl(_LINEAR, "default", lambda x, bias, weight, form: prepared(we
 torch.library.register_fake(_LINEAR, _fake_linear)
 torch.library.register_autograd(_LINEAR, _backward, setup_context=_remember)
 torch.library.impl(_MATRIX, "default", lambda weight, form: prepared(weight, form).matrix())
-torch.library.register_fake(_MATRIX, lambda weight, form: weight[1].new_empty(read_form(form).shape))
+torch.library.register_fake(_MATRIX, _fake_matrix)

@@ -23,9 +23,10 @@ class PortableLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = codes.shape
         self._precision = precision
+        scales = scales.to(torch.float32, copy=True)
         self._in_integers = precision.activations is not None and scales.shape[1] == 1
         self.register_buffer("codes", (codes.T.short() + _MIDDLE).byte().contiguous() if self._in_integers else codes)
-        self.register_buffer("scales", scales.flatten().clone() if self._in_integers else scales.clone())
+        self.register_buffer("scales", scales.flatten() if self._in_integers else scales)
         self.register_buffer("bias", None if bias is None else bias.detach().float())
 
     @property

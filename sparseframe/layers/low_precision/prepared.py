@@ -15,9 +15,12 @@ from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.linear import empty_output, require_fit, result_form
 from sparseframe.layers.low_precision import rounding
 from sparseframe.layers.low_precision.dense import DenseLayout
+from sparseframe.layers.low_precision.own import OwnLayout
+from sparseframe.layers.low_precision.strips.layouts import ColumnLayout, PickedLayout, StripLayout
 from sparseframe.layers.precision import Precision, dequantized, round_inputs
 from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
+from sparseframe.model.layers import dtype_name
 from sparseframe.model.packed import fingerprint
 from sparseframe.torch_private import allocate
 
@@ -29,7 +32,7 @@ _HANDED_OUT = "_sparseframe_handed_out"
 
 @attrs.frozen(kw_only=True)
 class Form:
-    """All of a low-precision weight but its tensors: `kernel` is one of the `layout`'s, and dense has no layout."""
+    """All of a low-precision weight but its tensors: `kernel` is one of the `layout`'s, or without one, of the host's."""
 
     shape: tuple[int, int]
     precision: Precision
@@ -42,13 +45,21 @@ class Form:
         return json.dumps(attrs.asdict(self))
 
     def find(self) -> NarrowLayout:
-        offers = (
-            [DenseLayout(self.precision)] if self.layout is None else find_layout(self.layout).narrow(self.precision)
-        )
+        offers = own_kernels(self.precision) if self.layout is None else find_layout(self.layout).narrow(self.precision)
         found = next((offer for offer in offers if offer.name == self.kernel), None)
         if found is None:
             raise PluginError(f'the layout "{self.layout}" has no kernel "{self.kernel}" for {self.precision}')
         return found
+
+
+def own_kernels(precision: Precision) -> list[OwnLayout]:
+    """The first is the one for a dense weight with dense inputs."""
+    kinds: dict[str, list[type[OwnLayout]]] = {
+        "bfloat16": [DenseLayout],
+        "int8": [DenseLayout, ColumnLayout],
+        "int4": [StripLayout, PickedLayout, ColumnLayout],
+    }
+    return [kind(precision) for kind in kinds[precision.weights]]
 
 
 @functools.lru_cache(1024)
@@ -58,8 +69,11 @@ def read_form(text: str) -> Form:
 
 def check_scales(scales: Tensor, shape: tuple[int, int], precision: Precision) -> None:
     expected = precision.scales_shape(shape)
-    if (scales.dtype, scales.shape) != (torch.float32, expected) or not (scales.isfinite() & (scales >= 0)).all():
-        raise TensorError(f"its scales must be {list(expected)} finite float32 values, and none negative")
+    is_signed = precision.weights == "int4"
+    has_form = (scales.dtype, scales.shape) == (precision.scales_dtype, expected)
+    if not has_form or not (scales.isfinite() & ((scales >= 0) | is_signed)).all():
+        signs = "" if is_signed else ", and none negative"
+        raise TensorError(f"its scales must be {list(expected)} finite {dtype_name(precision.scales_dtype)} values{signs}")
 
 
 def watch_whole(scales: Tensor) -> None:
@@ -89,7 +103,7 @@ class Prepared:
         )
         self.layout.check(self.packed)
         watched = self.scales.flatten()[: None if hasattr(tensors[1], _HANDED_OUT) else _ALWAYS_WATCHED]
-        self._watched = watched.numpy().data if watched.is_cpu else memoryview(b"")
+        self._watched = watched.view(torch.int16).numpy().data if watched.is_cpu else memoryview(b"")
         self._as_prepared = self._watched.tobytes()
         self._outputs, self._inputs = form.shape
         self._bias_shape = form.shape[:1]
@@ -104,8 +118,8 @@ class Prepared:
         """The low-precision matrix: dense if it is held so, and else a coalesced COO matrix of its non-zeros."""
         outputs, inputs = self.form.shape
         values = self.packed.values
-        if self.form.layout is None:
-            return values.view(outputs, inputs)
+        if isinstance(self.layout, OwnLayout):
+            return self.layout.rows(self.packed, None)
         rows, columns = self.layout.unpack(self.packed)
         real = (rows < outputs) & (columns < inputs) & (values != 0)
         indices = torch.stack([rows[real], columns[real]])
@@ -145,7 +159,7 @@ class Prepared:
 
     @functools.cached_property
     def _no_bias(self) -> Tensor:
-        return self.scales.new_zeros(self.form.shape[0])
+        return self.scales.new_zeros(self.form.shape[0], dtype=_FLOAT)
 
 
 # Keyed by the identity of a weight's values, and dropped with them.

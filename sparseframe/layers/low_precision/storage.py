@@ -4,6 +4,7 @@ from typing import cast
 
 import attrs
 import torch
+from torch import Tensor
 
 from sparseframe.errors import CheckpointError
 from sparseframe.host.records import build
@@ -28,13 +29,10 @@ class Settings(encoding.Settings):
 
 def encode(weight: RoundedWeight, transposed: bool, dtype: torch.dtype) -> StoredWeight:
     """The non-zeros and their positions, or the whole matrix if that is smaller."""
-    codes = weight.codes.cpu()
-    shape = codes.shape[0], codes.shape[1]
-    stored = StoredWeight(tensors={}, settings={"encoding": None})
-    if encoding.is_smaller(weight.count(), shape, codes.dtype):
-        entries = codes if codes.is_sparse else codes.to_sparse()
-        rows, columns = entries.indices()
-        stored = encoding.encode(rows * shape[1] + columns, entries.values(), shape)
+    codes = weight.codes.cpu().to_dense()
+    stored = StoredWeight(tensors={"values": codes}, settings={"encoding": None})
+    if encoding.is_smaller(weight.count(), (len(codes), codes.shape[1]), weight.precision.bits):
+        stored = encoding.encode_kept(codes, codes != 0)
     settings = Settings(
         transposed=transposed,
         encoding=stored.settings["encoding"],
@@ -44,8 +42,10 @@ def encode(weight: RoundedWeight, transposed: bool, dtype: torch.dtype) -> Store
         layout=weight.layout,
         rows=weight.rows,
     )
-    tensors = stored.tensors or {"values": codes.to_dense()}
-    return StoredWeight(tensors={**tensors, "scales": weight.scales}, settings=attrs.asdict(settings))
+    tensors = {**stored.tensors, "scales": weight.scales}
+    if weight.precision.weights == "int4":
+        tensors["values"] = encoding.to_nibbles(tensors["values"])
+    return StoredWeight(tensors=tensors, settings=attrs.asdict(settings))
 
 
 def decode(stored: StoredWeight) -> tuple[RoundedWeight, Settings]:
@@ -55,7 +55,12 @@ def decode(stored: StoredWeight) -> tuple[RoundedWeight, Settings]:
     precision = settings.precision
     if min((*shape, *(settings.rows or ()))) < 1:
         raise CheckpointError("sizes and row counts must be positive")
-    codes = encoding.decode(stored, settings, precision.dtype) if settings.encoding else encoding.part(stored, "values")
+    codes = _from_nibbles(stored, settings) if precision.weights == "int4" else encoding.part(stored, "values")
+    if settings.encoding:
+        entries = attrs.evolve(stored, tensors={**stored.tensors, "values": codes})
+        codes = (encoding.decode_matrix if settings.encoding == "bitmask" else encoding.decode)(
+            entries, settings, precision.dtype
+        )
     if tuple(codes.shape) != shape:
         raise CheckpointError(f"its values are {list(codes.shape)}, not {list(shape)}")
     if codes.dtype != precision.dtype:
@@ -63,3 +68,12 @@ def decode(stored: StoredWeight) -> tuple[RoundedWeight, Settings]:
     scales = encoding.part(stored, "scales")
     check_scales(scales, shape, precision)
     return RoundedWeight(codes, scales, precision, settings.pruned, settings.layout, settings.rows), settings
+
+
+def _from_nibbles(stored: StoredWeight, settings: Settings) -> Tensor:
+    pairs = encoding.part(stored, "values")
+    count = encoding.count_of(stored, settings) if settings.encoding else settings.matrix_shape(stored.shape)[1]
+    if pairs.dtype != torch.uint8 or pairs.shape[-1:] != (-(-count // 2),):
+        found = f"{pairs.dtype} {list(pairs.shape)}"
+        raise CheckpointError(f"its values must be torch.uint8, with two codes in each and {count} in a row, not {found}")
+    return encoding.from_nibbles(pairs)[..., :count]
