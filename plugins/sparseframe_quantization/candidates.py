@@ -7,8 +7,9 @@ import attrs
 import torch
 from torch import Tensor, fx, nn
 
+import sparseframe as sf
 from sparseframe_quantization import lookups, operators
-from sparseframe_quantization.layers import EMBEDDINGS, Table
+from sparseframe_quantization.layers import EMBEDDINGS
 from sparseframe_quantization.packing import Norm
 
 _FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
@@ -72,7 +73,7 @@ class Candidates(dict[tuple[str, ...], Candidate]):
     def add_layers(self, model: nn.Module) -> None:
         for path, module in model.named_modules(remove_duplicate=False):
             key = f"{path}.weight" if path else "weight"
-            if isinstance(module, Table):
+            if isinstance(module, sf.QuantizedWeight):
                 self.skip(path.removesuffix("_quantized"), "already quantized")
             elif isinstance(module, EMBEDDINGS) and not hasattr(module, "weight_quantized"):
                 if key not in self._state:

@@ -17,9 +17,9 @@ from sparseframe.checkpoint.manifest import EXPORT_GGUF, EXPORT_GRAPH, EXPORT_RE
 from sparseframe.checkpoint.onnx import writing as onnx
 from sparseframe.checkpoint.origin import obstacle
 from sparseframe.checkpoint.saving import SaveReport, check_tokenizer, kept_files, write_pretrained
-from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate
+from sparseframe.checkpoint.state import dense_bytes, dense_state, saveable_state, separate, ties
 from sparseframe.errors import CheckpointError, ConfigError, some, suggest
-from sparseframe.layers.quantized import quantized_weights
+from sparseframe.layers.low_precision.tied import TiedTable
 from sparseframe.model import (
     companions,
     embedders,
@@ -145,7 +145,7 @@ def _export_weights(model: nn.Module, path: Path, tokenizer: Any, size: int) -> 
     if structure.recorded(dense):
         structure.restore(dense)
         notes.append('The layers have their old shapes again, with zeros for what was removed; "onnx" stays small.')
-    state = _float_state(dense)
+    state = _float_state(dense, ties(dense_state(model)))
     more_files = companions.of_model(model, notes)
 
     if more_files and tokenizer is None:
@@ -182,10 +182,11 @@ def _kept(model: nn.Module, tokenizer: Any, path: Path) -> Callable[[str], bool]
     return lambda name: keeps(name) and not name.startswith("model")
 
 
-def _float_state(copied: nn.Module) -> dict[str, Tensor]:
+def _float_state(copied: nn.Module, tied: dict[str, str]) -> dict[str, Tensor]:
     state: dict[str, Any] = dense_state(copied)
-    floats = {weight: weight.dequantize() for weight in set(quantized_weights(copied).values())}
-    return {key: floats[item] if isinstance(item, nn.Module) else item.detach() for key, item in state.items()}  # type: ignore[index]
+    state |= {key: state[tied[key]] for key, item in state.items() if isinstance(item, TiedTable) and key in tied}
+    floats = {item: item.dequantize() for item in set(state.values()) if isinstance(item, nn.Module)}  # type: ignore[operator]
+    return {key: floats[item] if isinstance(item, nn.Module) else item.detach() for key, item in state.items()}
 
 
 def _fold_filters(copied: nn.Module) -> tuple[str, ...]:

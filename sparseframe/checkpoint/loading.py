@@ -20,6 +20,7 @@ from sparseframe.errors import CheckpointError, ConfigError, PluginError, Sparse
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
+from sparseframe.layers.low_precision import tied
 from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
 from sparseframe.model import companions, huggingface, input_filters, layer_types, layers, structure
 from sparseframe.model.compressed import CompressedLayer, accepted, as_dense_layer, install
@@ -131,6 +132,12 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
     for key in state:
         source = reader.manifest.tied.get(key, key)
         item = loaded[source]
+        if isinstance(item, CompressedLayer) and key != source and isinstance(owners.get(key), nn.Embedding):
+            is_free = not isinstance(state[key], QuantizedWeight) or isinstance(state[key], tied.TiedTable)
+            if reason := tied.obstacle(owners[key], item) if is_free else "it is quantized in the model":
+                raise CheckpointError(f"{key} is tied to {source} in the checkpoint, but {reason}")
+            tied.tie(owners[key], item)
+            continue
         if isinstance(state[key], QuantizedWeight) and not isinstance(item, QuantizedWeight):
             raise CheckpointError(f"{key} is quantized in the model and not in the checkpoint: pass a fresh instance")
         if isinstance(item, CompressedLayer):

@@ -14,7 +14,7 @@ from sparseframe.model.embedders import Kind
 from sparseframe.model.packed import Dtype
 from sparseframe.model.structure import Cut
 
-VERSION = 7
+VERSION = 8
 MANIFEST = "sparseframe.json"
 WEIGHTS = "sparseframe.safetensors"  # not model.safetensors, which an ordinary loader would half understand
 EXPORT_RECORD = "sparseframe-export.json"

@@ -33,6 +33,7 @@ from sparseframe.host.specs import LayerFormat
 from sparseframe.host.text import format_bytes
 from sparseframe.layers import encoding
 from sparseframe.layers.fused.fusing import stacks_of
+from sparseframe.layers.low_precision.tied import TiedTable
 from sparseframe.model import companions, embedders, huggingface, layer_masks, layers, pretrained, savers, structure
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
 from sparseframe.model.layers import dtype_name
@@ -183,7 +184,9 @@ def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[
     for key in tracked(stored, "save", progress):
         item = state[key]
         with located(key):
-            if isinstance(item, PackedModule):
+            if isinstance(item, TiedTable):  # whose head has left the model
+                tensors[key] = item.dequantize()
+            elif isinstance(item, PackedModule):
                 tensors |= _add_weight(manifest, key, *_packed(item))
             else:
                 tensors |= _dense_layer(manifest, key, item, slots[key]) if key in slots else {key: item}

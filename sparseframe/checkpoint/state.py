@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import CheckpointError
+from sparseframe.layers.low_precision.tied import TiedTable
 from sparseframe.layers.quantized import module_name, quantized_weights
 from sparseframe.model import huggingface, sharding
 from sparseframe.model.compressed import CompressedLayer
@@ -87,18 +88,20 @@ def dense_shapes(state: State) -> dict[str, torch.Size]:
 
 
 def ties(state: State) -> dict[str, str]:
-    """For each key whose tensor an earlier key has too, that earlier key."""
+    """For each key whose tensor an earlier key has too, that earlier key. A table that reads a head comes after it."""
     first: dict[Hashable, str] = {}
-    sources = {key: first.setdefault(_identity(item), key) for key, item in state.items()}
+    keys = sorted(state, key=lambda key: isinstance(state[key], TiedTable))
+    sources = {key: first.setdefault(_identity(state[key]), key) for key in keys}
     return {key: source for key, source in sources.items() if key != source}
 
 
 def dense_bytes(model: nn.Module, state: State) -> int:
     """The bytes of its state as dense tensors. Tied ones count once, also a head that `compress` has parted."""
-    parted = [key for key in huggingface.declared_ties(model) if isinstance(state.get(key), CompressedLayer)]
     state = {key: item for key, item in state.items() if not nn.parameter.is_lazy(item)}  # type: ignore[arg-type]
-    tied = {*ties(state), *parted}
-    return sum(as_tensor(item).nbytes for key, item in state.items() if key not in tied)
+    tied = ties(state)
+    heads = {key for key in huggingface.declared_ties(model) if isinstance(state.get(key), CompressedLayer)}
+    counted = state.keys() - tied.keys() - (heads - set(tied.values()))
+    return sum(as_tensor(state[key]).nbytes for key in counted)
 
 
 def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -123,6 +126,8 @@ def _can_be_stored(dtype: torch.dtype) -> bool:
 
 
 def _identity(item: Item) -> Hashable:
+    if isinstance(item, TiedTable):
+        return id(item.head)
     if isinstance(item, nn.Module) or item.numel() == 0:
         return id(item)
     return (

@@ -14,10 +14,11 @@ from sparseframe.calibration.data import prepare
 from sparseframe.compression.compensation import compensated_weights
 from sparseframe.compression.low_precision import Rounding
 from sparseframe.compression.outliers import input_errors
-from sparseframe.compression.planning import Goal, find_ties, plan_layers
+from sparseframe.compression.planning import Goal, plan_layers
 from sparseframe.compression.report import CompressReport, layer_report, memory_notes, speed_notes
 from sparseframe.compression.sparse import sparse_layer
 from sparseframe.compression.tuning import Tuner
+from sparseframe.compression.tying import Tying
 from sparseframe.errors import ConfigError, PatternError, blamed, located
 from sparseframe.host.records import READ, build
 from sparseframe.host.registry import default_registry
@@ -132,7 +133,7 @@ def compress(
     )
     plan = plan_layers(model, include, exclude, goal)
     before = memory_bytes(model)
-    tables = find_ties(model, precision is not None)[1]
+    tying = Tying(model, include, exclude)
     notes = layer_masks.filled_masks_warning(model)
     chosen: dict[Any, str] = {candidate.module: candidate.name for candidate, reason in plan.items() if reason is None}
     tuner = Tuner(sum(layer.weight.numel() for layer in chosen)) if tune else None
@@ -162,13 +163,12 @@ def compress(
             reports.append(LayerReport(name=candidate.name, action="skipped", note=result))
             continue
         replacements[layer], remarks = result
-        if layer in tables:
-            remarks.append(f"no longer tied to {tables[layer]}, which keeps its float table until quantize packs it")
+        remarks += tying.add(layer, result[0])
         reports.append(layer_report(candidate, result[0], remarks, (errors or {}).get(layer)))
 
     parameters = list(model.named_parameters())
     fusion = plan_fusion(model, replacements) if fuse else Fusion()
-    commit([lambda: install(model, replacements), lambda: fusion.install(model)])
+    commit([lambda: install(model, replacements), tying.install, lambda: fusion.install(model)])
     retire(parameters, model, "compress", frozen=precision is not None)
     if activations and data is None and replacements:
         notes.append("There was no data, so no layer was checked for outliers in its inputs.")

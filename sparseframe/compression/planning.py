@@ -37,35 +37,38 @@ def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) ->
         )
     if not any(is_wanted(c) or isinstance(c.module, CompressedLayer) for c in candidates if not c.left_out):
         raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
-    obstacles = find_ties(model, goal == "low_precision")[0]
+    obstacles = _obstacles(model, goal == "low_precision")
     special = skipped_by_default(model) if goal == "format" else {}
     plan: dict[Candidate, str | None] = {}
     for candidate in candidates:
         layer = candidate.module
         if layer in special and not candidate.asked_for and is_wanted(candidate):
             plan[candidate] = candidate.left_out or f"{special[layer]}; name it in include to compress it"
-        elif is_wanted(candidate) or isinstance(layer, again):
+        elif is_wanted(candidate) or isinstance(layer, again) or (goal == "sparse" and _is_filtered_since(layer)):
             plan[candidate] = candidate.left_out or _reason(candidate, obstacles, goal)
         elif candidate.orientation is not None and candidate.slot.mask is not None:
             plan[candidate] = candidate.left_out or f"there is no sparse {type(layer).__name__}"
     return plan
 
 
-def find_ties(model: nn.Module, is_low_precision: bool) -> tuple[dict[nn.Module, str], dict[nn.Module, str]]:
-    """The layers whose place in the model rules out a swap, and the heads that may part from their embedding."""
+def _is_filtered_since(layer: nn.Module) -> bool:
+    """Whether its inputs have been sparsified since it got a kernel that does not skip them."""
+    is_dense = isinstance(layer, LowPrecisionLinear) and layer.precision.is_integer and not layer.is_pruned
+    return is_dense and layer.layout != "columns" and bool(input_filters.filters(layer))
+
+
+def _obstacles(model: nn.Module, is_low_precision: bool) -> dict[nn.Module, str]:
+    """The layers whose place in the model rules out a swap. A low-precision head may be tied to embeddings."""
     obstacles = dict[nn.Module, str]()
-    tables = dict[nn.Module, str]()
     for slots in layer_masks.sharers(model).values():
         for slot in slots:
-            if slot.name == "weight" and (others := [other for other in slots if other != slot]):
-                if is_low_precision and all(isinstance(other.module, nn.Embedding) for other in others):
-                    tables[slot.module] = others[0].label
-                else:
-                    obstacles[slot.module] = f"its weight is tied to {others[0].label}"
+            others = [other for other in slots if other != slot and slot.name == "weight"]
+            if others and not (is_low_precision and all(isinstance(other.module, nn.Embedding) for other in others)):
+                obstacles[slot.module] = f"its weight is tied to {others[0].label}"
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
             obstacles[module.out_proj] = "MultiheadAttention reads its weight directly"
-    return obstacles, tables
+    return obstacles
 
 
 def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], goal: Goal) -> str | None:

@@ -141,4 +141,4 @@ def _codes(groups: Tensor, scales: Tensor, precision: Precision) -> Tensor:
 def _grouped(matrix: Tensor, precision: Precision) -> Tensor:
     size = min(precision.group_size or matrix.shape[1], matrix.shape[1])
     short = -matrix.shape[1] % size
-    return (pad(matrix, (0, short)) if short else matrix).unflatten(1, (-1, size))  # type: ignore[no-any-return]
+    return (pad(matrix, (0, short)) if short else matrix).unflatten(1, (-(-matrix.shape[1] // size), size))  # type: ignore[no-any-return]

@@ -13,7 +13,9 @@ from torch import Tensor
 from sparseframe.checkpoint.state import Item, as_tensor, dense_state, ties
 from sparseframe.errors import CheckpointError, located, some
 from sparseframe.host.extras import require
+from sparseframe.layers.encoding import to_nibbles
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.low_precision.tied import TiedTable
 from sparseframe.layers.quantized import QuantizedWeight
 from sparseframe.model import input_filters, structure
 from sparseframe.model.compressed import all_filters, densified
@@ -67,15 +69,16 @@ def entries(model: Any, architecture: str, notes: list[str]) -> list[Entry]:
         name = names.get_name(key, try_suffixes=(".weight", ".bias"))
         if name is None:
             raise CheckpointError(f"llama.cpp has no place for {key}")
-        if key in tied and name == "output.weight":  # which llama.cpp then takes from the embedding
+        if key in (*tied, *tied.values()) and name == "output.weight":  # which llama.cpp then takes from the embedding
             continue
+        item = _own(item)
         shape = as_tensor(item).shape
-        kind = _kind(state.get(key, item), shape)
+        kind = _kind(_own(state.get(key, item)), shape, is_as_rounded=values is state or key in tied)
         turning_heads = heads.get(name.split(".")[-2]) if architecture == "llama" else None
         encode = functools.partial(_encoded, key, item, kind, turning_heads)
         found.append(Entry(name, shape, gguf.GGMLQuantizationType[kind], encode))
         if kind == "F16" and as_tensor(item).dtype != torch.float16:
-            notes.append(f"{key} is float16 in the file, since Q8_0 takes rows of a multiple of {_BLOCK} weights.")
+            notes.append(f"{key} is float16 in the file, since codes go in rows of a multiple of {_BLOCK} weights.")
     return found
 
 
@@ -89,10 +92,16 @@ def file_type(found: Sequence[Entry]) -> int:
     return int(library().LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
 
 
-def _kind(item: Item, shape: Sequence[int]) -> str:
+def _own(item: Item) -> Item:
+    return item.head if isinstance(item, TiedTable) else item
+
+
+def _kind(item: Item, shape: Sequence[int], is_as_rounded: bool) -> str:
+    """int4 weights that would have to be rounded again get eight bits."""
     precision = getattr(item, "precision", None)
-    if isinstance(item, QuantizedWeight) or (precision and precision.weights == "int8"):
-        return "F16" if shape[-1] % _BLOCK else "Q8_0"
+    if isinstance(item, QuantizedWeight) or (precision and precision.is_integer):
+        has_four_bits = precision and precision.bits == 4 and precision.group_size >= _BLOCK and is_as_rounded
+        return "F16" if shape[-1] % _BLOCK else "Q4_0" if has_four_bits else "Q8_0"
     dtype = precision.dtype if precision else as_tensor(item).dtype
     return next((kind for kind, own in _FLOATS.items() if own == dtype and len(shape) == 2), "F32")
 
@@ -100,7 +109,7 @@ def _kind(item: Item, shape: Sequence[int]) -> str:
 @torch.no_grad()
 def _encoded(key: str, item: Item, kind: str, turning_heads: int | None) -> Array:
     with located(key):
-        rows = _in_q8(item) if kind == "Q8_0" else _floats(item).to(_FLOATS[kind])
+        rows = _floats(item).to(_FLOATS[kind]) if kind in _FLOATS else _in_blocks(item, kind)
     if turning_heads:  # transformers turns a head's two halves against each other, and llama.cpp neighbouring rows
         rows = rows.unflatten(0, (turning_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
     return rows.contiguous().view(torch.uint8).numpy()
@@ -112,7 +121,7 @@ def _floats(item: Item) -> Tensor:
     return (item._dense_weight() if isinstance(item, PackedModule) else item).detach().cpu()
 
 
-def _in_q8(item: Item) -> Tensor:
+def _in_blocks(item: Item, kind: str) -> Tensor:
     """Each block is a float16 scale and its codes. A layer's own codes are kept wherever their groups allow."""
     if not isinstance(item, LowPrecisionLinear) or (item.precision.group_size or _BLOCK) < _BLOCK:
         gguf = library()
@@ -122,5 +131,7 @@ def _in_q8(item: Item) -> Tensor:
     groups = torch.arange(0, item.in_features, _BLOCK, device="cpu") // (item.precision.group_size or item.in_features)
     scales = weight.scales.cpu()[:, groups, None].half().contiguous()
     if not scales.isfinite().all():
-        raise CheckpointError("its weights are too large for Q8_0")
+        raise CheckpointError(f"its weights are too large for {kind}")
+    if kind == "Q4_0":  # a byte holds a code of each half of the block, plus 8
+        codes = to_nibbles(codes.unflatten(2, (2, -1)).transpose(2, 3).flatten(2) + 8)
     return torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], 2).flatten(1)

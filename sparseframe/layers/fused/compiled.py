@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from sparseframe.layers.fused.arguments import Arguments
-from sparseframe.layers.fused.obstacles import obstacle
+from sparseframe.layers.fused.obstacles import obstacle, tile_obstacle
 from sparseframe.layers.fused.plan import Linear, Mlp, Projection, Sublayer
 from sparseframe.layers.fused.probing import sizes_of
 from sparseframe.layers.fused.recognition import Form, Unrecognised, recognise
@@ -27,6 +27,7 @@ class Compiled:
         self._forms: dict[nn.Module, dict[Any, Form | None]] = {}
         self._programs: dict[tuple[tuple[Sublayer, ...], bool], Program] = {}
         self.obstacle = functools.cache(obstacle)
+        self.tile_obstacle = functools.cache(tile_obstacle)
         self.pair = functools.cache(_pair)
 
     def form(self, module: nn.Module, arguments: Arguments, signature: Any, shape: Sequence[int]) -> Form | None:
@@ -44,7 +45,8 @@ class Compiled:
 
     def pair_sizes(self, up: nn.Module, down: nn.Module) -> tuple[int, int] | None:
         """The inputs and the neurons of an MLP of these two layers, or None if it cannot be fused."""
-        if self.obstacle(up) or self.obstacle(down) or sizes_of(up)[1] != sizes_of(down)[0]:
+        is_hindered = any(self.obstacle(layer) or self.tile_obstacle(layer) for layer in (up, down))
+        if is_hindered or sizes_of(up)[1] != sizes_of(down)[0]:
             return None
         return sizes_of(up)
 

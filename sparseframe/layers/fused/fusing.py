@@ -14,7 +14,7 @@ from sparseframe.layers.fused.decoder.decoder import Decoder
 from sparseframe.layers.fused.decoder.recognition import horizon_for, recognise_decoder
 from sparseframe.layers.fused.examples import ExampleCalls, guessed_arguments
 from sparseframe.layers.fused.matching import spread_values
-from sparseframe.layers.fused.obstacles import obstacle
+from sparseframe.layers.fused.obstacles import obstacle, tile_obstacle
 from sparseframe.layers.fused.padding import may_skip_padding
 from sparseframe.layers.fused.plan import Sublayer
 from sparseframe.layers.fused.probing import Trace
@@ -77,7 +77,11 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
         if not any(isinstance(module, CompressedLayer) for block in blocks for module in block.modules()):
             continue
         tried = {block: _tried(block, names[block], calls) for block in blocks}
-        whole = [block for block, each in tried.items() if each.report.fused == "block"]
+        language_model = _language_model(copied, owner)
+        hindrance = None if language_model is None else _decoding_obstacle(language_model, tried)
+        decodes = language_model is not None and hindrance is None
+        tried = {block: _for_tiles(block, each, decodes) for block, each in tried.items()}
+        whole = [block for block, each in tried.items() if each.report.fused == "block" and not each.report.note]
         skips_padding = may_skip_padding(copied, whole) if whole else not huggingface.is_model(copied)
         for block, each in tried.items():
             reports.append(attrs.evolve(each.report, skips_padding=skips_padding and block in whole))
@@ -93,10 +97,10 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
                 },
                 skips_padding,
             )
-        if (language_model := _language_model(copied, owner)) is not None:
+        if language_model is not None:
             name = names[language_model] or "the model"
-            if reason := _decoding_obstacle(language_model, tried):
-                notes.append(f"With a cache, as in generate, {name} runs layer by layer: {reason}.")
+            if hindrance:
+                notes.append(f"With a cache, as in generate, {name} runs layer by layer: {hindrance}.")
             else:
                 notes.append(f"With a cache, as in generate, {name} takes one call of the kernels for each token.")
                 decoders[originals[language_model]] = Decoder(stacks[originals[owner]])
@@ -202,6 +206,15 @@ def _tried(block: nn.Module, name: str, calls: ExampleCalls) -> _Tried:
         report = BlockReport(name=name, fused="mlp" if mlps or pairs else None, note=str(error))
         return _Tried(report, True, mlps, pairs)
     return _Tried(BlockReport(name=name, fused="block" if form.attends else "mlp"), True, mlps, pairs, form.sublayers)
+
+
+def _for_tiles(block: nn.Module, tried: _Tried, decodes: bool) -> _Tried:
+    reason = tile_obstacle(block) if tried.is_usable else None
+    if reason is None:
+        return tried
+    if decodes:
+        return attrs.evolve(tried, report=attrs.evolve(tried.report, note=f"only for calls with a cache; {reason}"))
+    return _Tried(BlockReport(name=tried.report.name, fused=None, note=reason))
 
 
 def _mlps(module: nn.Module) -> Iterator[nn.Module]:

@@ -24,8 +24,23 @@ def obstacle(root: nn.Module) -> str | None:
     return None
 
 
+def tile_obstacle(root: nn.Module) -> str | None:
+    """Why it can be fused only in a decoder's rows, which run on the layers' own kernels."""
+    for name, module in root.named_modules():
+        if all_filters(module):
+            return f"{name or 'it'} has sparse inputs"
+        if isinstance(module, LowPrecisionLinear) and module.precision.weights == "int4":
+            return f"{name or 'it'} has int4 weights, whose own kernels are the fastest"
+    return None
+
+
+def _has_threshold_built_in(module: nn.Module) -> bool:
+    takes_codes = isinstance(module, LowPrecisionLinear) and module.has_rows and module.layout != "dense"
+    return takes_codes and all(each.threshold() is not None for each in all_filters(module))
+
+
 def _own_obstacle(module: nn.Module) -> str | None:
-    if all_filters(module) or input_filters.filters(module):
+    if (all_filters(module) or input_filters.filters(module)) and not _has_threshold_built_in(module):
         return "has sparse inputs"
     if isinstance(module, PackedModule) and not isinstance(module, LowPrecisionLinear | SparseLinear | RemovedLinear):
         return f"is a {type(module).__name__}, which has a kernel of its own"

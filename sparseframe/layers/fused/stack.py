@@ -81,7 +81,8 @@ class Stack:
         examples = [(block, calls.of(block)) for block in self.blocks]
         examples += [(block, each) for block, each in calls.usual if block in self.blocks]
         examples += [(mlp, guessed_arguments(mlp)) for mlp in self.mlps]
-        forms = [known.form(module, each, each.signature(), each.leaves[0].shape) for module, each in examples if each]
+        calls_in_tiles = [(module, each) for module, each in examples if each and not known.tile_obstacle(module)]
+        forms = [known.form(module, each, each.signature(), each.leaves[0].shape) for module, each in calls_in_tiles]
         runs = []
         for form in filter(None, forms):
             with suppress(Unrecognised):
@@ -147,7 +148,7 @@ class _Call:
         if not is_block and shape[0] * shape[1] < FEWEST_MLP_TOKENS:
             return None
         signature = arguments.signature()
-        if signature is None or self.compiled is None:
+        if signature is None or self.compiled is None or self.compiled.tile_obstacle(module):
             return None
         form = self.compiled.form(module, arguments, signature, shape)
         if form is None:

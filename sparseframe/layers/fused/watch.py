@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparseframe.model import huggingface
+from sparseframe.model import huggingface, input_filters
 from sparseframe.model.packed import PackedModule, fingerprint
 from sparseframe.torch_private import global_hooks
 
@@ -23,7 +23,7 @@ _NOT_ITS_OWN = frozenset(vars(nn.Module())) | {"_call_impl", "_replicate_for_dat
 
 
 class Watch:
-    """It sees new attributes, modules and tensors, and each write that torch counts.
+    """It sees new attributes, modules, tensors and filters, and each write that torch counts.
 
     Of writes through `.data` or NumPy it sees those that reach a tensor's first values that are not zero.
     """
@@ -32,6 +32,7 @@ class Watch:
         self._modules = list(dict.fromkeys(modules))
         self._attributes = [vars(module) for module in self._modules]
         self._contents = _Snapshot(self._modules, ())
+        self._filters = list(map(input_filters.filters, self._modules))
         self._idle: _Snapshot | None = None  # of a time when nothing needed the layers, with `_recorders` as its hooks
         self._recorders: list[Any] = []
         self._tensors = [tensor for module in self._modules for tensor in _weights(module)]
@@ -49,9 +50,10 @@ class Watch:
         if self._idle is None or not self._idle.holds():
             if any(own["training"] or "forward" in own or own.get("_compiled_call_impl") for own in self._attributes):
                 return "observed"
-            if not self._contents.holds(counts=False):
+            if not self._contents.holds(counts=False) or self._filters != [*map(input_filters.filters, self._modules)]:
                 return "changed"
             hooks = [hook for own in self._attributes for table in _HOOKS for hook in own[table].values()]
+            hooks = [hook for hook in hooks if not isinstance(hook, input_filters.InputFilter)]
             if not all(map(huggingface.is_idle_recorder, hooks)):
                 return "observed"
             self._recorders = hooks[:1]

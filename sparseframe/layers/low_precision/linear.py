@@ -14,7 +14,7 @@ from sparseframe.layers.low_precision import choice, operators, storage
 from sparseframe.layers.low_precision.choice import Option, RoundedWeight
 from sparseframe.layers.low_precision.dense import DenseLayout
 from sparseframe.layers.low_precision.portable import PortableLinear
-from sparseframe.layers.low_precision.prepared import Prepared, prepared, watch_whole
+from sparseframe.layers.low_precision.prepared import Prepared, prepared, read_form, watch_whole
 from sparseframe.layers.precision import Precision, dequantized, round_inputs
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.model import layers
@@ -94,6 +94,18 @@ class LowPrecisionLinear(CompressedLinear):
         """The weight, whatever its kernel."""
         known = self._prepare()
         return RoundedWeight(known.codes(), known.scales, self.precision, self.is_pruned, *self._asked)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether `weight_rows` works."""
+        return read_form(self._form).layout is None
+
+    def weight_rows(self, outputs: Tensor) -> Tensor:
+        """Those rows of the float32 weight, as an embedding gives them."""
+        if is_compiling() or type(outputs) is not Tensor or is_watched() or self.values.is_meta:
+            return operators.rows(outputs, self._tensors(), self._form)  # type: ignore[no-any-return]
+        is_known = self._prepared is not None and self._seen == fingerprint(self._buffers.values())
+        return (self._prepared if is_known else self._prepare()).rows(outputs)  # type: ignore[no-any-return]
 
     def for_onnx(self) -> nn.Module:
         if not self.precision.is_integer:

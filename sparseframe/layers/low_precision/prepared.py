@@ -129,6 +129,14 @@ class Prepared:
         """A new float32 matrix of (outputs, inputs)."""
         return dequantized(self.codes().to_dense(), self.scales, self.form.precision)
 
+    def rows(self, outputs: Tensor) -> Tensor:
+        """Some rows of `matrix`, for one of the host's own kernels."""
+        assert isinstance(self.layout, OwnLayout)
+        flat = outputs.flatten()
+        scales = self.scales.index_select(0, flat)  # which checks them
+        rows = dequantized(self.layout.rows(self.packed, flat), scales, self.form.precision)
+        return rows.view(*outputs.shape, self._inputs)
+
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` outside autograd, computed in float32 and returned in the dtype of `x`."""
         shape = x.shape

@@ -8,6 +8,9 @@ from torch import Tensor
 from sparseframe.layers.fused.arguments import is_plain
 from sparseframe.model import key_values
 
+FEW_TOKENS = 16
+"""Up to this many, in all sequences together, run on the kernels that the layers have for a few rows."""
+
 _UNUSED = frozenset({"output_attentions", "output_hidden_states"})  # if they are False
 _FURTHEST = 512  # positions past the count of tokens; a probe takes a cache as long as the last position
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from sparseframe.layers.fused.compiled import Compiled
-from sparseframe.layers.fused.decoder.calls import Call, read_call
+from sparseframe.layers.fused.decoder.calls import FEW_TOKENS, Call, read_call
 from sparseframe.layers.fused.decoder.plan import Plan
 from sparseframe.layers.fused.decoder.recognition import horizon_for, recognise_decoder, visible
 from sparseframe.layers.fused.examples import ExampleCalls
@@ -20,17 +20,15 @@ from sparseframe.layers.fused.reference import normalized
 from sparseframe.layers.fused.stack import Stack
 from sparseframe.layers.fused.watch import Watch
 from sparseframe.layers.fused.work import fused
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.model import generating, key_values
 from sparseframe.model.interception import call_plainly
 
 if TYPE_CHECKING:
-    from sparseframe.layers.fused.decoder.program import Programs
+    from sparseframe.layers.fused.decoder.programs import Programs
 
-FEW_TOKENS = 16
-"""Up to this many, in all sequences together, run in rows. More run in tiles, if the cache is empty."""
-
-LONGEST_PROMPT = 2048
-"""The tiles read a mask of all pairs of tokens, so longer prompts run on the layers."""
+LONGEST_IN_TILES = 2048
+"""The tiles read a mask of all pairs of tokens."""
 
 
 class Decoder:
@@ -54,7 +52,7 @@ class Decoder:
 
     def _served(self, model: Any, args: Any, kwargs: Any) -> Any:
         call = read_call(model.config, args, kwargs)
-        if call is None or (call.tokens.numel() > FEW_TOKENS and (call.seen or call.tokens.shape[1] > LONGEST_PROMPT)):
+        if call is None:
             return None
         known = self._known
         generation = generating.undisturbed.get()
@@ -96,7 +94,7 @@ class _Known:
         self._watch = Watch(module for module in model.modules() if module not in unwatched)
         self._config = dict(vars(model.config))
         self._heads = self.plan.cached_heads() if self.plan else []
-        self._skips_padding = stack.skips_padding
+        self._stack = stack
 
     def covers(self, model: Any, reach: int) -> bool:
         """A probe that failed says nothing about shorter texts."""
@@ -107,15 +105,20 @@ class _Known:
 
     def warm_up(self) -> None:
         if self.plan is not None:
-            self.compiled.program(self.plan.sublayers, True).compile_all()
-            self._programs.compile_all(FEW_TOKENS)
+            if self._prefers_tiles:
+                self.compiled.program(self.plan.sublayers, True).compile_all()
+            self._programs.compile_all()
 
     def run(self, call: Call) -> Any:
         """None if the model's own forward must run. The cache then has no more in it than it had."""
         plan = self.plan
+        if plan is None:
+            return None
         sequences, length = call.tokens.shape
-        is_few = sequences * length <= FEW_TOKENS
-        if plan is None or (is_few and not self._programs.serves(sequences, length)):
+        is_prompt = sequences * length > FEW_TOKENS and not call.seen and length <= LONGEST_IN_TILES
+        in_tiles = is_prompt and self._prefers_tiles
+        shapes = None if in_tiles else self._programs.shapes(sequences, length)
+        if not shapes and not in_tiles:
             return None
         room = key_values.room_for(call.cache, self._heads, sequences, length, self._programs.unit)
         if room is None:
@@ -123,16 +126,24 @@ class _Known:
         x, angles = plan.inputs(call.tokens, call.positions)
         if not plan.fits(call.tokens, x, angles):
             return None
-        if is_few:
-            logits = self._programs.run(x, angles, call, room)
+        if shapes:
+            logits = self._programs.run(shapes, x, angles, call, room)
         else:
             logits = plan.head(normalized(self._in_tiles(plan, call, x, angles, room)[:, -call.kept :], plan.norm))
         room.extend(call.cache, length)
         return plan.output_type(logits=plan.logit_scaling(logits), cache=call.cache)
 
     @functools.cached_property
+    def _prefers_tiles(self) -> bool:
+        """They pack a copy of the weights, which pays only for int8 inputs, or where rows are slow."""
+        blocks = self._stack.blocks
+        precisions = [m.precision for block in blocks for m in block.modules() if isinstance(m, LowPrecisionLinear)]
+        pays = any(each.activations for each in precisions) or not self._programs.has_many_rows
+        return pays and not any(map(self.compiled.tile_obstacle, blocks))
+
+    @functools.cached_property
     def _programs(self) -> "Programs":
-        from sparseframe.layers.fused.decoder.program import Programs
+        from sparseframe.layers.fused.decoder.programs import Programs
 
         assert self.plan is not None
         return Programs(self.plan)
@@ -145,7 +156,7 @@ class _Known:
         everything = torch.ones(1, length, dtype=torch.bool, device="cpu")
         causal = functools.cache(functools.partial(visible, everything, length))
         padding = [] if call.is_real is None else [call.is_real[:, None, None, :]]
-        skipped = padding if self._skips_padding and all(each[..., -1].all() for each in padding) else []
+        skipped = padding if self._stack.skips_padding and all(each[..., -1].all() for each in padding) else []
         tables = [[table.float().contiguous() for table in own] for own in angles]
         attending = {each.mixer for each in plan.sublayers if each.attends}
         operands = [

@@ -1,8 +1,8 @@
-"""Launches a linear layer's own kernel for a few rows, on the memory that the layer has."""
+"""Launches a linear layer's own kernel on the memory that the layer has."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -14,14 +14,71 @@ from sparseframe.kernels.threads import Launch, recording
 from sparseframe.layers.fused.plan import Linear
 from sparseframe.layers.fused.recognition import Unrecognised
 from sparseframe.layers.low_precision import rounding
-from sparseframe.layers.low_precision.dense import few_rows_job
+from sparseframe.layers.low_precision.dense import DenseLayout, few_rows_job
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
+from sparseframe.layers.low_precision.strips.matmul import StripMatmul
 from sparseframe.layers.precision import Precision
 from sparseframe.layers.sparse.checked import checked
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.model import layers
+from sparseframe.model.compressed import all_filters
+from sparseframe.model.input_filters import InputFilter
 
 _BYTES_PER_TASK = 2**20  # at most, so that a thread that is held up delays the others little
+_FEWEST_IN_STRIPS = 8  # rows, from which making strips of int8 weights pays
+
+
+@attrs.frozen(eq=False)
+class Inputs:
+    """The rows `x`, from sequences of that `length`, for some matmuls side by side.
+
+    `spare(key, floats)` gives memory for what is made of them. `stage` has the launches that make it, by those keys.
+    """
+
+    x: Tensor
+    length: int
+    threads: int
+    spare: Callable[[Any, int], Tensor]
+    stage: dict[Any, list[Launch]] = attrs.Factory(dict)
+
+    def prepared(self, key: Any, floats: int, prepare: Callable[[Tensor], object]) -> Tensor:
+        target = self.spare(key, floats)
+        if key not in self.stage:
+            with recording() as self.stage[key]:
+                prepare(target)
+        return target
+
+
+class Matmul(Protocol):
+    """`y` is as wide as the `bias`. With `has_many_rows` it is fast for prompts too."""
+
+    @property
+    def bias(self) -> Tensor: ...
+
+    @property
+    def has_many_rows(self) -> bool: ...
+
+    def launches(self, inputs: Inputs, y: Tensor) -> list[Launch]: ...
+
+
+@attrs.frozen(eq=False)
+class ShortsMatmul:
+    """The thresholds of its `filters` are applied as the inputs are rounded."""
+
+    matmul: StripMatmul
+    values: Tensor
+    bias: Tensor
+    filters: Sequence[InputFilter] = ()
+    has_many_rows = True
+
+    def launches(self, inputs: Inputs, y: Tensor) -> list[Launch]:
+        x = inputs.x
+        sequence = torch.empty(inputs.length, 0, device="cpu")
+        threshold = max((each.threshold() or 0 for each in self.filters if each.covers(sequence)), default=0)
+        job = self.matmul.rounding(len(x), inputs.threads, threshold)
+        key = self.matmul.kind_of_codes, threshold
+        codes = inputs.prepared(key, self.matmul.code_floats(len(x)), lambda own: job(x.data_ptr(), own.data_ptr()))
+        return _recorded(self.matmul.product(len(x), inputs.threads), codes, y, self.values, self.bias)
 
 
 @attrs.frozen(eq=False)
@@ -39,13 +96,23 @@ class DenseMatmul:
             values, scales, bias = pad(values, (0, 0, 0, short)), pad(scales, (0, 0, 0, short)), pad(bias, (0, short))
         return cls(values.contiguous(), scales, bias, precision)
 
-    def launches(self, x: Tensor, y: Tensor, threads: int, spare: Callable[[], Tensor]) -> list[list[Launch]]:
+    @property
+    def has_many_rows(self) -> bool:
+        return self.values.dtype == torch.int8 and not self.values.shape[1] % 4
+
+    def launches(self, inputs: Inputs, y: Tensor) -> list[Launch]:
+        rows, threads = len(y), inputs.threads
+        if self.has_many_rows and rows >= _FEWEST_IN_STRIPS:
+            return self._in_strips.launches(inputs, y)
         tasks = threads * -(-self.values.nbytes // (threads * _BYTES_PER_TASK))
         span = -(-len(self.values) // tasks)
-        job = few_rows_job(self.values.shape, self.precision, self.scales, len(x), span, threads)
-        with recording() as launches:
-            job(x.data_ptr(), y.data_ptr(), self.values.data_ptr(), self.bias.data_ptr())
-        return [[], launches]
+        job = few_rows_job(self.values.shape, self.precision, self.scales, rows, span, threads)
+        return _recorded(job, inputs.x, y, self.values, self.bias)
+
+    @functools.cached_property
+    def _in_strips(self) -> ShortsMatmul:
+        assert self.precision is not None
+        return ShortsMatmul(StripMatmul("rows", self.values.shape, self.precision, self.scales), self.values, self.bias)
 
 
 @attrs.frozen(eq=False)
@@ -56,12 +123,14 @@ class SparseMatmul:
     values: Tensor
     bias: Tensor
     needs_rounding: bool = False
+    has_many_rows = False
 
-    def launches(self, x: Tensor, y: Tensor, threads: int, spare: Callable[[], Tensor]) -> list[list[Launch]]:
+    def launches(self, inputs: Inputs, y: Tensor) -> list[Launch]:
         """Raises `Unrecognised` unless the forward does nothing but launch kernels on these very tensors."""
-        with recording() as first:
-            if self.needs_rounding:
-                rounding.round_into(x, x := spare(), _flag().data_ptr())
+        x = inputs.x
+        if self.needs_rounding:
+            flag = _flag().data_ptr()
+            x = inputs.prepared("int8", x.numel(), lambda own: rounding.round_into(inputs.x, own, flag)).view_as(x)
         y.fill_(1)
         with recording() as launches:
             self.forward(x, self.values, self.bias, y)
@@ -69,11 +138,7 @@ class SparseMatmul:
         are_ours = all(len(each.arguments) >= 4 and all(map(_lies_in, each.arguments, tensors)) for each in launches)
         if not launches or not are_ours or (y != 1).any():
             raise Unrecognised("a layout's kernel works on copies")
-        return [first, launches]
-
-
-Matmul = DenseMatmul | SparseMatmul
-"""Its `launches` are two stages: one that prepares the inputs, and the matmul. `y` is as wide as its `bias`."""
+        return launches
 
 
 def matmul_of(linear: Linear) -> Matmul:
@@ -81,8 +146,10 @@ def matmul_of(linear: Linear) -> Matmul:
     if isinstance(layer, LowPrecisionLinear):
         known = layer._prepare()
         bias = _bias(layer.bias, layer.out_features)
-        if known.form.layout is None:
+        if isinstance(known.layout, DenseLayout):
             return DenseMatmul.of(known.codes(), known.scales, bias, layer.precision)
+        if isinstance(known._forward, StripMatmul):
+            return ShortsMatmul(known._forward, known._values, bias, all_filters(layer))
         return SparseMatmul(known._forward, known._values, bias, known._needs_rounding)  # type: ignore[arg-type]
     if isinstance(layer, SparseLinear):
         forward: Any = checked(layer.values, *layer._structure())._forward
@@ -90,6 +157,12 @@ def matmul_of(linear: Linear) -> Matmul:
     weight: Any = linear.weight if layer is None else layers.matrix(layer)
     bias = _bias(linear.bias if layer is None else layer.bias, len(weight))
     return DenseMatmul.of(weight.detach(), weight.new_empty(len(weight), 0), bias, None)
+
+
+def _recorded(job: Callable[..., None], *tensors: Tensor) -> list[Launch]:
+    with recording() as launches:
+        job(*map(Tensor.data_ptr, tensors))
+    return launches
 
 
 def _bias(bias: Tensor | None, outputs: int) -> Tensor:

@@ -1,22 +1,18 @@
-"""Turns a decoder's plan into stages of launches, for one shape of a few tokens."""
+"""Turns a decoder's plan into stages of launches, for one shape of tokens."""
 
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparseframe.kernels import LANES, Kernel, thread_count
+from sparseframe.kernels import LANES, Kernel
 from sparseframe.kernels.threads import Launch, recording
-from sparseframe.layers.fused.decoder.calls import Call
 from sparseframe.layers.fused.decoder.kernels import attention, rows
 from sparseframe.layers.fused.decoder.kernels.replay import Replay
-from sparseframe.layers.fused.decoder.matmuls import Matmul, matmul_of
+from sparseframe.layers.fused.decoder.matmuls import Inputs, Matmul
 from sparseframe.layers.fused.decoder.plan import Plan
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.attention import LOG2_E
@@ -25,57 +21,19 @@ from sparseframe.layers.fused.kernels.rowwise import norm_fields
 from sparseframe.layers.fused.kernels.runner import bits_of
 from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer, side_by_side
 from sparseframe.layers.fused.probing import sizes_of
-from sparseframe.layers.fused.recognition import Unrecognised
 from sparseframe.model.key_values import Room
 
 Angles = Sequence[Sequence[Tensor]]
 
 
-class Programs:
-    """Those of one plan. Each has buffers of its own, so a thread takes one that is idle, or makes another."""
+class Shape(NamedTuple):
+    """A program takes `length` tokens of each sequence, and treats sparse inputs as for a call of `whole_length`."""
 
-    unit = LANES
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._matmuls: dict[int, Matmul] = {}
-        self._idle = defaultdict[tuple[int, int, int], list[RowProgram]](list)
-        self._serves: dict[tuple[int, int], bool] = {}
-
-    def serves(self, sequences: int, length: int) -> bool:
-        if (sequences, length) not in self._serves:
-            key = sequences, length, thread_count()
-            try:
-                self._idle[key].append(self._made(*key))
-            except Unrecognised:
-                self._serves[sequences, length] = False
-            self._serves.setdefault((sequences, length), True)
-        return self._serves[sequences, length]
-
-    def run(self, x: Tensor, angles: Angles, call: Call, room: Room) -> Tensor:
-        """Returns the head's outputs."""
-        key = len(x), x.shape[1], thread_count()
-        try:
-            program = self._idle[key].pop()
-        except IndexError:
-            program = self._made(*key)
-        logits = program.run(x, angles, call, room)
-        self._idle[key].append(program)
-        return logits
-
-    def compile_all(self, most_tokens: int) -> None:
-        for sequences in range(1, most_tokens + 1):
-            with suppress(Unrecognised):
-                self._made(sequences, 1, thread_count())
-
-    def _made(self, sequences: int, length: int, threads: int) -> "RowProgram":
-        with torch.inference_mode(False), torch.no_grad():
-            return RowProgram(self._plan, self._matmul, sequences, length, threads)
-
-    def _matmul(self, linear: Linear) -> Matmul:
-        if id(linear.holder) not in self._matmuls:
-            self._matmuls.setdefault(id(linear.holder), matmul_of(linear))
-        return self._matmuls[id(linear.holder)]
+    sequences: int
+    length: int
+    whole_length: int
+    has_head: bool
+    threads: int
 
 
 class _Rows(NamedTuple):
@@ -84,16 +42,14 @@ class _Rows(NamedTuple):
 
 
 class RowProgram:
-    """With one token in each sequence it ends in the head, and else in the last norm."""
+    """It ends in the head, or else in the last norm."""
 
-    def __init__(
-        self, plan: Plan, matmul: Callable[[Linear], Matmul], sequences: int, length: int, threads: int
-    ) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, matmul: Callable[[Linear], Matmul], shape: Shape) -> None:
         self._matmul = matmul
-        self._shape = sequences, length
-        self._rows = sequences * length
-        self._threads = threads
+        self._shape = shape.sequences, shape.length
+        self._rows = shape.sequences * shape.length
+        self._whole_length = shape.whole_length
+        self._threads = shape.threads
         self._stages: list[list[Launch]] = []
         self._alive: list[Any] = []  # all that the launches have the address of
         self._buffers: dict[tuple[Any, int], Tensor] = {}
@@ -116,22 +72,21 @@ class RowProgram:
                 last = sublayer, self._add_output(sublayer, x)
         result = self._buffer("result", self._width)
         self._add_join(last, plan.norm, result)
-        if length == 1:
+        if shape.has_head:
             (result,) = self._add_linears(result, [Linear(plan.head)])
             result = result[:, :outputs]
         self._result = result.unflatten(0, self._shape)
-        self._replay = Replay(self._stages, threads)
+        self._replay = Replay(self._stages, shape.threads)
 
-    def run(self, x: Tensor, angles: Angles, call: Call, room: Room) -> Tensor:
+    def run(self, x: Tensor, angles: Angles, seen: int, is_real: Tensor | None, room: Room) -> Tensor:
+        """`is_real` covers the `seen` tokens and these."""
         self._stream.copy_(x)
         for number, (cosines, sines) in self._angles.items():
             cosines.copy_(angles[number][0])
             sines.copy_(angles[number][1])
-        self._call[:] = call.seen, room.address, 0 if call.is_real is None else call.is_real.data_ptr()
+        self._call[:] = seen, room.address, 0 if is_real is None else is_real.data_ptr()
         self._replay()
-        if self._shape[1] == 1:
-            return torch.clone(self._result, memory_format=torch.contiguous_format)
-        return self._plan.head(self._result[:, -call.kept :])  # type: ignore[no-any-return]
+        return torch.clone(self._result, memory_format=torch.contiguous_format)
 
     def _add_output(self, sublayer: Sublayer, x: Tensor) -> _Rows:
         """A removed attention still runs, as it does in the model, whose cache has a layer for it."""
@@ -201,14 +156,16 @@ class RowProgram:
         return [_Rows(each.data_ptr(), each.stride(0)) for each in found]
 
     def _add_linears(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
-        outputs = []
-        stages: list[list[Launch]] = [[], []]
-        for k, matmul in enumerate(map(self._matmul, linears)):
-            outputs.append(self._buffer(("output", k), len(matmul.bias)))
-            spare = functools.partial(self._buffer, ("rounded", k), x.shape[1])
-            for stage, launches in zip(stages, matmul.launches(x, outputs[-1], self._threads, spare), strict=True):
-                stage += launches
-        self._stages += stages
+        numbers: dict[Any, int] = {}
+
+        def spare(key: Any, floats: int) -> Tensor:
+            return self._memory(("prepared", numbers.setdefault(key, len(numbers))), floats)
+
+        inputs = Inputs(x, self._whole_length, self._threads, spare)
+        matmuls = list(map(self._matmul, linears))
+        outputs = [self._buffer(("output", k), len(matmul.bias)) for k, matmul in enumerate(matmuls)]
+        launches = [each for matmul, y in zip(matmuls, outputs, strict=True) for each in matmul.launches(inputs, y)]
+        self._stages += [[each for own in inputs.stage.values() for each in own], launches]
         return outputs
 
     def _add(self, kernel: Kernel, tasks: int, scratch_floats: int, arguments: Sequence[int]) -> None:
@@ -217,11 +174,13 @@ class RowProgram:
         self._stages.append(launches)
 
     def _buffer(self, role: Any, features: int) -> Tensor:
-        """Blocks share them. A register's worth may be read past the end."""
-        if (role, features) not in self._buffers:
-            memory = torch.zeros(self._rows * features + LANES, dtype=torch.float32, device="cpu")
-            self._buffers[role, features] = memory[:-LANES].view(self._rows, features)
-        return self._buffers[role, features]
+        return self._memory(role, self._rows * features).view(self._rows, features)
+
+    def _memory(self, role: Any, floats: int) -> Tensor:
+        """Blocks share it. A register's worth may be read past the end."""
+        if (role, floats) not in self._buffers:
+            self._buffers[role, floats] = torch.zeros(floats + LANES, dtype=torch.float32, device="cpu")[:-LANES]
+        return self._buffers[role, floats]
 
     def _norm(self, norm: Norm | None) -> int:
         return 0 if norm is None else self._table(norm_fields(norm))
