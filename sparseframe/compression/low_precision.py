@@ -12,7 +12,7 @@ from torch import nn
 from sparseframe.compression.tuning import Tuner
 from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.low_precision import choice
-from sparseframe.layers.low_precision.linear import LowPrecisionLinear, low_precision_stand_in
+from sparseframe.layers.low_precision.linear import LowPrecisionLinear, input_sparsity, low_precision_stand_in
 from sparseframe.layers.low_precision.strips.layouts import ColumnLayout
 from sparseframe.layers.precision import Precision
 from sparseframe.model.compressed import all_filters
@@ -56,7 +56,7 @@ class Rounding:
         if weight.was_pruned and not option.is_sparse and not isinstance(option.kernel, ColumnLayout):
             notes.append("the dense kernel is the fastest for it")
         if all_filters(linear) and not isinstance(option.kernel, ColumnLayout):
-            notes.append(f'its inputs are sparsified, but its kernel "{option.kernel.name}" does not skip those zeros')
+            notes.append("its inputs are sparsified, which saves no time here: reading all of its weights is faster")
         return low_precision_stand_in(linear, weight, option, like.dtype), notes
 
     def _precision(self, linear: nn.Module, notes: list[str]) -> Precision:
@@ -70,7 +70,7 @@ class Rounding:
         return _weights_of(self.precision) if notes else self.precision
 
     def _fastest(self, linear: nn.Module, weight: choice.RoundedWeight, dtype: torch.dtype) -> choice.Option:
-        options = choice.options(weight, bool(all_filters(linear)))
+        options = choice.options(weight, input_sparsity(linear))
         if self.tuner is None or len(options) == 1:
             return options[0]
         makers = {

@@ -79,6 +79,11 @@ class InputFilter(InputHook):
         """The bool mask of the last axis, which has `count` channels, if applying that is all that the filter does."""
         return None
 
+    def sparsity(self, count: int) -> float:
+        """The share of `count` channels that it is meant to make zero, as far as that is known."""
+        kept = self.channels(count)
+        return 0 if kept is None else 1 - float(kept.float().mean())
+
     def threshold(self) -> float | None:
         """The absolute value up to which inputs become zero, if that is all that it does."""
         return None

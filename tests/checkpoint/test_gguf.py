@@ -44,6 +44,15 @@ def assert_reopens(model, folder, tolerance):
     return report
 
 
+@pytest.mark.parametrize(("group_size", "kind"), [(16, "Q8_0"), (32, "Q4_0"), (64, "Q4_0")])
+def test_int4_keeps_its_codes_as_q4(group_size, kind, tmp_path):
+    model = built(tie_word_embeddings=True)
+    sf.compress(model, weights="int4", group_size=group_size)
+    assert_reopens(model, tmp_path, 0.02 if kind == "Q8_0" else 2e-4)
+    tensors = read(tmp_path)[1]
+    assert {t.tensor_type.name for t in tensors.values()} == {"F32", kind} and "output.weight" not in tensors
+
+
 @pytest.mark.parametrize("kind", [hf.LlamaForCausalLM, hf.MistralForCausalLM, hf.Qwen2ForCausalLM, hf.Qwen3ForCausalLM])
 def test_floats_are_kept_and_int8_becomes_q8(kind, tmp_path):
     is_qwen3 = kind is hf.Qwen3ForCausalLM  # whose heads transformers takes to be 128 wide

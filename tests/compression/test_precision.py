@@ -193,7 +193,7 @@ def test_hugging_face_models_with_tied_heads(tmp_path, family):
     model.get_input_embeddings().weight.data[0].normal_(std=0.02)  # or the padding's zeros would pass for pruning
     sf.prune(model, "2:4")
     wanted, report = model(**inputs).logits, sf.compress(model, weights="int8")
-    assert not actions(report, "skipped") and "no longer tied" in str(report)
+    assert not actions(report, "skipped") and "reads its rows from" in str(report)
     found = model(**inputs).logits
     assert 0 < difference(found, wanted) < 0.05
     sf.save(model, tmp_path / "saved")
@@ -269,7 +269,8 @@ def test_another_state_takes_effect():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"weights": "int4"}, "weights: 'int4' is not allowed"),
+        ({"weights": "int2"}, "weights: 'int2' is not allowed"),
+        ({"weights": "int4", "layout": "nm"}, "int4 weights have kernels of their own"),
         ({"weights": torch.int8}, "The choices are bfloat16, int8"),
         ({"activations": "int8"}, 'activations needs weights = "int8"'),
         ({"weights": "bfloat16", "group_size": 32}, "group_size needs"),

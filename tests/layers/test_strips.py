@@ -102,6 +102,6 @@ def test_the_largest_sums_do_not_overflow(precision):
     codes = torch.full((3, 4096), -8 if precision == INT4 else -128, dtype=torch.int8)
     scales = torch.ones(precision.scales_shape((3, 4096)), dtype=precision.scales_dtype)
     weight = choice.RoundedWeight(codes, scales, precision, was_pruned=False)
-    layer = low_precision_stand_in(nn.Linear(4096, 3, False), weight, choice.options(weight, True)[0], torch.float32)
+    layer = low_precision_stand_in(nn.Linear(4096, 3, False), weight, choice.options(weight, 1)[0], torch.float32)
     for x in torch.ones(1, 4096), -torch.ones(9, 4096):
         torch.testing.assert_close(layer(x), x @ codes.T.float())

@@ -34,13 +34,10 @@ def tile_obstacle(root: nn.Module) -> str | None:
     return None
 
 
-def _has_threshold_built_in(module: nn.Module) -> bool:
-    takes_codes = isinstance(module, LowPrecisionLinear) and module.has_rows and module.layout != "dense"
-    return takes_codes and all(each.threshold() is not None for each in all_filters(module))
-
-
 def _own_obstacle(module: nn.Module) -> str | None:
-    if (all_filters(module) or input_filters.filters(module)) and not _has_threshold_built_in(module):
+    filters = all_filters(module)
+    is_built_in = len(filters) > len(input_filters.filters(module))
+    if filters and (is_built_in or not is_linear(module) or any(each.threshold() is None for each in filters)):
         return "has sparse inputs"
     if isinstance(module, PackedModule) and not isinstance(module, LowPrecisionLinear | SparseLinear | RemovedLinear):
         return f"is a {type(module).__name__}, which has a kernel of its own"

@@ -13,6 +13,7 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.layers.low_precision.prepared import Form, own_kernels
 from sparseframe.layers.low_precision.strips.layouts import ColumnLayout, PickedLayout
+from sparseframe.layers.low_precision.strips.sizes import SKIPPING_ROWS
 from sparseframe.layers.precision import Precision, round_weight
 from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.layers.sparse.layout import NarrowLayout
@@ -21,7 +22,6 @@ from sparseframe.model.selection import is_pruned
 # Low-precision weights alone gain only at a few rows, where memory is the limit. Integer matmuls gain at many.
 _USUAL_ROWS = (1, 4, 512)
 _USUAL_INTEGER_ROWS = (8, 512)
-_SKIPPING_ROWS = 4  # up to which a kernel skips the zeros among its inputs
 _ROUNDING_CALL = 25_000  # cycles, and then one for each input
 _DENSEST = 0.8  # beyond which no sparse kernel is asked
 
@@ -79,7 +79,7 @@ class Option:
         return form, [packed.values, scales, *packed.indices.values()]
 
 
-def options(weight: RoundedWeight, has_sparse_inputs: bool = False) -> list[Option]:
+def options(weight: RoundedWeight, input_sparsity: float = 0) -> list[Option]:
     """The fastest first. A layout that the user has named leaves only its own kernels."""
     rows = weight.row_counts()
     codes = weight.codes
@@ -94,12 +94,7 @@ def options(weight: RoundedWeight, has_sparse_inputs: bool = False) -> list[Opti
             except PatternError as error:
                 refusals.append(error)
     if weight.layout is None:
-        own = {type(kernel): kernel for kernel in own_kernels(weight.precision)}
-        skips = has_sparse_inputs and ColumnLayout in own and min(weight.rows or [1]) <= _SKIPPING_ROWS
-        found.append(_option(None, own[ColumnLayout] if skips else next(iter(own.values())), codes, rows))
-        if is_sparse and PickedLayout in own:
-            with suppress(PatternError):
-                found.append(_option(None, own[PickedLayout], codes, rows))
+        found += _own_options(weight, is_sparse, input_sparsity)
     if not found:
         raise refusals[0]
     return sorted(found, key=lambda option: option.cycles)
@@ -123,6 +118,19 @@ def kernels(precision: Precision, layout: str | None) -> list[tuple[str, NarrowL
         others = some(dict.fromkeys(name.rpartition(":")[2] for name, _ in kernels(precision, None)))
         raise ConfigError(f'the layout "{layout}" has no kernel for {precision}; leave it out, or take one of {others}')
     return found
+
+
+def _own_options(weight: RoundedWeight, is_sparse: bool, input_sparsity: float) -> list[Option]:
+    dense, *others = own_kernels(weight.precision)
+    rows = weight.row_counts()
+    found = []
+    for kernel in others:
+        if isinstance(kernel, ColumnLayout) and min(weight.rows or [1]) <= SKIPPING_ROWS:
+            dense = kernel if kernel.pays(len(weight.codes), input_sparsity) else dense
+        elif isinstance(kernel, PickedLayout) and is_sparse:
+            with suppress(PatternError):
+                found.append(_option(None, kernel, weight.codes, rows))
+    return [_option(None, dense, weight.codes, rows), *found]
 
 
 def _option(layout: str | None, kernel: NarrowLayout, codes: Tensor, rows: Sequence[int]) -> Option:

@@ -233,5 +233,11 @@ def low_precision_stand_in(
     return (LowPrecisionSparseLinear if option.is_sparse else LowPrecisionLinear)(linear, weight, option, dtype)
 
 
+def input_sparsity(linear: nn.Module) -> float:
+    """That which the layer's filters aim for."""
+    inputs = layers.matrix(as_dense_layer(linear)).shape[1]
+    return max((each.sparsity(inputs) for each in all_filters(linear)), default=0)
+
+
 def _fastest(linear: nn.Module, weight: RoundedWeight) -> Option:
-    return choice.options(weight, bool(all_filters(linear)))[0]
+    return choice.options(weight, input_sparsity(linear))[0]

@@ -32,7 +32,7 @@ _HANDED_OUT = "_sparseframe_handed_out"
 
 @attrs.frozen(kw_only=True)
 class Form:
-    """All of a low-precision weight but its tensors: `kernel` is one of the `layout`'s, or without one, of the host's."""
+    """All of a low-precision weight but its tensors. `kernel` is one of the `layout`'s, or else the host's own."""
 
     shape: tuple[int, int]
     precision: Precision
@@ -72,8 +72,8 @@ def check_scales(scales: Tensor, shape: tuple[int, int], precision: Precision) -
     is_signed = precision.weights == "int4"
     has_form = (scales.dtype, scales.shape) == (precision.scales_dtype, expected)
     if not has_form or not (scales.isfinite() & ((scales >= 0) | is_signed)).all():
-        signs = "" if is_signed else ", and none negative"
-        raise TensorError(f"its scales must be {list(expected)} finite {dtype_name(precision.scales_dtype)} values{signs}")
+        kind = f"{dtype_name(precision.scales_dtype)} values" + ", and none negative" * (not is_signed)
+        raise TensorError(f"its scales must be {list(expected)} finite {kind}")
 
 
 def watch_whole(scales: Tensor) -> None:
@@ -133,8 +133,10 @@ class Prepared:
         """Some rows of `matrix`, for one of the host's own kernels."""
         assert isinstance(self.layout, OwnLayout)
         flat = outputs.flatten()
-        scales = self.scales.index_select(0, flat)  # which checks them
-        rows = dequantized(self.layout.rows(self.packed, flat), scales, self.form.precision)
+        lowest, highest = map(int, flat.aminmax()) if len(flat) else (0, 0)
+        if lowest < 0 or highest >= self._outputs:
+            raise IndexError(f"index {lowest if lowest < 0 else highest} is out of range for {self._outputs} rows")
+        rows = dequantized(self.layout.rows(self.packed, flat), self.scales.index_select(0, flat), self.form.precision)
         return rows.view(*outputs.shape, self._inputs)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:

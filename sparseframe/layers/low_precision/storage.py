@@ -75,5 +75,5 @@ def _from_nibbles(stored: StoredWeight, settings: Settings) -> Tensor:
     count = encoding.count_of(stored, settings) if settings.encoding else settings.matrix_shape(stored.shape)[1]
     if pairs.dtype != torch.uint8 or pairs.shape[-1:] != (-(-count // 2),):
         found = f"{pairs.dtype} {list(pairs.shape)}"
-        raise CheckpointError(f"its values must be torch.uint8, with two codes in each and {count} in a row, not {found}")
+        raise CheckpointError(f"its values must be torch.uint8, for rows of {count} codes in pairs, not {found}")
     return encoding.from_nibbles(pairs)[..., :count]

@@ -122,6 +122,9 @@ class StrategyFilter(InputFilter):
     def channels(self, count: int) -> Tensor | None:
         return self.strategy.rule.channels(self.state) if self.axis == -1 and self.max_tokens is None else None
 
+    def sparsity(self, count: int) -> float:
+        return 1 - self.pattern.n / self.pattern.m if isinstance(self.pattern, NM) else self.pattern.sparsity
+
     def threshold(self) -> float | None:
         return self.strategy.rule.threshold(self.state)
 

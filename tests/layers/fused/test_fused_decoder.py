@@ -11,7 +11,7 @@ import transformers as hf
 import sparseframe as sf
 import tiny_models
 from layers.fused.blocks import assert_close, padding, pair, stirred
-from sparseframe.layers.fused.decoder import program, recognition
+from sparseframe.layers.fused.decoder import matmuls, program, recognition
 from sparseframe.layers.fused.fusing import unfuse
 
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -137,8 +137,7 @@ def test_a_text_that_outgrows_its_memory_and_the_probed_length(family, replays, 
 def test_each_kind_of_layer_gives_what_it_does_by_itself(pattern, settings, replays):
     _, model, _ = pair(built(), pattern, **settings)
     model = sf.quantize(model).model
-    layered = copy.deepcopy(model)
-    unfuse(layered)
+    layered = layered_copy(model)
     tokens = torch.randint(16, (16, 2))
     errors = []
     for rows in 1, 3, 16:
@@ -151,6 +150,64 @@ def test_each_kind_of_layer_gives_what_it_does_by_itself(pattern, settings, repl
     assert max(errors) < (0.05 if "activations" in settings else 1e-5)
 
 
+def layered_copy(model):
+    unfuse(copied := copy.deepcopy(model))
+    return copied
+
+
+def assert_near(found, expected):
+    """Where inputs are rounded to 16 bits, or a last bit decides whether one passes a threshold."""
+    errors = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
+    assert found.shape == expected.shape and errors.quantile(0.75) < 3e-4 and errors.max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "weights"),
+    [("llama", "10%", "int4"), ("gemma3", "2:4", "int4"), ("gpt2", "10%", "int4"), ("mistral", "10%", "int8")],
+)
+def test_prompts_run_in_chunks_on_the_layers_own_memory(family, pattern, weights, runs, replays, monkeypatch):
+    monkeypatch.setattr(matmuls, "_STRIPS_PAY", (8, 0))
+    _, model, report = pair(built(family, max_position_embeddings=256), pattern, weights=weights)
+    assert ONE_CALL in str(report)
+    layered = layered_copy(model)
+    for lengths, chunks in ([163], [128, 32, 3]), ([50, 9, 31], [40, 10]), ([1] * 20, [1]):
+        batch = prompts(*lengths)
+        is_real = batch["attention_mask"].bool()
+        replays.clear()
+        found, expected = (each(**batch) for each in (model, layered))
+        assert_near(found.logits[is_real], expected.logits[is_real])
+        assert replays == [(len(lengths), chunk) for chunk in chunks]
+        more = {"input_ids": torch.randint(7, (len(lengths), 21)), "logits_to_keep": 6}
+        more["attention_mask"] = torch.nn.functional.pad(batch["attention_mask"], (0, 21), value=1)
+        assert_near(model(**more, cache=found.cache).logits, layered(**more, cache=expected.cache).logits)
+        assert len(replays) > len(chunks) and not runs
+
+
+@pytest.mark.parametrize("max_tokens", [None, 1, 20])
+@pytest.mark.parametrize(("pattern", "weights"), [("10%", "int4"), ("10%", "int8"), ("2:4", "int8")])
+def test_thresholds_on_the_inputs_are_fused(pattern, weights, max_tokens, replays):
+    _, model, _ = pair(built(), pattern, weights=weights)
+    tokens = torch.randint(16, (1, 40))
+    before = model(tokens[:, :1]).logits
+    sf.sparsify_activations(model, 0.4, data=[tokens], max_tokens=max_tokens, include=["*_proj", "lm_head"])
+    assert not torch.allclose(model(tokens[:, :1]).logits, before, atol=0.01)
+    layered = layered_copy(model)
+    logits = []
+    for each in model, layered:
+        cache = hf.DynamicCache()
+        logits.append(torch.cat([each(part, cache=cache).logits for part in tokens.split([1, 1, 5, 33], 1)], 1))
+    assert_near(*logits)
+    assert replays[2:5] == [(1, 1), (1, 1), (1, 5)]
+
+
+def test_other_strategies_run_on_the_layers(replays):
+    model = built()
+    sf.sparsify_activations(model, 0.4, "top_k")
+    _, model, report = pair(model, weights="int4")
+    assert_same_generation(model, layered_copy(model), prompts(5))
+    assert "has sparse inputs" in str(report) and ONE_CALL not in str(report) and not replays
+
+
 def test_a_layout_that_needs_python_runs_on_its_layers(replays):
     dense, model, report = pair(built(), layout="coo")
     assert_same_generation(model, dense, prompts(20))
@@ -161,11 +218,10 @@ def test_a_shrunk_model(replays):
     model = stirred(built(num_hidden_layers=4))
     sf.shrink(model, 0.3, tiny_models.batches(model, 2, 5, 30), batches=2)
     sf.compress(model, weights="int8")
-    layered = copy.deepcopy(model)
-    unfuse(layered)
+    layered = layered_copy(model)
     assert any(type(module).__name__ == "RemovedLinear" for module in model.modules())
     assert_same_generation(model, layered, prompts(20, 9))
-    assert len(replays) == 5
+    assert replays == [(2, 16), (2, 4)] + [(2, 1)] * 5
 
 
 def test_the_cache_stays_an_ordinary_one(replays):

@@ -1,7 +1,7 @@
 """Launches a linear layer's own kernel on the memory that the layer has."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import attrs
@@ -21,22 +21,20 @@ from sparseframe.layers.precision import Precision
 from sparseframe.layers.sparse.checked import checked
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.model import layers
-from sparseframe.model.compressed import all_filters
-from sparseframe.model.input_filters import InputFilter
 
 _BYTES_PER_TASK = 2**20  # at most, so that a thread that is held up delays the others little
-_FEWEST_IN_STRIPS = 8  # rows, from which making strips of int8 weights pays
+_STRIPS_PAY = 8, 2**15  # the fewest rows and int8 weights for which it pays to round the inputs and make strips
 
 
 @attrs.frozen(eq=False)
 class Inputs:
-    """The rows `x`, from sequences of that `length`, for some matmuls side by side.
+    """The rows `x`, for so many matmuls `side_by_side`.
 
     `spare(key, floats)` gives memory for what is made of them. `stage` has the launches that make it, by those keys.
     """
 
     x: Tensor
-    length: int
+    side_by_side: int
     threads: int
     spare: Callable[[Any, int], Tensor]
     stage: dict[Any, list[Launch]] = attrs.Factory(dict)
@@ -63,22 +61,18 @@ class Matmul(Protocol):
 
 @attrs.frozen(eq=False)
 class ShortsMatmul:
-    """The thresholds of its `filters` are applied as the inputs are rounded."""
-
     matmul: StripMatmul
     values: Tensor
     bias: Tensor
-    filters: Sequence[InputFilter] = ()
     has_many_rows = True
 
     def launches(self, inputs: Inputs, y: Tensor) -> list[Launch]:
         x = inputs.x
-        sequence = torch.empty(inputs.length, 0, device="cpu")
-        threshold = max((each.threshold() or 0 for each in self.filters if each.covers(sequence)), default=0)
-        job = self.matmul.rounding(len(x), inputs.threads, threshold)
-        key = self.matmul.kind_of_codes, threshold
+        job = self.matmul.rounding(len(x), inputs.threads)
+        key = self.matmul.kind_of_codes
         codes = inputs.prepared(key, self.matmul.code_floats(len(x)), lambda own: job(x.data_ptr(), own.data_ptr()))
-        return _recorded(self.matmul.product(len(x), inputs.threads), codes, y, self.values, self.bias)
+        product = self.matmul.product(len(x), inputs.threads, inputs.side_by_side)
+        return _recorded(product, codes, y, self.values, self.bias)
 
 
 @attrs.frozen(eq=False)
@@ -102,7 +96,7 @@ class DenseMatmul:
 
     def launches(self, inputs: Inputs, y: Tensor) -> list[Launch]:
         rows, threads = len(y), inputs.threads
-        if self.has_many_rows and rows >= _FEWEST_IN_STRIPS:
+        if self.has_many_rows and rows >= _STRIPS_PAY[0] and self.values.numel() >= _STRIPS_PAY[1]:
             return self._in_strips.launches(inputs, y)
         tasks = threads * -(-self.values.nbytes // (threads * _BYTES_PER_TASK))
         span = -(-len(self.values) // tasks)
@@ -149,7 +143,7 @@ def matmul_of(linear: Linear) -> Matmul:
         if isinstance(known.layout, DenseLayout):
             return DenseMatmul.of(known.codes(), known.scales, bias, layer.precision)
         if isinstance(known._forward, StripMatmul):
-            return ShortsMatmul(known._forward, known._values, bias, all_filters(layer))
+            return ShortsMatmul(known._forward, known._values, bias)
         return SparseMatmul(known._forward, known._values, bias, known._needs_rounding)  # type: ignore[arg-type]
     if isinstance(layer, SparseLinear):
         forward: Any = checked(layer.values, *layer._structure())._forward

@@ -1,5 +1,6 @@
 """Turns a decoder's plan into stages of launches, for one shape of tokens."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from sparseframe.layers.fused.kernels.rowwise import norm_fields
 from sparseframe.layers.fused.kernels.runner import bits_of
 from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer, side_by_side
 from sparseframe.layers.fused.probing import sizes_of
+from sparseframe.model.compressed import all_filters
 from sparseframe.model.key_values import Room
 
 Angles = Sequence[Sequence[Tensor]]
@@ -156,17 +158,31 @@ class RowProgram:
         return [_Rows(each.data_ptr(), each.stride(0)) for each in found]
 
     def _add_linears(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+        thresholds = list(map(self._threshold, linears))
         numbers: dict[Any, int] = {}
 
-        def spare(key: Any, floats: int) -> Tensor:
-            return self._memory(("prepared", numbers.setdefault(key, len(numbers))), floats)
+        def spare(threshold: float, key: Any, floats: int) -> Tensor:
+            return self._memory(("prepared", numbers.setdefault((threshold, key), len(numbers))), floats)
 
-        inputs = Inputs(x, self._whole_length, self._threads, spare)
+        inputs = {}
+        for threshold in set(thresholds):
+            own = spare(threshold, "above", x.numel()).view_as(x) if threshold else x
+            if threshold:
+                arguments = x.data_ptr(), own.data_ptr(), x.shape[1], int(np.float32(threshold).view(np.int32))
+                self._add(rows.thresholding(), self._rows, 0, arguments)
+            inputs[threshold] = Inputs(own, len(linears), self._threads, functools.partial(spare, threshold))
         matmuls = list(map(self._matmul, linears))
         outputs = [self._buffer(("output", k), len(matmul.bias)) for k, matmul in enumerate(matmuls)]
-        launches = [each for matmul, y in zip(matmuls, outputs, strict=True) for each in matmul.launches(inputs, y)]
-        self._stages += [[each for own in inputs.stage.values() for each in own], launches]
+        launches = []
+        for matmul, threshold, y in zip(matmuls, thresholds, outputs, strict=True):
+            launches += matmul.launches(inputs[threshold], y)
+        self._stages += [[each for own in inputs.values() for stage in own.stage.values() for each in stage], launches]
         return outputs
+
+    def _threshold(self, linear: Linear) -> float:
+        filters = [] if linear.layer is None else all_filters(linear.layer)
+        sequence = torch.empty(self._whole_length, 0, device="cpu")
+        return max((each.threshold() or 0 for each in filters if each.covers(sequence)), default=0)
 
     def _add(self, kernel: Kernel, tasks: int, scratch_floats: int, arguments: Sequence[int]) -> None:
         with recording() as launches:

@@ -30,10 +30,9 @@ from sparseframe.kernels import (
 )
 from sparseframe.kernels.arithmetic import broadcast, filled
 from sparseframe.kernels.low_precision import LEAST_PEAK
-from sparseframe.kernels.registers import operation
 from sparseframe.layers.low_precision.strips.operations import (
-    above,
     add_lines,
+    as_shorts,
     dot_picked_step,
     dot_step,
     peak_of,
@@ -47,14 +46,8 @@ BLOCK = 128  # rows of a task
 PANEL = 256  # inputs, whose weights stay in the L1 cache for all of those rows
 KEPT_AT_ONCE = 4
 
-_WORDS_AHEAD = 512
+_WORDS_AHEAD = 2048
 _Integers = types.CPointer(types.int32)
-_Shorts = types.CPointer(types.int16)
-
-
-@operation(lambda pointer: _Shorts)
-def _as_shorts(builder, pointer):  # type: ignore[no-untyped-def]
-    return builder.bitcast(pointer, pointer.type.pointee.__class__(16).as_pointer())
 
 
 @subroutine
@@ -68,7 +61,7 @@ def _write(totals: Floats, bias: Floats, y: Floats, count: int) -> None:
 
 @functools.cache
 def rounder(run: int) -> Kernel:
-    """A task writes `span` rows of codes. Inputs up to the float with the bits `threshold` become zero.
+    """A task writes `span` rows of codes.
 
     With `as_int8` a row's runs share one step, as in `round_inputs`. Rows past the last become zeros.
     """
@@ -82,12 +75,12 @@ def rounder(run: int) -> Kernel:
         span: int,
         inputs: int,
         stride: int,
-        threshold: int,
         as_int8: int,
     ) -> None:
         runs = (inputs + run - 1) // run
         whole = inputs // run
         largest = np.float32(127 if as_int8 else 32767)
+        least = np.float32(LEAST_PEAK if as_int8 else 512 * LEAST_PEAK)
         steps_at = runs * run // 2
         for row in range(task * span, (task + 1) * span):
             own = advance(codes, row * stride)
@@ -100,7 +93,7 @@ def rounder(run: int) -> Kernel:
             for at in range(whole * run, inputs):
                 scratch[at - whole * run] = given[at]
             for number in range(runs):
-                values = above(load(advance(given, number * run) if number < whole else scratch, 0, run), threshold)
+                values = load(advance(given, number * run) if number < whole else scratch, 0, run)
                 own[steps_at + number] = peak_of(values)
             if as_int8:
                 for number in range(1, runs):
@@ -108,11 +101,11 @@ def rounder(run: int) -> Kernel:
                 for number in range(1, runs):
                     own[steps_at + number] = own[steps_at]
             for number in range(runs):
-                values = above(load(advance(given, number * run) if number < whole else scratch, 0, run), threshold)
+                values = load(advance(given, number * run) if number < whole else scratch, 0, run)
                 peak = own[steps_at + number]
-                bounded = max(peak, np.float32(LEAST_PEAK) * (1 if as_int8 else np.float32(512)))
-                store_shorts(own, number * run, times(values, filled(largest / np.float32(bounded), run)))
-                own[steps_at + number] = (np.float32(bounded) / largest if peak > 0 else peak) + (peak - peak)
+                bounded = max(peak, least)
+                store_shorts(own, number * run, times(values, filled(largest / bounded, run)))
+                own[steps_at + number] = (bounded / largest if peak > 0 else peak) + (peak - peak)
 
     return Kernel(round_runs)
 
@@ -256,7 +249,7 @@ def skipping(bits: int, run: int, height: int) -> Kernel:
         ends = advance(sums, height * span)
         factors = advance(ends, runs)
         kept = advance(factors, runs * run * height // 2)
-        given, chosen = _as_shorts(codes), _as_shorts(factors)
+        given, chosen = as_shorts(codes), as_shorts(factors)
 
         count = 0
         for number in range(runs):

@@ -16,6 +16,7 @@ from sparseframe.layers.sparse.layout import PackedWeight
 
 _CALL_CYCLES = 10_000
 _CYCLES_PER_BYTE = 0.25
+_JUMP_BYTES = 2048  # that a sweep reads in the time that is lost where an input's weights begin
 
 
 class ShortsLayout(OwnLayout):
@@ -105,6 +106,11 @@ class ColumnLayout(ShortsLayout):
     """
 
     name = _source = "columns"
+
+    def pays(self, outputs: int, sparsity: float) -> bool:
+        """Whether it reads one row's weights sooner than a kernel that reads them all, in one sweep."""
+        run = outputs * self._bits / 8
+        return (1 - sparsity) * (1 + _JUMP_BYTES / run) < 1
 
     @property
     def _band(self) -> int:  # type: ignore[override]

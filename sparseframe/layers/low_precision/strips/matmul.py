@@ -1,6 +1,6 @@
 """Sets up the kernels for one weight."""
 
-import struct
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -9,13 +9,12 @@ from torch.nn.functional import pad
 
 from sparseframe.kernels import thread_count
 from sparseframe.layers.low_precision.strips import kernels
-from sparseframe.layers.low_precision.strips.sizes import LINE, RUN, STRIP
+from sparseframe.layers.low_precision.strips.sizes import LINE, RUN, SKIPPING_ROWS, STRIP
 from sparseframe.layers.precision import Precision
 
 Source = Literal["strips", "picked", "rows", "columns"]
 
-_SKIPPING_ROWS = 4  # more of them leave few inputs that all skip
-_WIDEST_SKIPPING = 4096  # outputs times rows, whose sums then fit the L1 cache
+_WIDEST_SKIPPING = 8192  # outputs times rows of a task
 _BYTES_AHEAD = 4096
 _WEIGHTS_PER_TASK = 2**21  # at most, so that a thread that is held up delays the others little
 _WEIGHTS_PER_THREAD = 2**15  # at least, times the rows
@@ -64,20 +63,20 @@ class StripMatmul:
     def code_floats(self, rows: int) -> int:
         return (rows + -rows % _span(rows)) * self._stride
 
-    def rounding(self, rows: int, threads: int, threshold: float = 0) -> Callable[..., None]:
-        """It takes the addresses of x and the codes. Inputs up to the `threshold` in size become zero."""
+    def rounding(self, rows: int, threads: int) -> Callable[..., None]:
+        """It takes the addresses of x and the codes."""
         span = _span(rows)
-        (bits,) = struct.unpack("I", struct.pack("f", threshold))
-        arguments = rows, span, self._inputs, self._stride, bits, self._as_int8
+        arguments = rows, span, self._inputs, self._stride, self._as_int8
         return kernels.rounder(self._run).job(-(-rows // span), threads, RUN, arguments)
 
-    def product(self, rows: int, threads: int) -> Callable[..., None]:
-        """It takes the addresses of the codes, y, the values and the bias."""
+    def product(self, rows: int, threads: int, side_by_side: int = 1) -> Callable[..., None]:
+        """It takes the addresses of the codes, y, the values and the bias. It shares the threads with like jobs."""
         weights = self._outputs * self._inputs
         threads = max(1, min(threads, weights * rows // _WEIGHTS_PER_THREAD))
-        if self._source == "columns" and rows <= _SKIPPING_ROWS:
+        if self._source == "columns" and rows <= SKIPPING_ROWS:
             height = _span(rows)
-            span = self._outputs_of_task(threads, self._outputs * height / _WIDEST_SKIPPING)
+            own_threads = threads // math.gcd(threads, side_by_side)  # longer runs of memory are read faster
+            span = self._outputs_of_task(own_threads, self._outputs * height / _WIDEST_SKIPPING)
             ahead = kernels.KEPT_AT_ONCE * -(-_BYTES_AHEAD // (kernels.KEPT_AT_ONCE * span // self._band * LINE))
             kernel = kernels.skipping(self._bits, self._run, height)
             scratch = kernels.skipping_scratch_floats(height, span, self._inputs) + ahead

@@ -83,12 +83,10 @@ def store_line_pairs(builder: Any, target: Any, stride: Any, first: Any, second:
         registers.store(builder, strip, I64(number % _PARTS * LANES), [builder.bitcast(pair, _WORDS)])
 
 
-@operation(lambda values, threshold: values)
-def above(builder: Any, values: Any, threshold: Any) -> Any:
-    """Return zero where the size of a float is at most that with the bits of `threshold`. NaN ranks highest."""
-    limits = everywhere(builder, builder.trunc(threshold, I32), _WORDS)
-    kept = [builder.icmp_signed(">", _sizes(builder, part), limits) for part in values]
-    return [builder.select(flags, part, _FLOATS(None)) for flags, part in zip(kept, values, strict=True)]
+@operation(lambda pointer: types.CPointer(types.int16))
+def as_shorts(builder: Any, pointer: Any) -> Any:
+    """Return the address as a pointer to 16-bit integers."""
+    return builder.bitcast(pointer, _I16.as_pointer())
 
 
 @operation(lambda values: types.float32)

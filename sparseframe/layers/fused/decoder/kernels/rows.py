@@ -1,10 +1,24 @@
-"""The steps between the matmuls: residual sums, norms and activations."""
+"""The steps between the matmuls: residual sums, norms, activations and thresholds."""
 
 import functools
 
 import numpy as np
 
-from sparseframe.kernels import LANES, Floats, Kernel, Offsets, add, advance, fma, load, store, subroutine, times, zeros
+from sparseframe.kernels import (
+    LANES,
+    Floats,
+    Kernel,
+    Offsets,
+    Words,
+    add,
+    advance,
+    fma,
+    load,
+    store,
+    subroutine,
+    times,
+    zeros,
+)
 from sparseframe.kernels.arithmetic import filled, minus, sum_of_lanes
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.matmul import activated
@@ -89,6 +103,17 @@ def joining() -> Kernel:
             normalize(target, before)
 
     return Kernel(join)
+
+
+@functools.cache
+def thresholding() -> Kernel:
+    """A task is a row. `limit` is the bits of a float: floats rank as their bits do, and NaN ranks highest."""
+
+    def keep_large(row: int, scratch: Floats, x: Words, target: Words, features: int, limit: int) -> None:
+        for at in range(row * features, (row + 1) * features):
+            target[at] = x[at] * (x[at] & 0x7FFFFFFF > limit)
+
+    return Kernel(keep_large)
 
 
 @functools.cache
