@@ -17,6 +17,7 @@ from sparseframe.checkpoint.reader import Reader, checkpoint_reader
 from sparseframe.checkpoint.rebuilding import rebuilt
 from sparseframe.checkpoint.state import Item, State, as_tensor, dense_state, key_of, unsaved_buffers
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, SparseframeError, blamed, located, some
+from sparseframe.host.records import read_switch
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
@@ -35,6 +36,7 @@ def load(
     model: nn.Module | None = None,
     *,
     fuse: bool | None = None,
+    mmap: bool = True,
     revision: str | None = None,
     progress: Progress | None = None,
 ) -> Any:
@@ -45,6 +47,8 @@ def load(
         dtypes, so make optimizers afterwards. Leave it out for a model of transformers or sentence-transformers, which
         is rebuilt in eval mode.
     :param fuse: Whether to fuse the model's transformer blocks, as `compress` does. By default it is as it was saved.
+    :param mmap: Whether the weights that are used as they are stored stay in a large file, from which the system reads
+        them as needed. That file may then be deleted or saved anew, but not written to.
     :param revision: A branch, a tag or a commit on the Hub.
     :param progress: A callback `progress(stage, done, total)`.
     :returns: The loaded model.
@@ -61,7 +65,7 @@ def load(
         located(path),
         _as_checkpoint_errors(),
         file_errors("cannot read"),
-        checkpoint_reader(path) as (reader, record),
+        checkpoint_reader(path, read_switch(mmap, "mmap")) as (reader, record),
     ):
         _check_plugins(reader.manifest)
         with torch.inference_mode(False):
@@ -119,6 +123,8 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
             if spec := reader.format(key):
                 packed = _restored(spec, reader.weight(key), owners.get(key))
                 loaded[key] = packed if devices[key].type == "cpu" else packed.to(devices[key])
+                if reader.mapped is not None:
+                    reader.mapped.drop_pages()
                 continue
             _check_orientation(reader, key, owners.get(key))
             tensor, mask = reader.dense(key)

@@ -14,19 +14,20 @@ from torch import Tensor
 from sparseframe.checkpoint import legacy
 from sparseframe.checkpoint.folder import Record, digest, file_errors, opened, regular
 from sparseframe.checkpoint.manifest import CHECKSUM_KEY, ENTRIES, MANIFEST, WEIGHTS, Manifest, checksum
+from sparseframe.checkpoint.weight_file import LARGEST_COPY, Mapped
 from sparseframe.errors import CheckpointError, blamed, located, some
 from sparseframe.host.records import build
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat
 from sparseframe.layers import encoding
+from sparseframe.model import paging
 from sparseframe.model.packed import StoredWeight
 
-# The rounding of a dense matmul depends on the weight's alignment, so tensors are copied to torch's own memory.
-# Embedding tables are not, since a copy of one would be the peak of the whole load.
-_LARGEST_COPY = 32 * 2**20
 # A few bytes can claim any shape. These bound the dense values where no model of the caller's vouches for them.
 _FREE_VALUES = 2**26
 _VALUES_PER_BYTE = 128
+_NEVER_WRITES = "core:low_precision"  # to the tensors that it restores a layer from
+_SMALLEST_MAPPED = 2**25  # bytes of a file
 
 
 class Reader:
@@ -35,6 +36,7 @@ class Reader:
     def __init__(self, file: Any, content: Mapping[str, Any], size: int) -> None:
         """`content` is that of the manifest, of any version, and `size` the bytes of the open weight file."""
         self._file = file
+        self.mapped: Mapped | None = None
         self._content = content
         self.most_values = _FREE_VALUES + _VALUES_PER_BYTE * size
         found = {name: tuple(file.get_slice(name).get_shape()) for name in sorted(file.keys())}
@@ -70,9 +72,12 @@ class Reader:
         if expected is not None and expected != checksum(self._content):
             raise CheckpointError(f"{MANIFEST} is not what was saved: its checksum differs")
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str, may_map: bool = False) -> Tensor:
+        if may_map and self.mapped is not None and (found := self.mapped.tensor(name)) is not None:
+            return found
         tensor: Tensor = self._file.get_tensor(name)
-        return tensor.clone() if tensor.nbytes <= _LARGEST_COPY else tensor
+        # The rounding of a dense matmul depends on the weight's alignment, so it is copied to torch's own memory.
+        return tensor.clone() if tensor.nbytes <= LARGEST_COPY else tensor
 
     def format(self, key: str) -> LayerFormat | None:
         """None for a weight that is an ordinary tensor in memory."""
@@ -82,7 +87,8 @@ class Reader:
         )
 
     def weight(self, key: str) -> StoredWeight:
-        tensors = {part: self.tensor(name) for part, name in self._names[key].items()}
+        may_map = self.manifest.weights[key].format == _NEVER_WRITES
+        tensors = {part: self.tensor(name, may_map) for part, name in self._names[key].items()}
         return StoredWeight(tensors=tensors, settings=self.manifest.weights[key].settings, shape=self.shapes[key])
 
     def dense(self, key: str) -> tuple[Tensor, Tensor | None]:
@@ -105,7 +111,7 @@ class Reader:
                 )
                 mask = settings.dense(entries, stored.shape)
         else:
-            tensor = self.tensor(key)
+            tensor = self.tensor(key, may_map=True)
         if kind == "bits":
             mask = encoding.from_bits(self._file.get_tensor(f"{key}:mask"), tensor.numel()).view(tensor.shape)
         return tensor, mask
@@ -127,7 +133,7 @@ class Reader:
 
 
 @contextmanager
-def checkpoint_reader(folder: Path) -> Iterator[tuple[Reader, Record]]:
+def checkpoint_reader(folder: Path, maps: bool = False) -> Iterator[tuple[Reader, Record]]:
     """A reader of the checkpoint in `folder`, whose weights are known to be the ones that were saved."""
     path = folder / WEIGHTS
     with opened(folder, MANIFEST) as record:
@@ -137,4 +143,6 @@ def checkpoint_reader(folder: Path) -> Iterator[tuple[Reader, Record]]:
             reader = Reader(file, record.content, path.stat().st_size)
             if digest(path) != record.files.get(WEIGHTS):
                 raise CheckpointError(f"{WEIGHTS} is not the file that was saved: its checksum differs")
+            if maps and paging.IS_POSSIBLE and path.stat().st_size >= _SMALLEST_MAPPED:
+                reader.mapped = Mapped(path)
             yield reader, record

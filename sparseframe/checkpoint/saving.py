@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from sparseframe.checkpoint import embedders as embedder_files
@@ -23,10 +22,10 @@ from sparseframe.checkpoint.state import (
     dense_bytes,
     dense_state,
     saveable_state,
-    separate,
     ties,
     unsaved_buffers,
 )
+from sparseframe.checkpoint.weight_file import Writer
 from sparseframe.errors import CheckpointError, ConfigError, PluginError, blamed, describe, located
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat
@@ -86,7 +85,8 @@ def save(
     path = folder_path(folder)
     check_tokenizer(tokenizer)
     check_writable(path, MANIFEST, [WEIGHTS])
-    manifest, tensors = _encode(model, state, progress)
+    writer = Writer(tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.layout == torch.strided)
+    manifest = _encode(model, state, writer.add, progress)
     notes = filled_masks_warning(model)
     more_files = companions.of_model(model, notes)
     size = dense_bytes(model, state)
@@ -95,7 +95,7 @@ def save(
     def write(staging: Path) -> dict[str, Any]:
         whole = attrs.evolve(_described(manifest, model, staging, notes), fused=bool(stacks_of(model)))
         content = attrs.asdict(whole)
-        save_file(separate(tensors), staging / WEIGHTS, {CHECKSUM_KEY: checksum(content)})
+        writer.write(staging / WEIGHTS, {CHECKSUM_KEY: checksum(content)})
         companions.write(more_files, staging)
         write_pretrained(tokenizer, staging)
         if is_foreign(path, MANIFEST, CARD):
@@ -120,8 +120,12 @@ def stored_bytes(model: nn.Module) -> Counter[str]:
     """What `save` would write for each key of the dense model, and for each layer's filters."""
     state = saveable_state(model)
     sizes = Counter[str]()
-    for name, tensor in _encode(model, state, None)[1].items():
-        sizes[name if name in state else name.rpartition(":")[0]] += tensor.nbytes
+
+    def count(tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            sizes[name if name in state else name.rpartition(":")[0]] += tensor.nbytes
+
+    _encode(model, state, count, None)
     return sizes
 
 
@@ -161,7 +165,10 @@ def _described(manifest: Manifest, model: Any, staging: Path, notes: list[str]) 
     return attrs.evolve(manifest, transformers=origin, embedder=embedder if origin else None)
 
 
-def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[Manifest, dict[str, Tensor]]:
+def _encode(
+    model: nn.Module, state: State, take: Callable[[dict[str, Tensor]], None], progress: Progress | None
+) -> Manifest:
+    """`take` gets the tensors of one weight after another, by their names in the file."""
     dtypes: Any = {key: dtype_name(getattr(*at).dtype) for key, at in unsaved_buffers(model).items()}
     manifest = Manifest(
         transformers=None,
@@ -180,17 +187,18 @@ def _encode(model: nn.Module, state: State, progress: Progress | None) -> tuple[
 
     records, tensors = filters.encode(model)
     manifest.filters.update(records)
+    take(tensors)
     stored = [key for key in state if key not in manifest.tied]
     for key in tracked(stored, "save", progress):
         item = state[key]
         with located(key):
             if isinstance(item, TiedTable):  # whose head has left the model
-                tensors[key] = item.dequantize()
+                take({key: item.dequantize()})
             elif isinstance(item, PackedModule):
-                tensors |= _add_weight(manifest, key, *_packed(item))
+                take(_add_weight(manifest, key, *_packed(item)))
             else:
-                tensors |= _dense_layer(manifest, key, item, slots[key]) if key in slots else {key: item}
-    return manifest, tensors
+                take(_dense_layer(manifest, key, item, slots[key]) if key in slots else {key: item})
+    return manifest
 
 
 def _packed(item: PackedModule) -> tuple[str, StoredWeight]:

@@ -13,7 +13,7 @@ from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import located
 from sparseframe.layers.low_precision.choice import RoundedWeight
 from sparseframe.layers.precision import Precision, round_weight
-from sparseframe.model import layers
+from sparseframe.model import layers, paging
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.reports import Progress
 from sparseframe.model.selection import Candidate, is_pruned
@@ -39,10 +39,12 @@ def compensated_weights(
             for slot, statistics in block.items():
                 if statistics is not None:
                     with located(slot.label):
-                        found[slot.module] = compensated(layers.matrix(slot.module).detach(), precision, statistics)
+                        weight = compensated(layers.matrix(slot.module).detach(), precision, statistics)
+                    found[slot.module] = attrs.evolve(weight, codes=paging.beside(slot.weight, weight.codes))
             done += len(block)
             if block:
                 progress("round", done, len(weights))
+            block.clear()
     return found
 
 

@@ -28,7 +28,7 @@ from sparseframe.layers.low_precision import choice as low_precision_choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.precision import Precision, Weights
 from sparseframe.layers.sparse.checked import find_layout
-from sparseframe.model import layer_masks, layers
+from sparseframe.model import layer_masks, layers, paging
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import CompressedLayer, accepted, install
 from sparseframe.model.process_group import ProcessGroup
@@ -163,6 +163,9 @@ def compress(
             reports.append(LayerReport(name=candidate.name, action="skipped", note=result))
             continue
         replacements[layer], remarks = result
+        if paging.holds_paged(layer):
+            result[0]._apply(lambda tensor: paging.paged(tensor.detach()))
+        codes.pop(layer, None)
         remarks += tying.add(layer, result[0])
         reports.append(layer_report(candidate, result[0], remarks, (errors or {}).get(layer)))
 

@@ -11,6 +11,8 @@ from sparseframe.errors import ConfigError
 from sparseframe.evaluation.metrics import Metric, Prediction, Ratio
 from sparseframe.model.batch import IGNORED
 
+_VALUES_AT_ONCE = 2**20
+
 
 class Accuracy(Ratio):
     """The fraction of top predictions that are the label."""
@@ -149,9 +151,17 @@ def _squared_change(expected: Tensor | None, found: Tensor | None, owners: Tenso
     if expected is None or found is None or expected.shape != found.shape:
         sizes = [float(each.square().sum()) for each in (expected, found) if each is not None]
         return torch.tensor([[max(sizes), sizes[0]]], dtype=torch.float64)
-    is_finite = expected.isfinite()  # a model may rule classes out with minus infinity
-    change = (found - expected).where(is_finite | (found != expected), 0)
-    return _by_owner([change.square().sum(-1), expected.where(is_finite, 0).square().sum(-1)], owners)
+    sums = []
+    for old, new in zip(_bands(expected), _bands(found), strict=True):
+        is_finite = old.isfinite()  # a model may rule classes out with minus infinity
+        change = (new - old).where(is_finite | (new != old), 0)
+        sums.append(torch.stack([change.square().sum(-1), old.where(is_finite, 0).square().sum(-1)]))
+    return _by_owner(list(torch.cat(sums, 1)), owners)
+
+
+def _bands(vectors: Tensor) -> Sequence[Tensor]:
+    """Few enough at a time for their temporaries to stay small."""
+    return torch.atleast_2d(vectors).flatten(0, -2).split(max(1, _VALUES_AT_ONCE // max(1, vectors.shape[-1])))
 
 
 def _checked(labels: Tensor, scores: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Measures a model against a copy of itself from before the steps."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
 from sparseframe.layers.sparse_inputs.linear import on_every_token
-from sparseframe.model import huggingface, input_filters, layers
+from sparseframe.model import huggingface, input_filters, layers, paging
 from sparseframe.model.batch import Batch, each_batch, evaluating
 from sparseframe.model.compressed import CompressedLayer, all_filters, densified
 from sparseframe.model.decoding import with_decoder_inputs
@@ -91,7 +90,7 @@ class Measurement:
             self.notes.append("Quality and latency were not measured: give data, since the inputs cannot be guessed.")
             return
         try:
-            self.before = copy.deepcopy(model).eval() if copied is None else copied
+            self.before = paging.deep_copy(model).eval() if copied is None else copied
         except Exception as error:
             self.notes.append(f"Quality and latency were not measured: the model cannot be copied ({describe(error)}).")
 
@@ -204,9 +203,11 @@ class Measurement:
         dense = densified(self.before) if was_compressed else self.before
         for module in dense.modules():
             input_filters.remove(module)
-        baselines = {"torch": dense, "oneDNN": with_onednn(dense, self._timed.run)}
+        if is_paged := paging.holds_paged(dense):
+            self.notes.append("The times include reading offloaded weights, and no other dense baseline was timed.")
+        baselines = {"torch": dense, "oneDNN": None if is_paged else with_onednn(dense, self._timed.run)}
         models = baselines | {"before": self.before if was_compressed else None, "after": self.model}
-        models["int8"] = self._dense_int8(dense)
+        models["int8"] = None if is_paged else self._dense_int8(dense)
         with evaluating(self.model):
             calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
             seconds = median_seconds(calls, _TIMING_SECONDS)

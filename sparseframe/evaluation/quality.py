@@ -91,6 +91,7 @@ def measure_quality(
                 if observation is not None:
                     new.append(observation)
                     old.append(metric.observe(dense, dense) if metric.of_dense is None else None)
+        del dense, prediction  # a language model's logits may take gigabytes
     found = (compared(metric, *both, data, has_labels) for metric, both in zip(metrics, observed, strict=True))
     return tuple(quality for quality in found if quality is not None)
 

@@ -69,7 +69,9 @@ def encode_kept(matrix: Tensor, kept: Tensor, **settings: Any) -> StoredWeight:
     """`encode` for the entries of a dense matrix. A bitmask needs no flat indices, which take eight bytes each."""
     shape = matrix.shape[0], matrix.shape[1]
     flags = kept.cpu().flatten().numpy()
-    values = torch.from_numpy(_bits_of(matrix.cpu().flatten()).compress(flags)).view(matrix.dtype)
+    pairs = zip(matrix.cpu().flatten().split(_AT_ONCE), torch.from_numpy(flags).split(_AT_ONCE), strict=True)
+    runs = [_bits_of(run).compress(own.numpy()) for run, own in pairs]
+    values = torch.from_numpy(np.concatenate(runs)).view(matrix.dtype)
     if smallest(len(values), shape)[0] == "indices":
         return encode(torch.from_numpy(np.flatnonzero(flags)), values, shape, **settings)
     return StoredWeight(tensors={"values": values, "bits": to_bits(kept)}, settings={"encoding": "bitmask", **settings})
@@ -112,6 +114,23 @@ def decode_matrix(stored: StoredWeight, settings: Settings, dtype: torch.dtype |
         _bits_of(target)[flat_indices] = _bits_of(values)[done : done + len(flat_indices)]
         done += len(flat_indices)
     return matrix.view(shape)
+
+
+def entries_of(matrix: Tensor) -> Tensor:
+    """What `to_sparse` gives, without its temporaries of as many bytes again."""
+    if matrix.is_sparse:
+        return matrix
+    values = matrix.new_empty(int(matrix.count_nonzero()))
+    indices = values.new_empty(2, len(values), dtype=torch.int64)
+    height = max(1, _AT_ONCE // matrix.shape[1])
+    end = 0
+    for top in range(0, len(matrix), height):
+        band = matrix[top : top + height].to_sparse()
+        own = slice(end, end := end + len(band.values()))
+        values[own] = band.values()
+        indices[:, own] = band.indices()
+        indices[0, own] += top
+    return torch.sparse_coo_tensor(indices, values, matrix.shape, is_coalesced=True, check_invariants=False)
 
 
 def count_of(stored: StoredWeight, settings: Settings) -> int:

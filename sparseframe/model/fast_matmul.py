@@ -15,6 +15,7 @@ from sparseframe.torch_private import onednn_linear
 
 _LEAST_WORK = 2**22  # multiplications
 _MANY_ROWS = 64
+_UPCAST_AT_ONCE = 2**24  # weights
 HAS_FAST_MKL = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 _HAS_AVX512 = bool(torch.cpu.get_capabilities().get("avx512_f"))
 _MKL_FILLS_VECTORS = HAS_FAST_MKL or (torch.backends.mkl.is_available() and not _HAS_AVX512)
@@ -50,7 +51,10 @@ class FastMatmuls(TorchFunctionMode):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Most processors have no fast matmuls in half precision."""
+    """Most processors have no fast matmuls in half precision. A large weight is upcast in bands."""
+    if weight.dtype != torch.float32 and weight.numel() > _UPCAST_AT_ONCE and len(weight) > 1:
+        biases = [None, None] if bias is None else bias.chunk(2)
+        return torch.cat([_linear(x, *own) for own in zip(weight.chunk(2), biases, strict=True)], -1)
     return _Linear.apply(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)  # type: ignore[no-any-return, no-untyped-call]
 
 

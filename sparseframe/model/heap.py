@@ -2,23 +2,20 @@
 
 import ctypes
 import gc
-import mmap
 import os
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SMALL, _LARGE = 2**18, 2**25  # glibc's own threshold for mapping rises to the larger as a model runs
+from sparseframe.model import paging
+
+_SMALL, _LARGE = 2**18, 2**25  # glibc's own threshold for mapping rises to the larger as a model runs
 _PAUSE = 0.5  # seconds, since a page that was given back is slow to get again
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
 
 _library = ctypes.CDLL(None) if os.name == "posix" else None
 _malloc_trim, _set_option = (getattr(_library, name, lambda *values: None) for name in ("malloc_trim", "mallopt"))
 _next_trim = 0.0
-
-mapped_files = weakref.WeakSet[mmap.mmap]()
-"""Shared mappings, whose pages are given back too."""
 
 
 def trim_at_times() -> None:
@@ -37,7 +34,7 @@ def release_memory() -> None:
 def off_the_heap() -> Iterator[None]:
     """For copies of a model. They would leave holes of their size in the heap, which later tensors touch one by one."""
     release_memory()
-    _set_option(_MMAP_THRESHOLD, SMALL)
+    _set_option(_MMAP_THRESHOLD, _SMALL)
     try:
         yield
     finally:
@@ -48,6 +45,5 @@ def off_the_heap() -> Iterator[None]:
 def _trim() -> None:
     global _next_trim
     _malloc_trim(0)
-    for pages in mapped_files:
-        pages.madvise(mmap.MADV_DONTNEED)
+    paging.drop_all()
     _next_trim = time.monotonic() + _PAUSE

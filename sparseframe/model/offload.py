@@ -10,8 +10,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from sparseframe.errors import SparseframeError, describe
 from sparseframe.model.commit import commit
+from sparseframe.model.paging import bytes_of, temporary_errors
 from sparseframe.torch_private import tree_flatten, tree_unflatten
 
 MEMORY_BYTES = 2**24
@@ -71,21 +71,17 @@ class OffloadStore:
         if self.bytes <= self._memory_share * MEMORY_BYTES:
             self._contents.append(tensor.detach().clone())
         else:
-            self._contents.append(self._write(tensor.detach().cpu().contiguous()))
+            self._contents.append(self._write(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()))
         return _Handle(tensor.shape, tensor.dtype, tensor.device, len(self._contents) - 1)
 
     def _write(self, tensor: Tensor) -> int:
-        try:
+        with temporary_errors():
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             offset = self._file.seek(0, 2)
-            self._file.write(_bytes(tensor))
+            self._file.write(bytes_of(tensor))
             self._file.flush()
-        except OSError as error:
-            raise SparseframeError(
-                f"cannot keep tensors in {tempfile.gettempdir()}: {describe(error)}. Set TMPDIR to a folder with room."
-            ) from error
         return offset
 
     def _read(self, handle: _Handle) -> Tensor:
@@ -95,16 +91,12 @@ class OffloadStore:
         file: Any = self._file
         file.seek(content)
         tensor = torch.empty(handle.shape, dtype=handle.dtype, device="cpu")
-        file.readinto(_bytes(tensor))
+        file.readinto(bytes_of(tensor))
         return tensor.to(handle.device)
 
 
 def _is_plain(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.flatten().view(torch.uint8).numpy().data
 
 
 class Undo:

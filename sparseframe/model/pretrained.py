@@ -4,17 +4,21 @@ import copy
 import hashlib
 import itertools
 import json
+import math
+import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 from sparseframe.errors import ConfigError, SparseframeError, describe, some
 from sparseframe.host.extras import require
+from sparseframe.model import paging
 from sparseframe.model.huggingface import is_model
 
 IMPORT_ADVICE = "this is a sparseframe checkpoint; run `import sparseframe.hf` before you open it"
@@ -50,12 +54,15 @@ def has_file(name: str, commit: str, file: str) -> bool:
     return cached_file(name, file, revision=commit, **lenient) is not None
 
 
-def from_pretrained(name: str, class_name: str | None, dtype: str, commit: str | None) -> tuple[nn.Module, list[str]]:
+def from_pretrained(
+    name: str, class_name: str | None, dtype: str, commit: str | None, paged_above: float = math.inf
+) -> tuple[nn.Module, list[str]]:
     """A model from the hub or a folder, as the class it was saved from, and the keys in its files that it does not use.
 
-    Runs no remote code, invents no weights, and takes no codes for weights.
+    Runs no remote code, invents no weights, and takes no codes for weights. With more bytes than `paged_above`, its
+    weights are paged.
     """
-    with explained(f'cannot load "{name}"'), quiet():
+    with explained(f'cannot load "{name}"'), quiet(), _paging(paged_above):
         config = _config(name, commit)
         if config.model_type == "timm_wrapper":
             require("timm", "a model of timm")
@@ -76,6 +83,34 @@ def from_pretrained(name: str, class_name: str | None, dtype: str, commit: str |
             "The weights beside them may be codes that need them, so convert the model to plain floats first"
         )
     return model, unused
+
+
+@contextmanager
+def _paging(above: float) -> Iterator[None]:
+    """transformers builds the model on the meta device first. It is then made to read one tensor after another."""
+    library = require("transformers.modeling_utils", "a Hugging Face model")
+    safe_open = library.safe_open
+    thread = threading.get_ident()
+    size = 0
+
+    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal size
+        if threading.get_ident() == thread and parameter.is_meta:
+            size += parameter.nbytes
+        elif threading.get_ident() == thread and size > above and not paging.is_paged(parameter):
+            parameter.data = paging.paged(parameter.data.contiguous())
+
+    def opened(*args: Any, **kwargs: Any) -> Any:
+        if size <= above:
+            return safe_open(*args, **kwargs)
+        stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+        return safe_open(*args, **kwargs | {"backend": "pread"})
+
+    with ExitStack() as stack:
+        if above < math.inf:
+            stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(place))
+            stack.enter_context(mock.patch.object(library, "safe_open", opened))
+        yield
 
 
 def check_quantization(model: nn.Module, unused: Sequence[str] = ()) -> None:

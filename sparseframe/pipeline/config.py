@@ -28,6 +28,7 @@ class ModelTable:
     factory_path: str | None = path_field()
     architecture: str | None = None
     dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = None
+    offload: bool | None = None
 
     def __attrs_post_init__(self) -> None:
         if bool(self.name) == bool(self.factory):
@@ -36,6 +37,8 @@ class ModelTable:
             raise ConfigError(f'factory must be "package.module:function", not "{self.factory}"')
         if self.factory and (self.architecture or self.dtype or self.revision):
             raise ConfigError("revision, architecture and dtype go with name; a factory decides them itself")
+        if self.factory and self.offload:
+            raise ConfigError("offload goes with name, since a factory makes its model in memory")
         if self.factory_path and not self.factory:
             raise ConfigError("factory_path goes with factory")
 

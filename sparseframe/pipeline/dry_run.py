@@ -1,6 +1,5 @@
 """A dry run: quick stand-ins for the steps show what they would make, and nothing is written."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -13,6 +12,7 @@ from sparseframe.checkpoint.saving import stored_bytes
 from sparseframe.checkpoint.state import dense_bytes, saveable_state
 from sparseframe.errors import located
 from sparseframe.host.text import columns, counted, format_bytes
+from sparseframe.model import paging
 from sparseframe.model.reports import LayerReport, Report, layer_reports, memory_bytes, no_progress, note_lines
 from sparseframe.model.steps import Step, StepContext, outcome
 from sparseframe.pipeline.preparation import Prepared
@@ -100,7 +100,7 @@ def check_order(steps: Sequence[Step], prepared: Prepared) -> None:
     if sorted(kinds) in ([], ["compress"], ["quantize"], ["compress", "quantize"]):  # these take different layers
         return
     try:
-        model = copy.deepcopy(prepared.source.model)
+        model = paging.deep_copy(prepared.source.model)
     except Exception:  # then the step itself says it
         return
     with torch.random.fork_rng(devices=[]):

@@ -1,6 +1,5 @@
 """All that precedes the first step: the checks, the model, the data and the state to compare with."""
 
-import copy
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from sparseframe.evaluation.functions import OwnEvaluation
 from sparseframe.evaluation.measurement import Measurement
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.evaluation.tasks.choice import Chooser
-from sparseframe.model import embedders, layers, pretrained
+from sparseframe.model import embedders, layers, paging, pretrained
 from sparseframe.model.batch import Batch
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import Progress
@@ -172,6 +171,6 @@ def _source(config: Config, base: Path, given: Given, progress: Progress) -> Sou
 
 def _teacher(model: nn.Module, step: Step, given: Given) -> nn.Module:
     try:
-        return (layers.detached_copy(model)[0] if given.keeps_model else copy.deepcopy(model)).eval()
+        return (layers.detached_copy(model)[0] if given.keeps_model else paging.deep_copy(model)).eval()
     except Exception as error:
         raise ConfigError(f"{step.kind} needs a copy of the model as its teacher: {describe(error)}") from error

@@ -19,6 +19,7 @@ from sparseframe.errors import ConfigError, QualityError, located
 from sparseframe.evaluation.quality import Quality
 from sparseframe.host.records import build, read_switch
 from sparseframe.host.text import as_json
+from sparseframe.model import paging
 from sparseframe.model.batch import Batch
 from sparseframe.model.compressed import model_sparsity
 from sparseframe.model.decoding import with_decoder_inputs
@@ -126,7 +127,7 @@ class Pipeline:
         inputs: dict[str, Any] = {"model": model, "data": data, "evaluation": evaluation, "tokenizer": tokenizer}
         given = Given(**inputs, output=output, html=html, measure=read_switch(measure, "measure"))
         progress = progress or no_progress
-        with self._in_file(), launched() as group, group.together(), seeded(self._config.seed):
+        with self._in_file(), launched() as group, group.together(), seeded(self._config.seed), paging.dropping():
             prepared = prepare(self.steps, self._config, self._base, given, progress, group)
             check_order(self.steps, prepared)
             report = self._run(prepared, given, progress, group)

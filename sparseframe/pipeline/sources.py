@@ -1,7 +1,9 @@
 """Gets the model that a `[model]` table names."""
 
+import math
 import pkgutil
 import sys
+import tempfile
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,11 @@ from sparseframe.checkpoint.hub import fetched
 from sparseframe.checkpoint.loading import load
 from sparseframe.checkpoint.manifest import MANIFEST, WEIGHTS
 from sparseframe.errors import CheckpointError, ConfigError, describe, located, some
-from sparseframe.model import companions, embedders, huggingface, pretrained
+from sparseframe.model import companions, embedders, huggingface, paging, pretrained
 from sparseframe.model.reports import Progress
 from sparseframe.pipeline.config import ModelTable, resolve
+
+_LARGEST_IN_MEMORY = 2**31  # bytes, unless the table says where the weights go
 
 
 @attrs.frozen(eq=False)
@@ -80,6 +84,8 @@ def _from_name(table: ModelTable, base: Path) -> Source:
 
 
 def _from_checkpoint(table: ModelTable, folder: Path) -> Source:
+    if table.offload:
+        raise ConfigError("offload is for a dense model; a sparseframe checkpoint is mapped as far as it can be")
     if table.architecture or table.dtype:
         raise ConfigError("a sparseframe checkpoint fixes its own architecture and dtype")
     model = _load(folder, None, "name a factory that returns sparseframe.load(folder, fresh)", None)
@@ -88,8 +94,13 @@ def _from_checkpoint(table: ModelTable, folder: Path) -> Source:
 
 
 def _pretrained(table: ModelTable, name: str, commit: str | None) -> Source:
-    model, unused = pretrained.from_pretrained(name, table.architecture, table.dtype or "float32", commit)
+    if table.offload and not paging.IS_POSSIBLE:
+        raise ConfigError("offload needs Linux or macOS")
+    limit = {None: _LARGEST_IN_MEMORY, True: 0, False: math.inf}[table.offload]
+    model, unused = pretrained.from_pretrained(name, table.architecture, table.dtype or "float32", commit, limit)
     notes = []
+    if paging.holds_paged(model):
+        notes.append(f"The weights were offloaded to {tempfile.gettempdir()}; offload = false keeps them in memory.")
     if unused:
         notes.append(f"The model's files also hold {some(unused)}, which {type(model).__name__} does not use.")
     if table.dtype is None and (stored := pretrained.stored_dtype(name, commit)) not in (None, "float32"):

@@ -62,7 +62,8 @@ class NmPacking(sf.Layout):
         blocks, words = geometry.grid(packed.shape)
         fields = packed.indices["positions"].view(blocks, words, 1, BLOCK) >> geometry.shifts(device)
         groups = torch.arange(words * geometry.groups * geometry.n, device=device).view(words, -1, 1) // geometry.n
-        columns = groups * geometry.m + (fields & (geometry.m - 1))
+        columns = fields.bitwise_and_(geometry.m - 1).long().add_(groups * geometry.m)
+        del fields
         rows = torch.arange(blocks * BLOCK, device=device).view(blocks, 1, 1, BLOCK)
         return rows.expand_as(columns).flatten(), columns.flatten()
 

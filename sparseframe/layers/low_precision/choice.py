@@ -11,6 +11,7 @@ from torch import Tensor
 from sparseframe.errors import ConfigError, PatternError, PluginError, PluginWarning, blamed, some
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
+from sparseframe.layers.encoding import entries_of
 from sparseframe.layers.low_precision.prepared import Form, own_kernels
 from sparseframe.layers.low_precision.strips.layouts import ColumnLayout, PickedLayout
 from sparseframe.layers.low_precision.strips.sizes import SKIPPING_ROWS
@@ -87,7 +88,7 @@ def options(weight: RoundedWeight, input_sparsity: float = 0) -> list[Option]:
     refusals = []
     is_sparse = weight.was_pruned and weight.count() <= _DENSEST * codes.shape.numel()
     if weight.layout is not None or (is_sparse and weight.precision.weights != "int4"):
-        entries = codes if codes.is_sparse else codes.to_sparse()
+        entries = entries_of(codes)
         for layout, kernel in kernels(weight.precision, weight.layout):
             try:
                 found.append(_option(layout, kernel, entries, rows))

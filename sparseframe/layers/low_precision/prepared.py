@@ -27,6 +27,8 @@ from sparseframe.torch_private import allocate
 _FLOAT = torch.float32
 _STRIDED = torch.strided
 _ALWAYS_WATCHED = 16  # scales; comparing all of them at each call would slow decoding
+_COO_BYTES = 17  # for each entry
+_AT_ONCE = 2**18  # values
 _HANDED_OUT = "_sparseframe_handed_out"
 
 
@@ -115,12 +117,18 @@ class Prepared:
         return self._watched.tobytes() != self._as_prepared
 
     def codes(self) -> Tensor:
-        """The low-precision matrix: dense if it is held so, and else a coalesced COO matrix of its non-zeros."""
+        """The low-precision matrix: dense, or a coalesced COO matrix if it stores few values."""
         outputs, inputs = self.form.shape
         values = self.packed.values
         if isinstance(self.layout, OwnLayout):
             return self.layout.rows(self.packed, None)
         rows, columns = self.layout.unpack(self.packed)
+        if len(values) * _COO_BYTES > outputs * inputs:
+            matrix = values.new_zeros(outputs * inputs)
+            for row, column, value in zip(*(each.split(_AT_ONCE) for each in (rows, columns, values)), strict=True):
+                real = (row < outputs) & (column < inputs)
+                matrix.index_add_(0, (row * inputs + column) * real, value.where(real, 0))
+            return matrix.view(outputs, inputs)
         real = (rows < outputs) & (columns < inputs) & (values != 0)
         indices = torch.stack([rows[real], columns[real]])
         return torch.sparse_coo_tensor(indices, values[real], self.form.shape, check_invariants=False).coalesce()

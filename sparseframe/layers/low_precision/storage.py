@@ -29,9 +29,14 @@ class Settings(encoding.Settings):
 
 def encode(weight: RoundedWeight, transposed: bool, dtype: torch.dtype) -> StoredWeight:
     """The non-zeros and their positions, or the whole matrix if that is smaller."""
-    codes = weight.codes.cpu().to_dense()
-    stored = StoredWeight(tensors={"values": codes}, settings={"encoding": None})
-    if encoding.is_smaller(weight.count(), (len(codes), codes.shape[1]), weight.precision.bits):
+    codes = weight.codes.cpu()
+    shape = codes.shape[0], codes.shape[1]
+    if not encoding.is_smaller(weight.count(), shape, weight.precision.bits):
+        stored = StoredWeight(tensors={"values": codes.to_dense()}, settings={"encoding": None})
+    elif codes.is_sparse:
+        rows, columns = codes.indices()
+        stored = encoding.encode(rows * shape[1] + columns, codes.values(), shape)
+    else:
         stored = encoding.encode_kept(codes, codes != 0)
     settings = Settings(
         transposed=transposed,

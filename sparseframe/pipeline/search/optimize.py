@@ -114,7 +114,7 @@ def optimize(
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     tables = {
         "seed": seed,
-        "model": name and {"factory" if re.fullmatch(FACTORY, name) else "name": name},
+        "model": name and ({"factory": name} if re.fullmatch(FACTORY, name) else {"name": name, "offload": False}),
         "data": {"task": task, **held_out, **keys, **files},
         "measure": _measure_table(shape),
         "gate": {"max_loss": max_loss},

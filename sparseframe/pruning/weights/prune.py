@@ -17,7 +17,7 @@ from sparseframe.host.records import READ
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
 from sparseframe.host.text import counted, format_bytes
-from sparseframe.model import layer_masks, sharding
+from sparseframe.model import layer_masks, paging, sharding
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import model_sparsity
 from sparseframe.model.layer_masks import Slot
@@ -249,7 +249,7 @@ def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
 def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo) -> _Change:
     """New values are written at once, and so are zeros that later blocks are calibrated behind."""
     weight = candidate.slot.weight
-    mask = sharding.agreed(solution.mask.to(weight.device).contiguous(), weight)
+    mask = paging.beside(weight, sharding.agreed(solution.mask.to(weight.device).contiguous(), weight))
     own = sharding.local(weight)
     kept = sharding.local_part(mask, weight)
     if solution.values is not None or solution.squares is not None:
