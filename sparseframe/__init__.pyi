@@ -61,6 +61,7 @@ from .pipeline.search.optimize import optimize as optimize
 from .pruning.activations.sparsifier import ActivationSparsifier as ActivationSparsifier
 from .pruning.activations.sparsify import SparsifyActivations as SparsifyActivations
 from .pruning.activations.sparsify import sparsify_activations as sparsify_activations
+from .pruning.adapters import merge_adapters as merge_adapters
 from .pruning.masks.models import adopt_masks as adopt_masks
 from .pruning.masks.models import apply_masks as apply_masks
 from .pruning.masks.models import check_masks as check_masks

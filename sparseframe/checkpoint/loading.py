@@ -23,7 +23,7 @@ from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.low_precision import tied
 from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
-from sparseframe.model import companions, huggingface, input_filters, layer_types, layers, structure
+from sparseframe.model import companions, experts, huggingface, input_filters, layer_types, layers, routers, structure
 from sparseframe.model.compressed import CompressedLayer, accepted, as_dense_layer, install
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.packed import PackedModule, StoredWeight
@@ -110,6 +110,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
     devices = {key: _device(item) for key, item in dense_state(model).items()}
     model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLayer)})
     structure.reshape(model, reader.manifest.structure)
+    _shape_experts(model, reader, devices)
     state: Any = dense_state(model)
     _compare(state, reader)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -169,6 +170,27 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
     for path, _, name in (key.rpartition(".") for key in quantized if model is not given):
         given.get_submodule(path)._parameters.pop(name, None)  # and so must one that a new graph has replaced
     return model
+
+
+def _shape_experts(model: nn.Module, reader: Reader, devices: dict[str, torch.device]) -> None:
+    """As many as the checkpoint has, stacked or split as there. `devices` gets their new keys."""
+    for module in list(filter(experts.is_split, model.modules())):
+        experts.join(module)
+    found = {module: name for name, module in model.named_modules() if layer_types.expert_stacks(module)}
+    fewer = {}
+    for module, name in found.items():
+        stack = key_of(name, "down_proj")
+        count = routers.count_of(module)
+        split_count = sum(f"{stack}.{number}.weight" in reader.shapes for number in range(count))
+        if 0 < (kept := split_count or next(iter(reader.shapes.get(stack, ())), 0)) < count:
+            fewer[module] = torch.arange(kept, device="cpu")
+    if fewer and fewer.keys() == routers.mixtures(model).keys():
+        routers.keep_experts(model, fewer)
+    for module, name in found.items():
+        if key_of(name, "down_proj.0.weight") in reader.shapes and experts.can_split(module):
+            experts.split(module)
+        device = devices.get(key_of(name, "down_proj")) or devices[key_of(name, "down_proj.0.weight")]
+        devices.update({key_of(name, key): device for key in module.state_dict()})
 
 
 def _compare(state: State, reader: Reader) -> None:

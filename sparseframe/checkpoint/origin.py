@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from sparseframe.checkpoint.manifest import TransformersModel
 from sparseframe.checkpoint.rebuilding import check_settings
-from sparseframe.checkpoint.state import State, dense_shapes, dense_state
+from sparseframe.checkpoint.state import State, dense_shapes, dense_state, key_of
 from sparseframe.errors import CheckpointError, ConfigError, TensorError, some
-from sparseframe.model import huggingface, layers, pretrained, structure
+from sparseframe.model import experts, huggingface, layers, pretrained, structure
 from sparseframe.model.packed import PackedModule
 
 _TRANSPARENT = "sparseframe", "transformers", "accelerate"  # whose hooks and wrappers come back, or change no result
@@ -44,6 +44,9 @@ def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str], *,
         rebuilt = pretrained.empty_model(staging, architecture, huggingface.attention(model))
         pretrained.with_pooler(rebuilt, is_export or pretrained.has_pooler(model))
         structure.reshape(rebuilt, structure.recorded(model))
+        for name, module in list(rebuilt.named_modules()):
+            if experts.can_split(module) and key_of(name, "down_proj.0.weight") in state:
+                experts.split(module)
     except (CheckpointError, ConfigError, TensorError) as error:
         return str(error)
     if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):

@@ -56,7 +56,7 @@ def compensated(matrix: Tensor, precision: Precision, statistics: Statistics) ->
     groups = order // (precision.group_size or len(order))
 
     def harm(errors: Tensor) -> Tensor:
-        return matmul(errors.T, factor.T).square_().sum(1)  # type: ignore[no-any-return]
+        return matmul(errors.T, factor.T).square_().sum(1)
 
     height = max(_AT_ONCE, _BAND // len(order))
     for rows, nearest, own in zip(matrix.split(height), codes.split(height), scales.split(height), strict=True):

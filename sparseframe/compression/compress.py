@@ -14,7 +14,7 @@ from sparseframe.calibration.data import prepare
 from sparseframe.compression.compensation import compensated_weights
 from sparseframe.compression.low_precision import Rounding
 from sparseframe.compression.outliers import input_errors
-from sparseframe.compression.planning import Goal, plan_layers
+from sparseframe.compression.planning import Goal, Plan, plan_layers
 from sparseframe.compression.report import CompressReport, layer_report, memory_notes, speed_notes
 from sparseframe.compression.sparse import sparse_layer
 from sparseframe.compression.tuning import Tuner
@@ -31,6 +31,7 @@ from sparseframe.layers.sparse.checked import find_layout
 from sparseframe.model import layer_masks, layers, paging
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import CompressedLayer, accepted, install
+from sparseframe.model.experts import one_by_one
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, tracked
 from sparseframe.model.retired import retire
@@ -131,28 +132,52 @@ def compress(
     goal: Goal = (
         "format" if make else "low_precision" if precision else "kernels" if tune or counts or layout else "sparse"
     )
-    plan = plan_layers(model, include, exclude, goal)
-    before = memory_bytes(model)
-    tying = Tying(model, include, exclude)
-    notes = layer_masks.filled_masks_warning(model)
-    chosen: dict[Any, str] = {candidate.module: candidate.name for candidate, reason in plan.items() if reason is None}
-    tuner = Tuner(sum(layer.weight.numel() for layer in chosen)) if tune else None
-    batches = None if data is None else prepare(model, data, ProcessGroup())
-    errors = input_errors(model, chosen, batches, progress) if batches and activations else None
-    dense = [c for c, reason in plan.items() if reason is None and layers.is_linear(c.module)]
-    codes = {}
-    if batches and precision and compensate and dense:
-        codes = compensated_weights(model, dense, precision, batches, progress or no_progress)
     full_layout = layout and default_registry().full_name(LayoutHandler, layout)
-    rounding = Rounding(precision, full_layout, counts, tuner, errors, max_input_error, codes)
+    rounding = Rounding(precision, full_layout, counts, None, None, max_input_error, {})
+    parameters = list(model.named_parameters()) if isinstance(model, nn.Module) else []
+    with one_by_one(model):
+        plan = plan_layers(model, include, exclude, goal)
+        rounding = _calibrated(rounding, model, plan, data, compensate, tune, progress or no_progress)
 
-    def new_layer(layer: nn.Module) -> tuple[CompressedLayer, list[str]] | str:
-        if make is not None:
-            return make(layer)
-        if precision is not None or isinstance(layer, LowPrecisionLinear):
-            return rounding.layer(layer)
-        return sparse_layer(layer, layout, counts, tuner)
+        def new_layer(layer: nn.Module) -> tuple[CompressedLayer, list[str]] | str:
+            if make is not None:
+                return make(layer)
+            if precision is not None or isinstance(layer, LowPrecisionLinear):
+                return rounding.layer(layer)
+            return sparse_layer(layer, layout, counts, rounding.tuner)
 
+        report = _replace_layers(model, plan, new_layer, Tying(model, include, exclude), rounding, fuse, progress)
+    retire(parameters, model, "compress", frozen=precision is not None)
+    return report
+
+
+def _calibrated(
+    rounding: Rounding, model: nn.Module, plan: Plan, data: object, compensate: bool, tune: bool, progress: Progress
+) -> Rounding:
+    precision = rounding.precision
+    chosen: dict[Any, str] = {candidate.module: candidate.name for candidate, reason in plan.items() if reason is None}
+    if tune:
+        rounding = attrs.evolve(rounding, tuner=Tuner(sum(layer.weight.numel() for layer in chosen)))
+    if data is None or precision is None:
+        return rounding
+    batches = prepare(model, data, ProcessGroup())
+    errors = input_errors(model, chosen, batches, progress) if precision.activations else None
+    dense = [c for c, reason in plan.items() if reason is None and layers.is_linear(c.module)]
+    codes = compensated_weights(model, dense, precision, batches, progress) if compensate and dense else {}
+    return attrs.evolve(rounding, errors=errors, compensated=codes)
+
+
+def _replace_layers(
+    model: nn.Module,
+    plan: Plan,
+    new_layer: Callable[[nn.Module], tuple[CompressedLayer, list[str]] | str],
+    tying: Tying,
+    rounding: Rounding,
+    fuse: bool,
+    progress: Progress | None,
+) -> CompressReport:
+    before = memory_bytes(model)
+    notes = layer_masks.filled_masks_warning(model)
     reports = []
     replacements: dict[nn.Module, nn.Module] = {}
     for candidate in tracked(plan, "compress", progress):
@@ -165,18 +190,15 @@ def compress(
         replacements[layer], remarks = result
         if paging.holds_paged(layer):
             result[0]._apply(lambda tensor: paging.paged(tensor.detach()))
-        codes.pop(layer, None)
         remarks += tying.add(layer, result[0])
-        reports.append(layer_report(candidate, result[0], remarks, (errors or {}).get(layer)))
+        reports.append(layer_report(candidate, result[0], remarks, (rounding.errors or {}).get(layer)))
 
-    parameters = list(model.named_parameters())
     fusion = plan_fusion(model, replacements) if fuse else Fusion()
     commit([lambda: install(model, replacements), tying.install, lambda: fusion.install(model)])
-    retire(parameters, model, "compress", frozen=precision is not None)
-    if activations and data is None and replacements:
+    if rounding.precision and rounding.precision.activations and rounding.errors is None and replacements:
         notes.append("There was no data, so no layer was checked for outliers in its inputs.")
     notes += fusion.notes
-    notes += speed_notes(replacements.values(), counts)
+    notes += speed_notes(replacements.values(), rounding.rows)
     notes += memory_notes(model, {candidate.module for candidate in plan})
     return CompressReport(
         layers=tuple(reports),
@@ -264,7 +286,8 @@ class Compress(Step):
         return self.activations is not None or (self.weights in ("int8", "int4") and self.compensate)
 
     def check_model(self, model: nn.Module) -> None:
-        plan_layers(model, self.include, self.exclude, "sparse" if self.format is None else "format")
+        with one_by_one(model):
+            plan_layers(model, self.include, self.exclude, "sparse" if self.format is None else "format")
 
     def apply(self, model: nn.Module, context: StepContext) -> Report:
         return compress(model, **arguments(self), data=context.data, progress=context.progress)

@@ -23,7 +23,7 @@ from sparseframe.model.selection import is_pruned
 class Rounding:
     """`errors` has what rounded inputs do to each layer's output, if there was data to tell.
 
-    The weights in `compensated` have been rounded already.
+    The weights in `compensated` have been rounded already, and are used up.
     """
 
     precision: Precision | None
@@ -32,7 +32,7 @@ class Rounding:
     tuner: Tuner | None
     errors: Mapping[nn.Module, float] | None
     max_error: float
-    compensated: Mapping[nn.Module, choice.RoundedWeight]
+    compensated: dict[nn.Module, choice.RoundedWeight]
 
     def layer(self, linear: Any) -> tuple[LowPrecisionLinear, list[str]] | str:
         """The new layer and notes on it, or else why there is none. A rounded one only gets a new kernel."""
@@ -49,7 +49,11 @@ class Rounding:
             matrix = any_matrix(linear).detach()
             if like.dtype == precision.dtype and not is_pruned(matrix):
                 return f"not pruned, and {precision.weights} already"
-            weight = self.compensated.get(linear) or choice.RoundedWeight.of(matrix, precision)
+            weight = (
+                self.compensated.pop(linear)
+                if linear in self.compensated
+                else choice.RoundedWeight.of(matrix, precision)
+            )
         layout = (self.layout or weight.layout) if weight.was_pruned else None
         weight = attrs.evolve(weight, precision=precision, layout=layout, rows=self.rows or weight.rows)
         option = self._fastest(linear, weight, like.dtype)

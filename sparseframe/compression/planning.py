@@ -15,6 +15,8 @@ from sparseframe.model.selection import Candidate, Globs, is_pruned, select, ski
 Goal = Literal["sparse", "kernels", "low_precision", "format"]
 """What `compress` was asked for. "kernels" is "sparse", and also chooses the kernels of low-precision layers anew."""
 
+Plan = dict[Candidate, str | None]
+
 _REPLACED: dict[Goal, Any] = {
     "kernels": LowPrecisionLinear,
     "low_precision": CompressedLayer,
@@ -22,7 +24,7 @@ _REPLACED: dict[Goal, Any] = {
 }
 
 
-def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) -> dict[Candidate, str | None]:
+def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) -> Plan:
     """The layers for the report, each with the reason if it cannot be replaced. Raises `ConfigError` if none could."""
     candidates = [c for c in select(model, include, exclude) if not isinstance(c.module, RemovedLinear)]
     again = _REPLACED.get(goal, ())
@@ -39,7 +41,7 @@ def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) ->
         raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
     obstacles = _obstacles(model, goal == "low_precision")
     special = skipped_by_default(model) if goal == "format" else {}
-    plan: dict[Candidate, str | None] = {}
+    plan: Plan = {}
     for candidate in candidates:
         layer = candidate.module
         if layer in special and not candidate.asked_for and is_wanted(candidate):

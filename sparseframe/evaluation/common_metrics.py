@@ -161,7 +161,8 @@ def _squared_change(expected: Tensor | None, found: Tensor | None, owners: Tenso
 
 def _bands(vectors: Tensor) -> Sequence[Tensor]:
     """Few enough at a time for their temporaries to stay small."""
-    return torch.atleast_2d(vectors).flatten(0, -2).split(max(1, _VALUES_AT_ONCE // max(1, vectors.shape[-1])))
+    height = max(1, _VALUES_AT_ONCE // max(1, vectors.shape[-1]))
+    return torch.split(torch.atleast_2d(vectors).flatten(0, -2), height)
 
 
 def _checked(labels: Tensor, scores: Tensor) -> Tensor:

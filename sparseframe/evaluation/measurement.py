@@ -1,6 +1,7 @@
 """Measures a model against a copy of itself from before the steps."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from sparseframe.errors import ConfigError, PluginError, SparseframeError, descr
 from sparseframe.evaluation.functions import OwnEvaluation
 from sparseframe.evaluation.metrics import Metric, predict
 from sparseframe.evaluation.quality import Known, Quality, answered, measure_quality
-from sparseframe.evaluation.samples import timing_batch, with_masked_tokens, with_rows
+from sparseframe.evaluation.samples import Generation, generation, timing_batch, with_masked_tokens, with_rows
 from sparseframe.evaluation.settings import MeasureTable
 from sparseframe.evaluation.tasks.base import Evaluator
 from sparseframe.evaluation.timing import median_seconds, with_dynamic_int8, with_onednn
@@ -106,7 +107,9 @@ class Measurement:
         for metric in self._metrics:
             metric.check(first, labels)
         self._timed = self._first if self._table.batch_size is None else with_rows(self._first, self._table.batch_size)
-        if inputs.from_text and "input_ids" in self._first.kwargs and self._table.latency:
+        if self._table.new_tokens and self._table.latency:
+            self.time_generation(self._table.new_tokens)
+        elif inputs.from_text and "input_ids" in self._first.kwargs and self._table.latency:
             self._timed = timing_batch(inputs.batches, self.model, tokenizer, self._table)
             self._timed.run(self.model)
         if self._table.quality:
@@ -134,6 +137,28 @@ class Measurement:
     @property
     def timed(self) -> Batch:
         return self._timed
+
+    def time_generation(self, new_tokens: int) -> None:
+        """In place of one forward pass."""
+        self._timed = generation(self._first, self.model, self._table.batch_size or 1, new_tokens)
+        self._timed.run(self.model)
+        self.notes.append(f"The times are those of generating {new_tokens} tokens.")
+
+    @property
+    def times_generation(self) -> bool:
+        return isinstance(self._timed, Generation)
+
+    def thin_out(self, tokens: int) -> None:
+        """Measure on about so many, from all over the batches."""
+        batches = self.batches
+        count = max(1, tokens // math.prod(batches[0].shape))
+        if count < len(batches):
+            self.notes.append(
+                f"Quality was measured on {count} of {len(batches)} batches; evaluation_limit changes that."
+            )
+            self._inputs = attrs.evolve(
+                self._inputs, batches=[batches[k * len(batches) // count] for k in range(count)]
+            )
 
     def yardsticks(self) -> list[object]:
         """What tells this way of measuring from another on the same batches."""

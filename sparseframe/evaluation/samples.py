@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
+from sparseframe.errors import ConfigError
 from sparseframe.evaluation.batches import context_length
 from sparseframe.evaluation.data.texts import Row, Texts
 from sparseframe.evaluation.settings import MeasureTable
-from sparseframe.model import huggingface, layers
+from sparseframe.model import huggingface, layers, pretrained
 from sparseframe.model.batch import Batch
 from sparseframe.model.compressed import CompressedLayer, as_dense_layer
 from sparseframe.model.decoding import with_source_decoded
@@ -79,6 +81,25 @@ def timing_batch(batches: Sequence[Batch], model: nn.Module, tokenizer: Any, tab
     inputs = {key: _like(key, ids) if isinstance(value, torch.Tensor) else value for key, value in given.items()}
     inputs["input_ids"] = ids
     return with_source_decoded(model, inputs) if huggingface.decodes(model) else Batch((), inputs)
+
+
+@attrs.frozen(eq=False)
+class Generation(Batch):
+    """Running it generates as many tokens as its "input_ids" have, greedily, from the first of those."""
+
+    def run(self, model: Any, *, grad: bool = False) -> Any:
+        tokens = self.kwargs["input_ids"]
+        first = tokens[:, :1]
+        settings = {"max_new_tokens": tokens.shape[1], "do_sample": False, "num_beams": 1, "eos_token_id": None}
+        with pretrained.quiet():
+            return model.generate(first, attention_mask=torch.ones_like(first), **settings)
+
+
+def generation(batch: Batch, model: nn.Module, sequences: int, new_tokens: int) -> Generation:
+    if not huggingface.generates_text(model):
+        raise ConfigError("measure.new_tokens is for a causal language model of transformers")
+    first = next(iter(batch.tensors)).flatten()[0]
+    return Generation((), {"input_ids": first.expand(sequences, new_tokens).clone()})
 
 
 def with_rows(batch: Batch, count: int) -> Batch:

@@ -56,6 +56,7 @@ class MeasureTable:
     latency: bool = True
     batch_size: int | None = attrs.field(default=None, validator=optional([ge(1), le(MAX_BATCH_SIZE)]))
     sequence_length: int = attrs.field(default=128, validator=[ge(1), le(MAX_LENGTH)])
+    new_tokens: int | None = attrs.field(default=None, validator=optional([ge(1), le(MAX_LENGTH)]))
 
 
 def read_text(path: Path, limit: int) -> str:

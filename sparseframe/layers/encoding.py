@@ -169,7 +169,7 @@ def from_bits(bits: Tensor, size: int) -> Tensor:
 def to_nibbles(codes: Tensor) -> Tensor:
     """Codes from -8 to 7, two to a byte along the last axis, with the first in the lowest bits."""
     bits = (torch.nn.functional.pad(codes, (0, 1)) if codes.shape[-1] % 2 else codes).view(torch.uint8)
-    return bits[..., ::2] & 15 | bits[..., 1::2] << 4  # type: ignore[no-any-return]
+    return bits[..., ::2] & 15 | bits[..., 1::2] << 4
 
 
 def from_nibbles(pairs: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ def _scales(groups: Tensor, precision: Precision, importance: Tensor | None) -> 
             gain = products.square() / squares
             best = (peaks * (products / squares)).where(gain > most, best)
             most = most.fmax(gain)
-    return best[..., 0]  # type: ignore[no-any-return]
+    return best[..., 0]
 
 
 def _codes(groups: Tensor, scales: Tensor, precision: Precision) -> Tensor:

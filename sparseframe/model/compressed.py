@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from sparseframe.errors import PluginError, TensorError, blamed
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat, Spec
-from sparseframe.model import input_filters, layers, sharding
+from sparseframe.model import experts, input_filters, layers, sharding
 from sparseframe.model.input_filters import InputFilter
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.layers import dtype_name
@@ -209,7 +209,10 @@ def filtered(layer: _Module, filters: Iterable[InputFilter]) -> _Module:
 def densified(model: nn.Module) -> nn.Module:
     """A shallow copy of `model` with dense layers in place of the compressed ones. It shares all other tensors."""
     copied = layers.shallow_copy(model)
-    return layers.replace(copied, {m: m.to_dense() for m in copied.modules() if isinstance(m, CompressedLayer)})
+    copied = layers.replace(copied, {m: m.to_dense() for m in copied.modules() if isinstance(m, CompressedLayer)})
+    for module in list(filter(experts.is_split, copied.modules())):
+        experts.join(module)
+    return copied
 
 
 def install(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:

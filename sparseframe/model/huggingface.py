@@ -61,6 +61,10 @@ def is_causal_language_model(model: nn.Module) -> bool:
     return _is_for_task(model, "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES") and not core(model).config.is_encoder_decoder
 
 
+def generates_text(model: nn.Module) -> bool:
+    return is_causal_language_model(model) and hasattr(model, "generate") and model.main_input_name == "input_ids"
+
+
 def is_masked_language_model(model: nn.Module) -> bool:
     return _is_for_task(model, "MODEL_FOR_MASKED_LM_MAPPING_NAMES") and not core(model).config.is_encoder_decoder
 

@@ -11,6 +11,7 @@ from sparseframe.model import layers
 from sparseframe.model.axes import Axes
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+EXPERT_STACKS = "gate_up_proj", "up_proj", "down_proj"
 
 
 @attrs.frozen
@@ -70,11 +71,21 @@ def weights_of(module: nn.Module) -> dict[str, Orientation]:
     return found
 
 
+def expert_stacks(module: nn.Module) -> list[str]:
+    """The names of its two 3-D weights, if it holds experts by the interface that transformers has for them."""
+    if "is_transposed" not in vars(module) or not hasattr(type(module), "_apply_gate"):
+        return []
+    names = [name for name in EXPERT_STACKS if getattr(module._parameters.get(name), "ndim", 0) == 3]
+    return names if len(names) == 2 and "down_proj" in names else []
+
+
 def built_in_weights(module: nn.Module) -> dict[str, Orientation]:
     if layers.is_linear(module):
         return {"weight": Orientation(0 if layers.is_transposed(module) else 1)}
     if isinstance(module, CONVOLUTIONS):
         return {"weight": Orientation(groups=module.groups)}
+    if stacks := expert_stacks(module):
+        return dict.fromkeys(stacks, Orientation(1, 2) if module.is_transposed else Orientation(2, 1))
     names = []
     if isinstance(module, nn.MultiheadAttention):  # its out_proj is a Linear of its own
         is_joint = module.kdim == module.vdim == module.embed_dim

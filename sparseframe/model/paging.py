@@ -37,10 +37,10 @@ def paged(tensor: Tensor) -> Tensor:
     with temporary_errors(), tempfile.NamedTemporaryFile() as file:
         file.write(bytes_of(tensor))  # a write to a mapping would crash on a full disk
         file.flush()
-        storage = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=tensor.nbytes)
+        storage: Any = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=tensor.nbytes)
     with _lock:
         _storages.add(storage)
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def is_paged(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+import transformers as hf
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
@@ -17,6 +18,7 @@ from searching import CLOCKS, network
 from sparseframe.cli import main
 from sparseframe.model import heap
 from sparseframe.model.batch import Batch
+from sparseframe.model.reports import memory_bytes
 from sparseframe.pipeline.search import memory
 from support import snapshot
 
@@ -259,3 +261,30 @@ class Beside(torch.nn.Module):
 
     def forward(self, x):
         return self.main(x) + self.gain * self.other(x)
+
+
+def seconds_by_bytes(judge, calls):
+    return {name: 1e-6 * memory_bytes(call.args[0]) for name, call in calls.items() if call() is not None}
+
+
+def test_a_language_model_gets_the_fewest_bits_that_its_perplexity_allows(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparseframe.pipeline.search.judge.Judge.seconds", seconds_by_bytes)
+    monkeypatch.setattr("sparseframe.pipeline.search.search.rounds", lambda *_: ())
+    monkeypatch.setattr("sparseframe.pipeline.search.search.Search._goes_on", lambda _: False)
+    config = hf.LlamaConfig(**tiny_models.SIZE | {"num_hidden_layers": 1}, intermediate_size=64, initializer_range=0.3)
+    model = hf.LlamaForCausalLM(config).eval()
+    texts = model.generate(torch.randint(16, (128, 1)), do_sample=True, max_new_tokens=31, eos_token_id=None)
+    data, held_out = ([{"input_ids": t, "labels": t} for t in half.split(16)] for half in texts.chunk(2))
+
+    def search(**goal):
+        return sf.optimize(model, data, evaluation=held_out, minutes=5, **goal)
+
+    loose = search(max_loss=1000, output=tmp_path)
+    assert [each.about for each in loose.candidates] == ["int8 weights", "int4 weights", "int4 in groups of 128"]
+    assert loose.metric == "perplexity" and loose.shape == (1, 16) and "generating 16 tokens" in str(loose)
+    assert "new_tokens = 16" in (tmp_path / "sparseframe-run-pipeline.toml").read_text()
+    int8, int4, _ = loose.candidates
+    mixed = search(max_loss=0.8 * int4.loss)
+    assert "int4 and else int8" in mixed.best.about and int8.speed < mixed.best.speed < int4.speed
+    assert mixed.result.quality[0].loss <= 0.8 * int4.loss
+    assert search(speedup=1.5).best.about == "int8 weights"

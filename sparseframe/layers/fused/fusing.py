@@ -126,6 +126,10 @@ def _language_model(model: nn.Module, owner: nn.Module) -> nn.Module | None:
 
 
 def _decoding_obstacle(model: nn.Module, tried: "dict[nn.Module, _Tried]") -> str | None:
+    if any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in model.parameters()):
+        return (
+            "it is in half precision; model.float() before compress is faster, and low-precision weights stay as small"
+        )
     if any(each.report.fused != "block" for each in tried.values()):
         return "not all of its blocks are fused"
     sublayers = [sublayer for each in tried.values() for sublayer in each.sublayers]

@@ -105,7 +105,7 @@ class LowPrecisionLinear(CompressedLinear):
         if is_compiling() or type(outputs) is not Tensor or is_watched() or self.values.is_meta:
             return operators.rows(outputs, self._tensors(), self._form)  # type: ignore[no-any-return]
         is_known = self._prepared is not None and self._seen == fingerprint(self._buffers.values())
-        return (self._prepared if is_known else self._prepare()).rows(outputs)  # type: ignore[no-any-return]
+        return (self._prepared if is_known else self._prepare()).rows(outputs)
 
     def for_onnx(self) -> nn.Module:
         if not self.precision.is_integer:

@@ -91,7 +91,7 @@ def tie(table: Any, head: Any) -> None:
     """Change the table's class, so that its hooks and every reference to it stay valid."""
     table._parameters.pop("weight", None)
     table._buffers.pop("weight_mask", None)
-    table.__class__ = _tied_class(getattr(table, "float_class", type(table)))
+    table.__class__ = _tied_class(getattr(table, "float_class", table.__class__))
     table.weight_quantized = TiedTable(head).train(table.training)
 
 

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 from torch import nn
@@ -28,6 +29,7 @@ class State:
     """`rounds` are done, after `seconds` of the `limit`. The script began anew at `first_round`, when that was raised.
 
     `key` stands for the model, the data, the goal and the machine.
+    `recipes` are the steps of the precisions that follow the usual ones.
     `pace` has, for each kind of work, the seconds that a unit of it took.
     `excess` has, by a layer's name, that of its part's curve.
     """
@@ -43,6 +45,7 @@ class State:
     candidates: list[Candidate] = attrs.Factory(list)
     answers: Answers | None = None
     latencies: Latencies | None = None
+    recipes: list[list[dict[str, Any]]] = attrs.Factory(list)
     pace: dict[str, float] = attrs.Factory(dict)
     excess: dict[str, float] = attrs.Factory(dict)
     notes: list[str] = attrs.Factory(list)

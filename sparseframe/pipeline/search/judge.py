@@ -34,14 +34,13 @@ WITH_OUTLIERS = 1  # the precision that also rounds the inputs which the first l
 _ERRORS_IN_INTERVAL = 2 * 1.96
 
 
-def final_steps(model: nn.Module, precision: int) -> list[Step]:
-    """Beside int8 layers, the embedding tables get 8 bits too, if there are any."""
-    compress = PRECISIONS[precision][1]
+def final_steps(model: nn.Module, steps: Sequence[Step]) -> list[Step]:
+    """Beside low-precision layers, the embedding tables get 8 bits too, if there are any."""
     try:
         Quantize().check_model(model)
     except ConfigError:
-        return [compress]
-    return [Quantize(), compress] if compress.weights else [compress]
+        return list(steps)
+    return [Quantize(), *steps] if getattr(steps[-1], "weights", None) else list(steps)
 
 
 class OutputDistance(Ratio):

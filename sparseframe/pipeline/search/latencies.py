@@ -39,7 +39,7 @@ class Latencies:
 def measure_latencies(
     dense: nn.Module,
     parts: Sequence[Part],
-    compress: Compress,
+    compression: Sequence[Compress],
     length: int,
     time_of: Callable[[nn.Module], float],
     progress: Progress,
@@ -49,7 +49,8 @@ def measure_latencies(
     def timed(spoil: Callable[[], tuple[nn.Module, int]]) -> tuple[float, int]:
         with off_the_heap():
             model, count = spoil()
-            compress.apply(model, StepContext())
+            for step in compression:
+                step.apply(model, StepContext())
         return time_of(model), count
 
     units = list(dict.fromkeys(part.unit for part in parts))

@@ -22,6 +22,7 @@ from sparseframe.errors import ConfigError, QualityError, some
 from sparseframe.evaluation.batches import spread
 from sparseframe.host.records import build
 from sparseframe.model import huggingface, layer_masks, layers
+from sparseframe.model.batch import evaluating
 from sparseframe.model.heap import release_memory
 from sparseframe.model.packed import PackedModule
 from sparseframe.model.padding import regrouped
@@ -45,6 +46,8 @@ from sparseframe.recovery.budget import Clock
 PAGE = f"{RUN_PREFIX}search.html"
 
 _HELD_OUT = 0.2
+_NEW_TOKENS = 16
+_EVALUATED_TOKENS = 2**14  # which tell a loss of perplexity to a few tenths of a percent
 _TORCH = "torch int8"
 
 
@@ -76,8 +79,9 @@ def optimize(
 ) -> OptimizeReport:
     """Find the fastest model within a loss of quality, or the best one at a speed. The given model is not changed.
 
-    It tries shrinking, zeros, recovery and int8, and times them on this machine. Ctrl-C ends it early with the best so
-    far. With an `output`, the same call goes on after that or after a kill. Under torchrun, the ranks share the work.
+    It tries shrinking, zeros, recovery and fewer bits, and times them on this machine. Ctrl-C ends it early with the
+    best so far. With an `output`, the same call goes on after that or after a kill. Under torchrun, the ranks share the
+    work.
 
     :param model: A dense model, or what `[model]` takes: a Hugging Face name, a folder or "module:function".
     :param data: For calibration, as for `Pipeline.run`. It needs no labels.
@@ -87,7 +91,7 @@ def optimize(
     :param speedup: In place of that, the least speed, as a ratio to the given model's.
     :param minutes: The budget of time.
     :param shape: The batch size to time at, and for text the count of tokens. By default that is (4, 128) for text, and
-        else the data's own.
+        else the data's own. A causal language model is by default timed as it generates text.
     :param tokenizer: The tokenizer or processor that reads the data, and is saved with the model.
     :param task: The task's name. By default it is found from the model and the data.
     :param output: A folder for the checkpoint, the pipeline that reproduces it, and the HTML report.
@@ -132,6 +136,8 @@ def optimize(
     try:
         with launched() as group, group.together(), seeded(seed):
             prepared = prepare([_All(), _Few()], config, Path.cwd(), given, Trimmer(progress or no_progress), group)
+            if shape is None and prepared.measurement.before and huggingface.generates_text(prepared.source.model):
+                config = _for_generation(config, prepared)
             prepared.contexts[1] = _thinned(prepared.contexts[1], prepared.source.model)
             if given.data is None:  # else the caller holds it anyway
                 prepared.contexts[:] = (attrs.evolve(c, data=on_disk(c.data or [])) for c in prepared.contexts)
@@ -277,6 +283,14 @@ def _thinned(context: StepContext, model: nn.Module) -> StepContext:
     if huggingface.decodes(model) or list(regrouped(model, batches)) != batches:
         return context
     return attrs.evolve(context, data=spread(batches, compensation.BATCHES / len(batches)))
+
+
+def _for_generation(config: Config, prepared: Prepared) -> Config:
+    with evaluating(prepared.source.model):
+        prepared.measurement.time_generation(_NEW_TOKENS)
+    if config.data.evaluation_limit is None:
+        prepared.measurement.thin_out(_EVALUATED_TOKENS)
+    return attrs.evolve(config, measure=attrs.evolve(config.measure, new_tokens=_NEW_TOKENS))
 
 
 def _measure_table(shape: object) -> dict[str, Any]:

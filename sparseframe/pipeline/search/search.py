@@ -13,6 +13,7 @@ from torch import nn
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import Data, prepare, spread_sample
 from sparseframe.calibration.fisher import Objective
+from sparseframe.compression.compress import Compress
 from sparseframe.compression.report import CompressReport
 from sparseframe.errors import CheckpointError, MissingLibrary, SparseframeError, describe
 from sparseframe.evaluation.measurement import Measurement
@@ -30,6 +31,7 @@ from sparseframe.pipeline.search.journal import Journal, State
 from sparseframe.pipeline.search.judge import PRECISIONS, WITH_OUTLIERS, Judge, final_steps
 from sparseframe.pipeline.search.latencies import measure_latencies
 from sparseframe.pipeline.search.margin import Answers
+from sparseframe.pipeline.search.recipes import recipes
 from sparseframe.pipeline.search.script import Move, rounds
 from sparseframe.pipeline.search.workshop import FIRST_PACES, Workshop
 from sparseframe.recovery.budget import Clock
@@ -110,7 +112,7 @@ class Search:
     def result(self, candidate: Candidate) -> tuple[list[Step], nn.Module, list[Report]]:
         """All of its steps, its model, and their reports."""
         model, reports = self._finish(candidate)
-        steps = final_steps(self._dense, candidate.precision)
+        steps = final_steps(self._dense, self._steps(candidate.precision))
         by_number = {each.number: each for each in self.state.candidates}
         link: Candidate | None = candidate
         while link is not None and link.step and link.report:
@@ -121,6 +123,8 @@ class Search:
 
     def other_runtimes(self) -> dict[str, float]:
         """Their speeds. They come last, since an export leaves much memory in use."""
+        if self._measurement.times_generation:
+            return {}
         try:
             if self._clock.limit >= _LEAST_FOR_ONNX:
                 self._show("export", 0, 1)
@@ -165,7 +169,7 @@ class Search:
 
     def _left(self) -> float:
         pace = self.state.pace
-        for_onnx = pace["export"] * (self._clock.limit >= _LEAST_FOR_ONNX)
+        for_onnx = pace["export"] * (self._clock.limit >= _LEAST_FOR_ONNX and not self._measurement.times_generation)
         return self._clock.limit - self._clock.now() - _FOR_THE_END * pace["judge"] - _LAST_TIMING - for_onnx
 
     def _goes_on(self) -> bool:
@@ -192,7 +196,7 @@ class Search:
         self._show("search", min(99, round(100 * self._clock.now() / self._clock.limit)), 100)
 
     def _begin(self) -> None:
-        """Time the dense model, and find the first precision that keeps its quality and is faster."""
+        """Time the dense model, and choose a precision."""
         state = self.state
         sample = spread_sample(self._data, _FEWEST_BATCHES)
         with plainly(self._dense), FastMatmuls():
@@ -204,31 +208,62 @@ class Search:
         state.pace = {kind: passes * forward for kind, passes in FIRST_PACES.items()}
         state.pace["export"] = _FOR_AN_EXPORT[0] + _FOR_AN_EXPORT[1] * forward
         state.batches = _batches(self._clock.limit, state.pace)
+        if self._measurement.times_generation:
+            self._try_recipes()
+        else:
+            self._try_precisions()
+
+    def _try_precisions(self) -> None:
+        """Up to the first that keeps the quality and is faster."""
         has_outliers = False
         for precision, (about, _) in enumerate(PRECISIONS):
             if precision == WITH_OUTLIERS and not has_outliers:
                 continue
-            start = time.monotonic()
-            model, reports = self._compressed(self._journal.model(None), precision)
-            quality = self.judge.quality(model, self._progress)
-            seconds = self.judge.seconds({"dense": self.judge.call(self._dense), "ours": self.judge.call(model)})
-            state.pace["judge"] = (time.monotonic() - start) / 3  # this one compiled kernels, and ran the dense model
-            state.answers = Answers.of(self.judge.main_metric(self._progress))
-            state.dense_ms = 1e3 * seconds["dense"]
-            speed = seconds["dense"] / seconds["ours"]
-            root = Candidate(
-                number=precision, kind="compress", about=about, precision=precision, speed=speed, **quality
-            )
-            state.candidates.append(root)
-            usable = list(filter(self._is_usable, state.candidates))
-            has_outliers = not precision and bool(usable) and _has_float_inputs(reports[-1])
-            fastest = max(usable, key=lambda each: each.speed, default=root)
-            state.precision = fastest.precision
-            if fastest is root:
-                self._kept(root, model)
-            del model, reports
-            if usable and fastest.speed >= 1 and not has_outliers:
+            has_float_inputs = self._add_root(precision, about, lambda: self._dense, 1)
+            is_usable = any(map(self._is_usable, self.state.candidates))
+            has_outliers = not precision and is_usable and has_float_inputs
+            if is_usable and self._root.speed >= 1 and not has_outliers:
                 return
+
+    def _try_recipes(self) -> None:
+        """The first is always finished. The others are timed against the best so far, which takes less time."""
+        state = self.state
+        try:
+            for about, steps in recipes(self._dense, self._data, lambda: self.standing, self._progress):
+                state.recipes.append([plain_table(step.table()) for step in steps])
+                reference = (self._reference, self._root.speed) if state.candidates else (lambda: self._dense, 1)
+                self._add_root(len(PRECISIONS) + len(state.recipes) - 1, about, *reference)
+                self._deadline = self._clock.now() + self._left()
+        except _OutOfTime:
+            state.notes.append("The time ran out before all precisions were tried.")
+        finally:
+            self._deadline = math.inf
+
+    def _add_root(self, precision: int, about: str, reference: Callable[[], nn.Module], its_speed: float) -> bool:
+        """A candidate that is only compressed. Returns whether some of its int8 layers have float inputs."""
+        state = self.state
+        start = time.monotonic()
+        model, reports = self._compressed(self._journal.model(None), precision)
+        quality = self.judge.quality(model, self._progress)
+        other = reference()
+        seconds = self.judge.seconds({"other": self.judge.call(other), "ours": self.judge.call(model)})
+        state.answers = Answers.of(self.judge.main_metric(self._progress))
+        if other is self._dense:
+            state.dense_ms = 1e3 * seconds["other"]
+        speed = its_speed * seconds["other"] / seconds["ours"]
+        root = Candidate(number=precision, kind="compress", about=about, precision=precision, speed=speed, **quality)
+        state.candidates.append(root)
+        if max(filter(self._is_usable, state.candidates), key=lambda each: each.speed, default=root) is root:
+            state.precision = precision
+            spent = time.monotonic() - start
+            state.pace["judge"] = spent / 3 if other is self._dense else spent  # that one is slow, and compiled kernels
+            self._kept(root, model)
+        return _has_float_inputs(reports[-1])
+
+    def _steps(self, precision: int) -> list[Step]:
+        if precision < len(PRECISIONS):
+            return [PRECISIONS[precision][1]]
+        return [read_step(table, "step") for table in self.state.recipes[precision - len(PRECISIONS)]]
 
     def _is_usable(self, root: Candidate) -> bool:
         """Rounding the outliers is worth it only if the outputs hardly change any more for that."""
@@ -243,7 +278,7 @@ class Search:
             self.state.latencies = measure_latencies(
                 self._dense,
                 workshop.plan.parts if workshop.plan else (),
-                PRECISIONS[self.state.precision][1],
+                [step for step in self._steps(self.state.precision) if isinstance(step, Compress)],
                 shape[1] if len(shape) == 2 else 2**16,
                 functools.partial(self.judge.ratio, reference=self._reference()),
                 self._progress,
@@ -256,7 +291,7 @@ class Search:
         group = self._group
         left = group.first(self._left)
         self._deadline = self._clock.now() + left + _GRACE * self._clock.limit
-        number = len(PRECISIONS) + state.rounds * group.size + group.rank
+        number = len(PRECISIONS) + len(state.recipes) + state.rounds * group.size + group.rank
         own: list[tuple[Candidate, nn.Module]] = []
 
         def work() -> None:
@@ -322,7 +357,7 @@ class Search:
 
     def _compressed(self, model: nn.Module, precision: int) -> Finished:
         reports = []
-        for step in final_steps(self._dense, precision):
+        for step in final_steps(self._dense, self._steps(precision)):
             context = self._few if step.reads_data(True) else attrs.evolve(self._few, data=None)
             with alone(), seeded(self._context.seed):
                 model, report = outcome(step, model, step.apply(model, context))

@@ -19,7 +19,7 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import Scorer
 from sparseframe.host.text import counted
 from sparseframe.layers.removed import RemovedLinear
-from sparseframe.model import layers, savers
+from sparseframe.model import layers, routers, savers
 from sparseframe.model.commit import commit
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, no_progress, note_lines
@@ -29,6 +29,7 @@ from sparseframe.model.steps import GIVE_DATA, Step, StepContext, globs_field
 from sparseframe.pruning.allocation import allocate
 from sparseframe.pruning.structure.curves import Curve, Score
 from sparseframe.pruning.structure.cutting import Shrunk
+from sparseframe.pruning.structure.experts import ExpertPlan, choose_experts, plan_experts
 from sparseframe.pruning.structure.parts import Part, Width
 from sparseframe.pruning.structure.planning import Plan, plan_parts, reasons
 from sparseframe.pruning.structure.survey import Survey, survey_parts
@@ -60,7 +61,7 @@ def read_keep(keep: object) -> Keep:
 
 @attrs.frozen(kw_only=True)
 class PartReport:
-    """An attention or an MLP, by the name of its output layer, and its count of that `unit`: "head" or "neuron"."""
+    """An attention or an MLP, by the name of its output layer, and its count of a `unit`: head, neuron or expert."""
 
     name: str
     unit: str
@@ -86,7 +87,7 @@ class ShrinkReport(Report):
             f"Shrank the layers to {self.kept:.1%} of their weights by {self.method}: "
             f"{self.weights_after:,} of {self.weights_before:,}."
         ]
-        for unit in "head", "neuron":
+        for unit in "head", "neuron", "expert":
             if own := [part for part in self.parts if part.unit == unit]:
                 before = f"{sum(part.before for part in own):,} {unit}s"
                 counts = ", ".join(str(part.after) for part in own)
@@ -111,7 +112,8 @@ def shrink(
     """Remove attention heads, MLP neurons and whole halves of blocks, in place. On any error the model is as it was.
 
     What goes is what the model's output on `data` depends on least, and what stays is fitted to make up for it. The
-    layers get new, smaller parameters, so make optimizers afterwards.
+    layers get new, smaller parameters, so make optimizers afterwards. A mixture of experts loses the experts that
+    `data` uses least, and nothing else, unless they are excluded.
 
     >>> model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
     >>> shrink(model, 0.5, torch.randn(512, 16).split(64)).kept, model[0].out_features
@@ -165,7 +167,8 @@ class Shrink(Step):
         return True
 
     def check_model(self, model: nn.Module) -> None:
-        reasons(model, self.include, self.exclude)
+        if plan_experts(model, self.keep, self.include, self.exclude) is None:
+            reasons(model, self.include, self.exclude)
 
     def apply(self, model: nn.Module, context: StepContext) -> Report:
         return self._run(model, context.data, context, ProcessGroup.current())
@@ -183,11 +186,44 @@ class Shrink(Step):
             self.check_model(model)
         inner = layers.unwrapped(model)
         with group.together():
+            if (experts := plan_experts(inner, self.keep, self.include, self.exclude)) is not None:
+                return self._drop(inner, experts, data, group, context.progress)
             with plainly(inner):
                 batches = prepare(inner, data, group, decoded=self.batches)
                 plan = plan_parts(inner, batches.probe, self.include, self.exclude)
             self._chooser(plan)  # which raises before any work
             return self._cut(inner, self._survey(inner, plan, batches, context), context.progress)
+
+    def _drop(
+        self, model: nn.Module, plan: ExpertPlan, data: object, group: ProcessGroup, progress: Progress
+    ) -> ShrinkReport:
+        parameters = list(model.named_parameters())
+        with plainly(model):
+            kept, share = choose_experts(
+                model, plan, prepare(model, data, group, decoded=self.batches), self.batches, progress
+            )
+        group.meet()
+        commit([lambda: routers.keep_experts(model, {model.get_submodule(name): own for name, own in kept.items()})])
+        retire(parameters, model, "shrink", frozen=False)
+        form = f"{plan.kept} of {counted(plan.count, 'expert')}"
+        action = "shrank" if plan.kept < plan.count else "kept"
+        return ShrinkReport(
+            method="use",
+            kept=plan.weights(plan.kept) / plan.weights(plan.count),
+            weights_before=plan.weights(plan.count),
+            weights_after=plan.weights(plan.kept),
+            parts=tuple(
+                PartReport(name=f"{n}.down_proj", unit="expert", before=plan.count, after=plan.kept) for n in kept
+            ),
+            layers=(
+                *(LayerReport(name=name, action=action, form=form) for name in kept),
+                *(LayerReport(name=name, action="skipped", note=why) for name, why in plan.skipped.items()),
+            ),
+            notes=(
+                f"The experts that stay had {share:.1%} of the routers' weight on the data.",
+                "Each token still has as many experts, so the model is smaller and hardly faster.",
+            ),
+        )
 
     def _survey(self, model: nn.Module, plan: Plan, data: Data, context: StepContext) -> Survey:
         draw = self.batches, self.seed + context.seed

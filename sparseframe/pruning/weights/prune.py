@@ -20,6 +20,7 @@ from sparseframe.host.text import counted, format_bytes
 from sparseframe.model import layer_masks, paging, sharding
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import model_sparsity
+from sparseframe.model.experts import one_by_one
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.layers import unwrapped
 from sparseframe.model.offload import Undo
@@ -113,8 +114,8 @@ def prune(
 ) -> PruneReport:
     """Set weights to zero, in place, and give each pruned layer a mask. On any error the model is as it was.
 
-    It works on linear, convolutional, attention and recurrent layers. Output heads, and weights that are tied to a
-    layer that is not pruned, are pruned only if `include` names them.
+    It works on linear, convolutional, attention and recurrent layers, and on experts. Output heads, and weights that
+    are tied to a layer that is not pruned, are pruned only if `include` names them.
 
     >>> model = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4))
     >>> prune(model, "2:4", exclude=["2"]).sparsity
@@ -327,7 +328,8 @@ class Prune(Step):
         return uses_data(self._pruner(), self.scope)
 
     def check_model(self, model: nn.Module) -> None:
-        plan_layers(model, self.pattern, self.include, self.exclude)
+        with one_by_one(model):
+            plan_layers(model, self.pattern, self.include, self.exclude)
 
     def apply(self, model: nn.Module, context: StepContext) -> Report:
         return self._run(model, context.data, context, True)
@@ -345,6 +347,10 @@ class Prune(Step):
         return self.batches is not None
 
     def _run(self, model: nn.Module, data: object, context: StepContext, distributed: bool) -> PruneReport:
+        with one_by_one(model):
+            return self._prune(model, data, context, distributed)
+
+    def _prune(self, model: nn.Module, data: object, context: StepContext, distributed: bool) -> PruneReport:
         progress = context.progress
         pruners = self._pruners()
         pruner = next(iter(pruners.values()))

@@ -56,7 +56,7 @@ class Programs:
         """Returns the head's outputs."""
         if len(shapes) == 1:
             result = self._run(shapes[0], x, angles, call.seen, call.is_real, room)
-            return result if shapes[0].has_head else self._plan.head(result[:, -call.kept :])  # type: ignore[no-any-return]
+            return result if shapes[0].has_head else self._plan.head(result[:, -call.kept :])
         results = []
         for shape, end in zip(shapes, itertools.accumulate(shape.length for shape in shapes), strict=True):
             own = slice(end - shape.length, end)

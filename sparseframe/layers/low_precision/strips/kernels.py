@@ -173,7 +173,7 @@ def strips(source: str, bits: int, run: int, height: int) -> Kernel:
                         for at in range(0, words, 16):
                             prefetch(own, at + PANEL // 4)
                         for at in range(words):
-                            copy[at * STRIP + lane] = own[at]  # type: ignore[index]
+                            copy[at * STRIP + lane] = own[at]
                 elif is_columns:
                     apart = bands * LINE // 4
                     for at in range(0, (end - start) * run, 2):

@@ -29,7 +29,7 @@ def dot_step(builder: Any, sums: Any, weights: Any, codes: Any, stride: Any, bit
         parts = registers.load(builder, weights, I64(word * STRIP), STRIP)
         if bits == 8:  # the first and the third weight make a pair of fields, so the second takes the third's place
             order = [k & -4 | (0, 2, 1, 3)[k % 4] for k in range(4 * LANES)]
-            parts = [shuffle(builder, *[builder.bitcast(part, _BYTES)] * 2, order) for part in parts]
+            parts = [shuffle(builder, builder.bitcast(part, _BYTES), _BYTES(None), order) for part in parts]
         for k in range(16 // bits):
             pairs = [_field(builder, part, bits, k) for part in parts]
             for first in range(0, len(sums), _PARTS):
@@ -64,7 +64,7 @@ def dot_picked_step(builder: Any, sums: Any, weights: Any, codes: Any, stride: A
 @operation(lambda *_: types.void)
 def add_lines(builder: Any, sums: Any, stride: Any, lines: Any, offset: Any, codes: Any, bits: int, rows: int) -> None:
     """Add the products of a line of each of four inputs to `rows` rows of `sums`. `codes` has two words for each."""
-    pairs = [_line_pairs(builder, *lines[k : k + 2], offset, bits) for k in (0, 2)]
+    pairs = [_line_pairs(builder, lines[k], lines[k + 1], offset, bits) for k in (0, 2)]
     inputs = [_copies(builder, codes, k, I32) for k in range(2 * rows)]
     for number, both in enumerate(zip(*pairs, strict=True)):
         for row in range(rows):
