@@ -14,6 +14,7 @@ nav:
       - guides/classifiers.md
       - guides/pictures.md
       - guides/speech.md
+  - language-models.md
   - optimizing.md
   - choosing.md
   - pipelines.md

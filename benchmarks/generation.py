@@ -5,7 +5,6 @@ FOLDER holds the text that docs/benchmarks.md lists. GGUF_FOLDER holds the model
 """
 
 import argparse
-import copy
 import ctypes
 import functools
 import random
@@ -21,10 +20,18 @@ from transformers import AutoModelForCausalLM
 import sparseframe as sf
 from harness import against, print_machine, print_table
 from quality import SMOL, perplexity, windows
+from sparseframe.model.fast_matmul import FastMatmuls
 
 PROMPT, NEW_TOKENS, ROUNDS = 128, 64, 5
-SETTINGS = {"int8 weights": {"weights": "int8"}, "int8 weights and inputs": {"weights": "int8", "activations": "int8"}}
-FLOORS = 1.2, 1.0  # over Q8_0, for the prompt and for decoding
+# Each has its arguments for compress, and its floors for the prompt and for decoding over one of llama.cpp's kinds.
+CASES = {
+    "int8": ({"weights": "int8", "compensate": False}, "Q8_0", (1.2, 1.0)),
+    "int8 with int8 inputs": ({"weights": "int8", "activations": "int8"}, "Q8_0", (1.2, 1.0)),
+    "int8, 50% of the MLP's inputs skipped": ({"weights": "int8", "compensate": False}, "Q8_0", (1.2, 1.0)),
+    "int4": ({"weights": "int4"}, "Q4_0", (1.0, 1.0)),
+    "int4 at 2:4": ({"weights": "int4"}, "Q4_0", (1.0, 1.0)),
+}
+OPTIMIZED = None, "Q4_0", (1.0, 1.25)
 
 
 class Clock:
@@ -84,6 +91,12 @@ def median_speeds(calls):
     return {name: list(map(statistics.median, zip(*own[1:], strict=True))) for name, own in found.items()}
 
 
+def cached_perplexity(model, test):
+    """Without labels, a window runs as a prompt does."""
+    losses = [torch.nn.functional.cross_entropy(model(window).logits[0, :-1], window[0, 1:]) for window in test]
+    return float(torch.stack(losses).mean().exp())
+
+
 def stepwise_perplexity(model, window):
     """Of the tokens after the prompt, fed one at a time as in decoding."""
     cache = model(window[:, :PROMPT]).cache
@@ -91,19 +104,33 @@ def stepwise_perplexity(model, window):
     return float(torch.nn.functional.cross_entropy(torch.cat(logits), window[0, PROMPT + 1 :]).exp())
 
 
+def compressed(label, name, data):
+    if label not in CASES:
+        return sf.load(label)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    if "2:4" in label:
+        sf.prune(model, "2:4", "sparsegpt", data)
+    settings = CASES[label][0]
+    sf.compress(model, **settings, data=data if settings.get("compensate", True) else None)
+    if "skipped" in label:
+        sf.sparsify_activations(model, 0.5, data=data[:2], include=["*.gate_proj", "*.up_proj"])
+        sf.compress(model)
+    return sf.quantize(model).model
+
+
 @torch.no_grad()
-def run(folder, converted, name):
-    test = windows(folder / "wikitext2-test.txt", 16, name)
-    dense = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    models = {}
-    for label, settings in SETTINGS.items():
-        sf.compress(model := copy.deepcopy(dense), **settings, data=windows(folder / "wikitext2-valid.txt", 8, name))
-        models[label] = sf.quantize(model).model
+def run(folder, converted, name, labels, count):
+    test = windows(folder / "wikitext2-test.txt", count, name)
+    data = windows(folder / "wikitext2-valid.txt", 8, name)
     short = test[0][:, : 2 * PROMPT]
-    rows = [
-        (label, f"{perplexity(model, test):.2f}", f"{stepwise_perplexity(model, short):.2f}")
-        for label, model in ({"dense float32": dense} | models).items()
-    ]
+    with FastMatmuls():
+        dense = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        rows = [("dense float32", f"{perplexity(dense, test):.2f}", f"{stepwise_perplexity(dense, short):.2f}")]
+    del dense
+    models = {}
+    for label in labels:
+        model = models[label] = compressed(label, name, data)
+        rows.append((label, f"{cached_perplexity(model, test):.2f}", f"{stepwise_perplexity(model, short):.2f}"))
     print_table(["", "perplexity", "of 127 decoded tokens"], rows)
 
     prompt = test[0][:, :PROMPT]
@@ -112,11 +139,13 @@ def run(folder, converted, name):
         peers = {kind: Peer(converted / f"{kind}.gguf", threads) for kind in ("Q8_0", "Q4_0")}
         calls = {kind: functools.partial(peer.generate, prompt) for kind, peer in peers.items()}
         speeds = median_speeds(calls | {label: functools.partial(generate, m, prompt) for label, m in models.items()})
-        rows = []
-        for label, own in speeds.items():
-            ratios = (against(ours / q8, floor) for ours, q8, floor in zip(own, speeds["Q8_0"], FLOORS, strict=True))
-            rows.append([label, *(f"{each:.0f}" for each in own), *(ratios if label in models else ["", ""])])
-        print_table([f"threads: {threads}", "prompt, tokens/s", "decoding", "prompt over Q8_0", "decoding"], rows)
+        rows = [[kind, *(f"{each:.1f}" for each in speeds[kind]), "", "", ""] for kind in peers]
+        for label in models:
+            _, kind, floors = CASES.get(label, OPTIMIZED)
+            triples = zip(speeds[label], speeds[kind], floors, strict=True)
+            ratios = (against(ours / theirs, floor) for ours, theirs, floor in triples)
+            rows.append([label, *(f"{each:.1f}" for each in speeds[label]), kind, *ratios])
+        print_table([f"threads: {threads}", "prompt, tokens/s", "decoding", "over", "prompt", "decoding"], rows)
 
 
 if __name__ == "__main__":
@@ -124,6 +153,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("converted", type=Path)
     parser.add_argument("model", nargs="?", default=SMOL)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), help="Some of them, or checkpoints of the model.")
+    parser.add_argument("--windows", type=int, default=16)
     arguments = parser.parse_args()
     print_machine()
-    run(arguments.folder, arguments.converted, arguments.model)
+    run(arguments.folder, arguments.converted, arguments.model, arguments.cases, arguments.windows)

@@ -53,18 +53,18 @@ def random_models():
         yield label, f"{(found - expected).norm() / expected.norm():.2%}"
 
 
-def real_model(data, name):
+def real_model(data, name, weights):
     test = windows(data / "wikitext2-test.txt", 16, name)
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    sf.compress(model, weights="int8")
+    sf.compress(model, weights=weights)
     model = sf.quantize(model).model
     with tempfile.TemporaryDirectory() as folder:
         peer, report = opened(model, folder, tokenizer)
         losses = [torch.nn.functional.cross_entropy(logits(peer, window)[:-1], window[0, 1:]) for window in test]
         lines = (data / "wikitext2-test.txt").read_text().splitlines(keepends=True)
         same = sum(peer.tokenize(line.encode(), special=True) == tokenizer(line)["input_ids"] for line in lines)
-    print(f"{name} in int8, {report.weight_bytes / 1e6:.0f} MB: the same tokens for {same} of {len(lines)} lines")
+    print(f"{name} in {weights}, {report.weight_bytes / 1e6:.0f} MB: the same tokens for {same} of {len(lines)} lines")
     print(f"perplexity: ours {perplexity(model, test):.2f}, llama.cpp's {torch.stack(losses).mean().exp():.2f}")
 
 
@@ -77,4 +77,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
         print_table(["A small random model in float32", "Error of llama.cpp's logits"], random_models())
-        real_model(arguments.folder, arguments.model)
+        for weights in "int8", "int4":
+            real_model(arguments.folder, arguments.model, weights)

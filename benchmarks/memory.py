@@ -26,6 +26,7 @@ dtype = "auto"
 
 [data]
 calibration = "{folder}/wikitext2-valid.txt"
+evaluation = "{folder}/wikitext2-test.txt"
 calibration_limit = 4
 evaluation_limit = 2
 

@@ -26,7 +26,7 @@ from sparseframe.model.packed import StoredWeight
 # A few bytes can claim any shape. These bound the dense values where no model of the caller's vouches for them.
 _FREE_VALUES = 2**26
 _VALUES_PER_BYTE = 128
-_NEVER_WRITES = "core:low_precision"  # to the tensors that it restores a layer from
+_LOW_PRECISION = "core:low_precision"
 _SMALLEST_MAPPED = 2**25  # bytes of a file
 
 
@@ -87,7 +87,7 @@ class Reader:
         )
 
     def weight(self, key: str) -> StoredWeight:
-        may_map = self.manifest.weights[key].format == _NEVER_WRITES
+        may_map = self.manifest.weights[key].format == _LOW_PRECISION  # which never writes to them
         tensors = {part: self.tensor(name, may_map) for part, name in self._names[key].items()}
         return StoredWeight(tensors=tensors, settings=self.manifest.weights[key].settings, shape=self.shapes[key])
 
@@ -120,7 +120,9 @@ class Reader:
         """The bytes of all that the file holds for `key`, and the dtype of its tensor "values", if it has one."""
         names = self._names[key] | ({":mask": f"{key}:mask"} if self.manifest.masks.get(key) == "bits" else {})
         tensors = {part: self._file.get_tensor(name) for part, name in names.items()}
-        return sum(tensor.nbytes for tensor in tensors.values()), getattr(tensors.get("values"), "dtype", None)
+        dtype = getattr(tensors.get("values"), "dtype", None)
+        is_int4 = dtype == torch.uint8 and self.manifest.weights[key].format == _LOW_PRECISION
+        return sum(tensor.nbytes for tensor in tensors.values()), torch.int4 if is_int4 else dtype
 
     def _check_references(self) -> None:
         for key, source in self.manifest.tied.items():

@@ -18,9 +18,19 @@ def notice_generation() -> None:
 
 
 def _generate(generate: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    has_callbacks = len(args) > 2 or any(map(kwargs.get, _CALLBACKS))
+    has_callbacks = len(args) > 2 or not all(_are_the_librarys(kwargs.get(name)) for name in _CALLBACKS)
     token = undisturbed.set(None if has_callbacks else object())
     try:
         return generate(model, *args, **kwargs)
     finally:
         undisturbed.reset(token)
+
+
+def _are_the_librarys(callbacks: Any) -> bool:
+    """Whisper's `generate` passes on a list of those."""
+    if not isinstance(callbacks, list):
+        return not callbacks
+    return all(
+        type(each).__module__.startswith("transformers.") and not any(map(callable, vars(each).values()))
+        for each in callbacks
+    )

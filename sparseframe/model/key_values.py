@@ -146,6 +146,19 @@ def holding(layers: Sequence[tuple[Tensor, Tensor]]) -> Any:
     return _library().DynamicCache(layers)
 
 
+def with_source(own: Any, source: Any) -> Any:
+    """The cache of a decoder that has cross-attention."""
+    return _library().EncoderDecoderCache(own, source)
+
+
+def halves(cache: Any) -> tuple[Any, Any] | None:
+    """What `with_source` takes, once every cross-attention has its keys."""
+    if type(cache) is not _library().EncoderDecoderCache or not cache.is_updated or not all(cache.is_updated.values()):
+        return None
+    both = cache.self_attention_cache, cache.cross_attention_cache
+    return both if all(map(is_plain, both)) else None
+
+
 def held(cache: Any) -> list[tuple[Tensor, Tensor]]:
     return list(map(_tensors_of, cache.layers))
 

@@ -121,8 +121,14 @@ def unfuse(model: nn.Module) -> None:
 
 def _language_model(model: nn.Module, owner: nn.Module) -> nn.Module | None:
     """The one with a head whose blocks `owner` calls."""
-    around = (module for module in model.modules() if owner in module.children())
-    return next(filter(huggingface.is_causal_language_model, filter(huggingface.is_model, around)), None)
+    for module in filter(huggingface.is_model, model.modules()):
+        has_head = hasattr(module, "generate") and module.get_output_embeddings() is not None  # type: ignore[operator]
+        if has_head and (huggingface.decodes(module) or huggingface.is_causal_language_model(module)):
+            if owner in module.children() and not huggingface.decodes(module):
+                return module
+            if module.get_decoder() is owner:  # type: ignore[operator]
+                return module
+    return None
 
 
 def _decoding_obstacle(model: nn.Module, tried: "dict[nn.Module, _Tried]") -> str | None:
@@ -130,7 +136,7 @@ def _decoding_obstacle(model: nn.Module, tried: "dict[nn.Module, _Tried]") -> st
         return (
             "it is in half precision; model.float() before compress is faster, and low-precision weights stay as small"
         )
-    if any(each.report.fused != "block" for each in tried.values()):
+    if any(each.report.fused != "block" for each in tried.values()) and not huggingface.decodes(model):
         return "not all of its blocks are fused"
     sublayers = [sublayer for each in tried.values() for sublayer in each.sublayers]
     try:
@@ -214,10 +220,17 @@ def _tried(block: nn.Module, name: str, calls: ExampleCalls) -> _Tried:
 
 def _for_tiles(block: nn.Module, tried: _Tried, decodes: bool) -> _Tried:
     reason = tile_obstacle(block) if tried.is_usable else None
+    if any(getattr(each.mixer, "cap", None) for each in tried.sublayers):
+        if not decodes:
+            report = attrs.evolve(tried.report, fused="mlp", note="its attention's scores are capped")
+            return attrs.evolve(tried, report=report)
+        reason = reason or "its attention's scores are capped"
     if reason is None:
         return tried
     if decodes:
-        return attrs.evolve(tried, report=attrs.evolve(tried.report, note=f"only for calls with a cache; {reason}"))
+        return attrs.evolve(
+            tried, report=attrs.evolve(tried.report, fused="block", note=f"only for calls with a cache; {reason}")
+        )
     return _Tried(BlockReport(name=tried.report.name, fused=None, note=reason))
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from sparseframe.layers.fused.plan import MASKED, Attention, Mlp, Norm, Projection, Rotary, Sublayer
 from sparseframe.layers.fused.probing import Matmul, Trace, Transform
-from sparseframe.layers.fused.reference import ended, is_close, normalized, turned
+from sparseframe.layers.fused.reference import capped, ended, is_close, normalized, turned
 
 _USUAL_EPSILONS = (1e-5, 1e-6, 1e-12, 1e-8, 2.0**-23)
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,9 +48,9 @@ class Matcher:
     norms: Callable[[int], Sequence[Norm]]
 
     def sublayers(self) -> list[Sublayer] | None:
-        return next(self._rest(self.x, self.trace.matmuls, None), None)
+        return next(self.ways(self.x, self.trace.matmuls, None), None)
 
-    def _rest(self, x: Tensor, matmuls: Sequence[Matmul], earlier: Tensor | None) -> Iterator[list[Sublayer]]:
+    def ways(self, x: Tensor, matmuls: Sequence[Matmul], earlier: Tensor | None) -> Iterator[list[Sublayer]]:
         """Each way in which these matmuls lead from `x` to the result. A parallel sublayer would read `earlier`."""
         if not matmuls:
             yield from [[]] * is_close(x, self.result)
@@ -67,14 +67,14 @@ class Matcher:
                 keeps_width = output.output.shape == x.shape
                 if not keeps_width and len(inputs) + 1 < len(matmuls):
                     continue
-                start = Sublayer(before=before, mixer=mixer, output=_whole(output), is_parallel=source is not x)
+                start = Sublayer(before=before, mixer=mixer, output=whole(output), is_parallel=source is not x)
                 for sublayer in self._endings(start, norms, keeps_width):
                     only_adds = before is not None and sublayer.is_residual and sublayer.after is None
                     if sublayer.is_parallel and not only_adds:
                         continue
                     y = ended(x, output.output, sublayer)
                     shared = x if only_adds and not sublayer.is_parallel else None
-                    yield from ([sublayer, *rest] for rest in self._rest(y, matmuls[len(inputs) + 1 :], shared))
+                    yield from ([sublayer, *rest] for rest in self.ways(y, matmuls[len(inputs) + 1 :], shared))
 
     def _endings(self, start: Sublayer, norms: Sequence[Norm], keeps_width: bool) -> Iterator[Sublayer]:
         if keeps_width:
@@ -128,9 +128,16 @@ class Matcher:
                 queries = turned(normalized(query, query_norm), rotary, self.angles)
                 ours = queries @ turned(normalized(key, key_norm), rotary, self.angles).mT
                 scale = _fitted_scale(ours[is_seen].double(), products, depth)
-                mixed = ((ours * scale + self.bias).softmax(-1) @ value).transpose(1, 2).flatten(2)
-                norms = {"query_norm": query_norm, "key_norm": key_norm}
-                yield Attention(**named, **norms, heads=heads, scale=scale, rotary=rotary), mixed  # type: ignore[arg-type]
+                fields: Any = named | {"query_norm": query_norm, "key_norm": key_norm, "heads": heads, "rotary": rotary}
+                for own, cap in (scale, None), *self._capped():
+                    mixed = (capped(ours * own, cap) + self.bias).softmax(-1) @ value
+                    yield Attention(**fields, scale=own, cap=cap), mixed.transpose(1, 2).flatten(2)
+
+    def _capped(self) -> Iterator[tuple[float, float]]:
+        """Scales and caps, among the numbers that one of the modules holds."""
+        for module in self.trace.copy.modules():
+            numbers = [value for value in vars(module).values() if type(value) is float and value > 0]
+            yield from ((scale, cap) for scale, cap in itertools.permutations(numbers, 2) if scale <= 1 <= cap)
 
     def _head_norms(self, depth: int) -> list[tuple[Norm | None, Norm | None]]:
         return [(None, None), *itertools.product(self.norms(depth), self.norms(depth))]
@@ -173,13 +180,13 @@ def _is_same(first: Norm, second: Norm) -> bool:
 _Part = tuple[Projection, Tensor]
 
 
-def _whole(matmul: Matmul) -> Projection:
+def whole(matmul: Matmul) -> Projection:
     return Projection(matmul.linear, range(matmul.output.shape[-1]))
 
 
 def _part(matmul: Matmul, rows: range | tuple[int, ...] | None = None) -> _Part:
     if rows is None:
-        return _whole(matmul), matmul.output
+        return whole(matmul), matmul.output
     return Projection(matmul.linear, rows), matmul.output[..., torch.tensor(rows, device="cpu")]
 
 

@@ -53,7 +53,10 @@ class Rotary:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Attention:
-    """Self-attention. Keys and values may have fewer heads than the queries. The norms are for each head."""
+    """Self-attention. Keys and values may have fewer heads than the queries. The norms are for each head.
+
+    With a `cap`, the scores are softly limited to that size.
+    """
 
     query: Projection
     key: Projection
@@ -63,6 +66,7 @@ class Attention:
     rotary: Rotary | None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    cap: float | None = None
 
     @property
     def depth(self) -> int:
@@ -75,6 +79,16 @@ class Attention:
     @property
     def value_depth(self) -> int:
         return len(self.value.rows) // self.key_heads
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class CrossAttention:
+    """Attention to keys and values of an encoder's output, whose padding is hidden if it `is_masked`."""
+
+    query: Projection
+    heads: int
+    scale: float
+    is_masked: bool
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -94,7 +108,7 @@ class Sublayer:
     """
 
     before: Norm | None = None
-    mixer: Attention | Mlp | None = None
+    mixer: Attention | CrossAttention | Mlp | None = None
     output: Projection
     inner: Norm | None = None
     gain: Tensor | None = None

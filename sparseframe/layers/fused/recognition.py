@@ -15,7 +15,7 @@ from sparseframe.layers.fused.arguments import Arguments, Role, possible_roles
 from sparseframe.layers.fused.matching import Matcher, find_norms, spread_values
 from sparseframe.layers.fused.plan import MASKED, Attention, Sublayer
 from sparseframe.layers.fused.probing import ScoresTrace, Softmax, Trace, is_linear, unit_outputs, zero_outputs
-from sparseframe.layers.fused.reference import normalized
+from sparseframe.layers.fused.reference import capped, normalized
 
 PROBE_SHAPE = 3, 11  # sequences and positions
 UNKNOWN = "it computes something that the fused kernels do not"
@@ -63,6 +63,10 @@ class Form:
     @property
     def attention(self) -> Attention | None:
         return next((each.mixer for each in self.sublayers if isinstance(each.mixer, Attention)), None)
+
+    @property
+    def runs_in_tiles(self) -> bool:
+        return self.attention is None or self.attention.cap is None
 
     def own(self, length: int) -> Own:
         """A block without a bias of its own at some length has none at a shorter one, so few lengths take a probe."""
@@ -119,6 +123,7 @@ class Form:
             products = (of_ones.bias[..., some_keys] - bias)[bias > MASKED]
         ones = unit_outputs(0, (attention.depth,))
         expected = attention.scale * normalized(ones, attention.query_norm) @ normalized(ones, attention.key_norm)
+        expected = capped(expected, attention.cap)
         if ((products - expected).abs() > _SCALE_TOLERANCE * expected.abs().clamp(min=attention.scale)).any():
             raise Unrecognised("its attention's scale depends on the length")
 

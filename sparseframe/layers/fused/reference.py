@@ -33,6 +33,10 @@ def turned(heads: Tensor, rotary: Rotary | None, angles: Sequence[Tensor]) -> Te
     return torch.cat([turning * angles[0][:, None] + partners * angles[1][:, None], rest], -1)
 
 
+def capped(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (x / cap).tanh_().mul_(cap)
+
+
 def ended(x: Tensor, output: Tensor, sublayer: Sublayer) -> Tensor:
     """The sublayer's result, from its input and the `output` of its last projection."""
     y = normalized(output, sublayer.inner)

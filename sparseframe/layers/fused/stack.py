@@ -84,7 +84,7 @@ class Stack:
         calls_in_tiles = [(module, each) for module, each in examples if each and not known.tile_obstacle(module)]
         forms = [known.form(module, each, each.signature(), each.leaves[0].shape) for module, each in calls_in_tiles]
         runs = []
-        for form in filter(None, forms):
+        for form in (form for form in forms if form and form.runs_in_tiles):
             with suppress(Unrecognised):
                 form.own(_USUAL_LENGTH)
             runs.append(tuple(form.sublayers))
@@ -151,7 +151,7 @@ class _Call:
         if signature is None or self.compiled is None or self.compiled.tile_obstacle(module):
             return None
         form = self.compiled.form(module, arguments, signature, shape)
-        if form is None:
+        if form is None or not form.runs_in_tiles:
             return None
         sequences, length = shape[:2] if form.is_batch_first else shape[1::-1]
         try:

@@ -11,7 +11,7 @@ from torch import nn
 from sparseframe.calibration.comparison import divergence, relative_error
 from sparseframe.calibration.fisher import Objective
 from sparseframe.compression.compress import Compress
-from sparseframe.compression.quantize import Quantize
+from sparseframe.compression.quantize import Quantize, plan_weights
 from sparseframe.errors import ConfigError
 from sparseframe.evaluation.gate import judged
 from sparseframe.evaluation.measurement import Measurement
@@ -37,10 +37,10 @@ _ERRORS_IN_INTERVAL = 2 * 1.96
 def final_steps(model: nn.Module, steps: Sequence[Step]) -> list[Step]:
     """Beside low-precision layers, the embedding tables get 8 bits too, if there are any."""
     try:
-        Quantize().check_model(model)
+        has_tables = None in plan_weights(model, Quantize()._rewrite(), None, None).values()
     except ConfigError:
-        return list(steps)
-    return [Quantize(), *steps] if getattr(steps[-1], "weights", None) else list(steps)
+        has_tables = False
+    return [Quantize(), *steps] if has_tables and getattr(steps[-1], "weights", None) else list(steps)
 
 
 class OutputDistance(Ratio):

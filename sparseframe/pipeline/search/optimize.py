@@ -47,7 +47,7 @@ PAGE = f"{RUN_PREFIX}search.html"
 
 _HELD_OUT = 0.2
 _NEW_TOKENS = 16
-_EVALUATED_TOKENS = 2**14  # which tell a loss of perplexity to a few tenths of a percent
+_EVALUATED_TOKENS = 2**13  # which tell a loss of perplexity to about a tenth of itself
 _TORCH = "torch int8"
 
 

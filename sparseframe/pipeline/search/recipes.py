@@ -24,6 +24,7 @@ from sparseframe.pipeline.search.candidates import Candidate, Standing
 from sparseframe.pruning.activations.sparsify import SparsifyActivations
 
 _INT8 = Compress(weights="int8", compensate=False)
+_GENTLER = ("compensated int8 weights", Compress(weights="int8")), ("bfloat16 weights", Compress(weights="bfloat16"))
 _LARGE_GROUP = 128
 _MIXTURES = 2  # that are tried
 _AIM = 0.8  # of the allowed loss
@@ -59,7 +60,8 @@ def recipes(dense: nn.Module, data: Data, standing: Callable[[], Standing], prog
     int8, is_met = last()
     goal = standing().goal
     if is_met == (goal.speedup is not None):  # fewer bits would only lose more
-        yield from () if is_met else tried("bfloat16 weights", Compress(weights="bfloat16"))
+        for about, step in _GENTLER:
+            yield from () if last()[1] else tried(about, step)
         return
 
     yield from tried("int4 weights", Compress(weights="int4"))

@@ -86,6 +86,13 @@ def test_each_token_takes_one_call(family, runs, replays, threads):
         assert (replays, runs) == ([shape] * is_few + [(shape[0], 1)] * 5, [2] * (not is_few))
 
 
+def test_capped_scores(runs, replays):
+    dense, model, report = pair(built("gemma2", attn_logit_softcapping=1.5))
+    assert_same_generation(model, dense, prompts(5, 3))
+    assert_same_generation(model, dense, prompts(20, 3))
+    assert ONE_CALL in str(report) and len(replays) == 11 and not any(runs)
+
+
 def test_eager_attention(replays):
     dense, model, _ = pair(built("mistral", attn_implementation="eager"))
     assert_same_generation(model, dense, prompts(9, 12))
@@ -336,7 +343,6 @@ def test_a_change_within_or_between_generations_takes_effect():
     [
         lambda: hf.BloomForCausalLM(hf.BloomConfig(**tiny_models.SIZE, **TOKENS)),
         lambda: hf.Ministral3ForCausalLM(hf.Ministral3Config(**GROUPED)),
-        lambda: built("gemma2", attn_logit_softcapping=50.0),
         lambda: type("Own", (hf.LlamaForCausalLM,), {"forward": own_forward})(built().config),
     ],
 )

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from sparseframe.layers.fused.compiled import Compiled
-from sparseframe.layers.fused.decoder.calls import FEW_TOKENS, Call, read_call
-from sparseframe.layers.fused.decoder.plan import Plan
+from sparseframe.layers.fused.decoder.calls import FEW_TOKENS, Call, Source, read_call
+from sparseframe.layers.fused.decoder.plan import LONGEST_SOURCE, Plan
 from sparseframe.layers.fused.decoder.recognition import horizon_for, recognise_decoder, visible
 from sparseframe.layers.fused.examples import ExampleCalls
-from sparseframe.layers.fused.plan import Operands, Sublayer
+from sparseframe.layers.fused.plan import CrossAttention, Operands, Sublayer
 from sparseframe.layers.fused.recognition import Unrecognised
 from sparseframe.layers.fused.reference import normalized
 from sparseframe.layers.fused.stack import Stack
@@ -88,8 +88,10 @@ class _Known:
         self.plan: Plan | None = None
         self.checked_in: object = None
         with suppress(Unrecognised), torch.inference_mode(False):
-            self.plan = recognise_decoder(model, stack.blocks, _sublayers(model, stack.blocks, compiled), horizon)
+            sublayers = [] if model.config.is_encoder_decoder else _sublayers(model, stack.blocks, compiled)
+            self.plan = recognise_decoder(model, stack.blocks, sublayers, horizon)
         parts = [part.module for part in self.plan.parts] if self.plan else []  # which run, whatever they have become
+        parts += [model.get_encoder()] if model.config.is_encoder_decoder else []
         unwatched = {module for root in (*stack.blocks, *parts) for module in root.modules()}
         self._watch = Watch(module for module in model.modules() if module not in unwatched)
         self._config = dict(vars(model.config))
@@ -121,17 +123,31 @@ class _Known:
         if not shapes and not in_tiles:
             return None
         room = key_values.room_for(call.cache, self._heads, sequences, length, self._programs.unit)
-        if room is None:
+        source = None if call.source is None else self._source_room(plan, call.source, sequences)
+        if room is None or (source is None) != (call.source is None):
             return None
         x, angles = plan.inputs(call.tokens, call.positions)
         if not plan.fits(call.tokens, x, angles):
             return None
         if shapes:
-            logits = self._programs.run(shapes, x, angles, call, room)
+            logits = self._programs.run(shapes, x, angles, call, room, source)
         else:
             logits = plan.head(normalized(self._in_tiles(plan, call, x, angles, room)[:, -call.kept :], plan.norm))
         room.extend(call.cache, length)
-        return plan.output_type(logits=plan.logit_scaling(logits), cache=call.cache)
+        results = {"cache": call.cache} if call.source is None else call.source.results
+        return plan.output_type(logits=plan.logit_scaling(logits), **results)
+
+    def _source_room(self, plan: Plan, source: Source, sequences: int) -> key_values.Room | None:
+        keys = source.cache.get_seq_length()
+        is_masked = any(isinstance(each.mixer, CrossAttention) and each.mixer.is_masked for each in plan.sublayers)
+        if keys > LONGEST_SOURCE or (
+            is_masked and source.is_real is not None and source.is_real.shape != (sequences, keys)
+        ):
+            return None
+        room = key_values.room_for(source.cache, plan.source_heads, sequences, 0, self._programs.unit)
+        if room is not None:
+            room.extend(source.cache, 0)
+        return room
 
     @functools.cached_property
     def _prefers_tiles(self) -> bool:
@@ -139,7 +155,9 @@ class _Known:
         blocks = self._stack.blocks
         precisions = [m.precision for block in blocks for m in block.modules() if isinstance(m, LowPrecisionLinear)]
         pays = any(each.activations for each in precisions) or not self._programs.has_many_rows
-        return pays and not any(map(self.compiled.tile_obstacle, blocks))
+        assert self.plan is not None
+        is_usual = not self.plan.source_heads and all(each.mixer.cap is None for each in self.plan.attentions)
+        return pays and is_usual and not any(map(self.compiled.tile_obstacle, blocks))
 
     @functools.cached_property
     def _programs(self) -> "Programs":

@@ -8,10 +8,12 @@ import attrs
 from torch import Tensor, nn
 
 from sparseframe.layers.fused.arguments import Arguments
-from sparseframe.layers.fused.plan import Attention, Norm, Sublayer
+from sparseframe.layers.fused.plan import Attention, CrossAttention, Norm, Sublayer
+from sparseframe.layers.fused.reference import capped, normalized
 from sparseframe.model.key_values import CachedHeads
 
-Source = Literal["tokens", "positions", "stream"]
+Source = Literal["tokens", "positions", "position_row", "stream"]
+LONGEST_SOURCE = 2**15  # tokens
 
 
 @attrs.frozen(eq=False)
@@ -45,16 +47,20 @@ class Scaling:
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x if self.factor == 1 else x * self.factor
-        return x if self.cap is None else (x / self.cap).tanh_().mul_(self.cap)
+        return capped(x, self.cap)
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class CausalAttention:
-    """A query sees `window` keys, its own included. `angles` is the number of the plan's rotary part that it takes."""
+    """A query sees `window` keys, its own included. `angles` is the number of the plan's rotary part that it takes.
+
+    A `bias` has a row for each head, to be added to the scores of the last keys, of which the query's own is the last.
+    """
 
     mixer: Attention
     window: int
     angles: int | None
+    bias: Tensor | None = None
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -64,6 +70,7 @@ class Plan:
     embedding: Part
     embedding_scaling: Scaling
     position_table: Part | None
+    first_norm: Norm | None = None
     rotaries: tuple[Part | AngleTable, ...]
     sublayers: tuple[Sublayer, ...]
     attentions: tuple[CausalAttention, ...]
@@ -88,6 +95,12 @@ class Plan:
             for each in self.attentions
         ]
 
+    @functools.cached_property
+    def source_heads(self) -> list[CachedHeads]:
+        """Those of the cross-attentions, if it has any."""
+        crosses = any(isinstance(each.mixer, CrossAttention) for each in self.sublayers)
+        return [heads._replace(window=LONGEST_SOURCE) for heads in self.cached_heads()] if crosses else []
+
     def fits(self, tokens: Tensor, x: Tensor, angles: Sequence[Sequence[Tensor]]) -> bool:
         """Whether `inputs` gave the usual shapes. A hook on one of the parts may change them."""
         return x.shape == (*tokens.shape, len(self.sublayers[0].output.rows)) and all(
@@ -100,5 +113,5 @@ class Plan:
         """That of the first block, and the cosines and sines of each rotary part."""
         x = self.embedding_scaling(self.embedding(tokens=tokens))
         if self.position_table is not None:
-            x = x + self.position_table(positions=positions)
-        return x, [part(positions=positions, stream=x) for part in self.rotaries]
+            x = x + self.position_table(tokens=tokens, positions=positions, position_row=positions[0])
+        return normalized(x, self.first_norm), [part(positions=positions, stream=x) for part in self.rotaries]

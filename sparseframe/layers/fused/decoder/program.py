@@ -1,6 +1,7 @@
 """Turns a decoder's plan into stages of launches, for one shape of tokens."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,22 @@ from sparseframe.kernels.threads import Launch, recording
 from sparseframe.layers.fused.decoder.kernels import attention, rows
 from sparseframe.layers.fused.decoder.kernels.replay import Replay
 from sparseframe.layers.fused.decoder.matmuls import Inputs, Matmul
-from sparseframe.layers.fused.decoder.plan import Plan
+from sparseframe.layers.fused.decoder.plan import LONGEST_SOURCE, Plan
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.attention import LOG2_E
 from sparseframe.layers.fused.kernels.matmul import ACTIVATIONS
 from sparseframe.layers.fused.kernels.rowwise import norm_fields
 from sparseframe.layers.fused.kernels.runner import bits_of
-from sparseframe.layers.fused.plan import Attention, Linear, Mlp, Norm, Projection, Sublayer, side_by_side
+from sparseframe.layers.fused.plan import (
+    Attention,
+    CrossAttention,
+    Linear,
+    Mlp,
+    Norm,
+    Projection,
+    Sublayer,
+    side_by_side,
+)
 from sparseframe.layers.fused.probing import sizes_of
 from sparseframe.model.compressed import all_filters
 from sparseframe.model.key_values import Room
@@ -36,6 +46,11 @@ class Shape(NamedTuple):
     whole_length: int
     has_head: bool
     threads: int
+
+
+def cache_fields(seen: int, room: Room, is_real: Tensor | None) -> tuple[int, int, int]:
+    """`is_real` covers the `seen` tokens and any new ones."""
+    return seen, room.address, 0 if is_real is None else is_real.data_ptr()
 
 
 class _Rows(NamedTuple):
@@ -56,8 +71,9 @@ class RowProgram:
         self._alive: list[Any] = []  # all that the launches have the address of
         self._buffers: dict[tuple[Any, int], Tensor] = {}
         self._angles: dict[int, list[Tensor]] = {}
-        self._call = np.zeros(attention.CALL_FIELDS, np.int64)
+        self._call = np.zeros(2 * attention.CALL_FIELDS, np.int64)
         self._attentions = iter(enumerate(plan.attentions))
+        self._sources = itertools.count()
         self._width, outputs = sizes_of(plan.head)
         self._ones = torch.ones(self._width, dtype=torch.float32, device="cpu")
         self._stream = self._buffer("stream", self._width).unflatten(0, self._shape)
@@ -80,13 +96,13 @@ class RowProgram:
         self._result = result.unflatten(0, self._shape)
         self._replay = Replay(self._stages, shape.threads)
 
-    def run(self, x: Tensor, angles: Angles, seen: int, is_real: Tensor | None, room: Room) -> Tensor:
-        """`is_real` covers the `seen` tokens and these."""
+    def run(self, x: Tensor, angles: Angles, caches: Sequence[int]) -> Tensor:
+        """`caches` are the `cache_fields` of the decoder's own tokens, and then those of its source."""
         self._stream.copy_(x)
         for number, (cosines, sines) in self._angles.items():
             cosines.copy_(angles[number][0])
             sines.copy_(angles[number][1])
-        self._call[:] = seen, room.address, 0 if is_real is None else is_real.data_ptr()
+        self._call[:] = caches
         self._replay()
         return torch.clone(self._result, memory_format=torch.contiguous_format)
 
@@ -94,6 +110,8 @@ class RowProgram:
         """A removed attention still runs, as it does in the model, whose cache has a layer for it."""
         if isinstance(sublayer.mixer, Attention):
             x = self._add_attention(sublayer.mixer, x)
+        elif isinstance(sublayer.mixer, CrossAttention):
+            x = self._add_cross_attention(sublayer.mixer, x)
         elif sublayer.mixer is not None and not sublayer.is_removed:
             x = self._add_mlp(sublayer.mixer, x)
         if not sublayer.is_removed:
@@ -140,15 +158,33 @@ class RowProgram:
             angles = [self._buffer((role, causal.angles), mixer.rotary.turned) for role in ("cosines", "sines")]
             self._angles[causal.angles] = [each.unflatten(0, self._shape) for each in angles]
             fields += mixer.rotary.turned, mixer.rotary.gap, *(each.data_ptr() for each in angles)
-        sequences, length = self._shape
-        parts = min(mixer.heads, self._threads // math.gcd(sequences, self._threads))
-        fields += causal.window, number, length, parts
-
-        padded = [depth + -depth % LANES for depth in depths[1:]]
-        scratch = attention.scratch_floats(sum(padded), causal.window)
-        arguments = self._table(fields), self._call.ctypes.data
-        self._add(attention.attention(*padded), sequences * parts, scratch, arguments)
+        fields += causal.window, number
+        bias = 0 if causal.bias is None else causal.bias.data_ptr()
+        self._add_mixing([*fields, attention.OWN, bias, bits_of((mixer.cap or 0) * LOG2_E)], depths[1:], 0)
         return mixed
+
+    def _add_cross_attention(self, mixer: CrossAttention, x: Tensor) -> Tensor:
+        depth = len(mixer.query.rows) // mixer.heads
+        mixed = self._buffer("mixed", mixer.heads * depth)
+        fields = [*self._add_projections(x, [mixer.query])[0], depth, depth, 0, *[0, 0, 0, depth, 0] * 2]
+        fields += mixed.data_ptr(), mixer.heads, 1, bits_of(mixer.scale * LOG2_E), 0, 0, 0, 0
+        fields += (
+            LONGEST_SOURCE,
+            next(self._sources),
+            attention.MASKED_SOURCE if mixer.is_masked else attention.SOURCE,
+            0,
+            0,
+        )
+        self._add_mixing(fields, (depth, depth), attention.CALL_FIELDS)
+        return mixed
+
+    def _add_mixing(self, fields: Sequence[int], depths: Sequence[int], first_call_field: int) -> None:
+        sequences, length = self._shape
+        parts = min(fields[attention.HEADS], self._threads // math.gcd(sequences, self._threads))
+        padded = [depth + -depth % LANES for depth in depths]
+        scratch = attention.scratch_floats(sum(padded), fields[attention.WINDOW])
+        arguments = self._table([*fields, length, parts]), self._call[first_call_field:].ctypes.data
+        self._add(attention.attention(*padded), sequences * parts, scratch, arguments)
 
     def _add_projections(self, x: Tensor, projections: Sequence[Projection]) -> list[_Rows]:
         """A layer that several of them are part of runs once."""

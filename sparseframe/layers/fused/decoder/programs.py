@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -12,7 +12,7 @@ from sparseframe.kernels import LANES, thread_count
 from sparseframe.layers.fused.decoder.calls import FEW_TOKENS, Call
 from sparseframe.layers.fused.decoder.matmuls import Matmul, matmul_of
 from sparseframe.layers.fused.decoder.plan import Plan
-from sparseframe.layers.fused.decoder.program import Angles, RowProgram, Shape
+from sparseframe.layers.fused.decoder.program import Angles, RowProgram, Shape, cache_fields
 from sparseframe.layers.fused.plan import Linear
 from sparseframe.layers.fused.recognition import Unrecognised
 from sparseframe.model.compressed import all_filters
@@ -52,17 +52,22 @@ class Programs:
         shapes = [Shape(sequences, own, whole, has_head, thread_count()) for own in _chunks(sequences, length)]
         return shapes if all(map(self._can_make, shapes)) else None
 
-    def run(self, shapes: list[Shape], x: Tensor, angles: Angles, call: Call, room: Room) -> Tensor:
+    def run(
+        self, shapes: list[Shape], x: Tensor, angles: Angles, call: Call, room: Room, source: Room | None
+    ) -> Tensor:
         """Returns the head's outputs."""
+        crossing = (0, 0, 0)
+        if source is not None and call.source is not None:
+            crossing = cache_fields(call.source.cache.get_seq_length(), source, call.source.is_real)
         if len(shapes) == 1:
-            result = self._run(shapes[0], x, angles, call.seen, call.is_real, room)
+            result = self._run(shapes[0], x, angles, cache_fields(call.seen, room, call.is_real) + crossing)
             return result if shapes[0].has_head else self._plan.head(result[:, -call.kept :])
         results = []
         for shape, end in zip(shapes, itertools.accumulate(shape.length for shape in shapes), strict=True):
             own = slice(end - shape.length, end)
             is_real = None if call.is_real is None else call.is_real[:, : call.seen + end].contiguous()
             tables = [[table[:, own] for table in each] for each in angles]
-            result = self._run(shape, x[:, own], tables, call.seen + own.start, is_real, room)
+            result = self._run(shape, x[:, own], tables, cache_fields(call.seen + own.start, room, is_real) + crossing)
             results += [result] if not call.kept or end > x.shape[1] - call.kept else []
         return self._plan.head(torch.cat(results, 1)[:, -call.kept :])  # type: ignore[no-any-return]
 
@@ -79,13 +84,13 @@ class Programs:
                 self._serves[shape] = False
         return self._serves.setdefault(shape, True)
 
-    def _run(self, shape: Shape, x: Tensor, angles: Angles, seen: int, is_real: Tensor | None, room: Room) -> Tensor:
+    def _run(self, shape: Shape, x: Tensor, angles: Angles, caches: Sequence[int]) -> Tensor:
         idle = self._idle(shape)
         try:
             program = idle.pop()
         except IndexError:
             program = self._made(shape)
-        result = program.run(x, angles, seen, is_real, room)
+        result = program.run(x, angles, caches)
         idle.append(program)
         return result
 

@@ -19,20 +19,21 @@ from sparseframe.layers.fused.obstacles import obstacle
 from sparseframe.layers.fused.plan import MASKED, Attention, Sublayer, side_by_side
 from sparseframe.layers.fused.probing import Softmax, Transform
 from sparseframe.layers.fused.recognition import Unrecognised
-from sparseframe.layers.fused.reference import ended, is_close, normalized, turned
+from sparseframe.layers.fused.reference import capped, ended, is_close, normalized, turned
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.model import key_values
 
 _Found = TypeVar("_Found")
 _FIRST_HORIZON = 512
 _NO_TABLE: tuple[Any, Any] = None, 0
-_NEW, _PAST, _PADDING = 3, 6, 2  # tokens of a probe
+NEW, PAST, _PADDING = 3, 6, 2  # tokens of a probe
 
 
 def horizon_for(model: Any, tokens: int) -> int:
     """The length to probe at, for calls that reach that many tokens."""
     horizon: int = next(each for each in (_FIRST_HORIZON << k for k in itertools.count()) if each >= tokens)
-    limit: int = getattr(model.config, "max_position_embeddings", None) or horizon
+    limits = (getattr(model.config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+    limit: int = next(filter(None, limits), horizon)
     return min(horizon, limit) if tokens <= limit else horizon
 
 
@@ -40,6 +41,13 @@ def horizon_for(model: Any, tokens: int) -> int:
 def recognise_decoder(model: Any, blocks: Sequence[nn.Module], sublayers: Sequence[Sublayer], horizon: int) -> Plan:
     """`sublayers` are those of all the `blocks`. Raises `Unrecognised`."""
     try:
+        _check_parts(model, blocks)
+        if horizon < PAST + NEW:
+            raise Unrecognised("it takes too few tokens")
+        if model.config.is_encoder_decoder:
+            from sparseframe.layers.fused.decoder.crossing import recognise_with_source
+
+            return recognise_with_source(model, blocks, horizon)
         return _recognised(model, blocks, sublayers, horizon)
     except Unrecognised:
         raise
@@ -47,7 +55,7 @@ def recognise_decoder(model: Any, blocks: Sequence[nn.Module], sublayers: Sequen
         raise Unrecognised(f"a probe failed with {describe(error)}") from error
 
 
-def _recognised(model: Any, blocks: Sequence[nn.Module], sublayers: Sequence[Sublayer], horizon: int) -> Plan:
+def _check_parts(model: Any, blocks: Sequence[nn.Module]) -> None:
     around = [module for module in around_blocks(model, blocks) if not isinstance(module, nn.ModuleList)]
     if not all(type(module).forward.__module__.startswith("transformers.") for module in around):
         raise Unrecognised("its forward is not one of transformers")
@@ -57,16 +65,19 @@ def _recognised(model: Any, blocks: Sequence[nn.Module], sublayers: Sequence[Sub
     for name, module in model.named_modules():
         if isinstance(module, SparseLinear) and module.layout in of_torch:
             raise Unrecognised(f'{name} has the layout "{module.layout}", whose kernels need Python between them')
-    if not all(sublayer.is_residual for sublayer in sublayers) or horizon < _PAST + _NEW:
+
+
+def _recognised(model: Any, blocks: Sequence[nn.Module], sublayers: Sequence[Sublayer], horizon: int) -> Plan:
+    if not all(sublayer.is_residual for sublayer in sublayers):
         raise Unrecognised("its blocks are not those of a usual decoder")
 
     mixers = [each.mixer for each in sublayers if isinstance(each.mixer, Attention)]
-    probe = functools.partial(Probe, model, blocks, mixers)
-    longest = probe(torch.ones(1, horizon, dtype=torch.bool, device="cpu"), _NEW, None)
+    probe = functools.partial(Probe, model, blocks, [(m.key_heads, m.depth, m.value_depth) for m in mixers])
+    longest = probe(torch.ones(1, horizon, dtype=torch.bool, device="cpu"), NEW, None)
     plan = _guessed(model, longest, tuple(sublayers), mixers, horizon)
-    is_real = torch.arange(_PAST + _NEW, device="cpu") >= torch.tensor([[0], [_PADDING]], device="cpu")
-    positions = (is_real.cumsum(1) - 1)[:, _PAST:]
-    for each in longest, probe(is_real, _NEW, positions), probe(is_real, _PAST + _NEW, None):
+    is_real = torch.arange(PAST + NEW, device="cpu") >= torch.tensor([[0], [_PADDING]], device="cpu")
+    positions = (is_real.cumsum(1) - 1)[:, PAST:]
+    for each in longest, probe(is_real, NEW, positions), probe(is_real, PAST + NEW, None):
         _check(plan, each)
     return plan
 
@@ -90,8 +101,8 @@ def _guessed(
 
     numbers = [value for value in vars(model.config).values() if type(value) in (int, float) and value > 0]
     factors = [Scaling(factor) for factor in (1, *numbers, *(1 / number for number in numbers))]
-    tables = {source: _tables(probe, source) for source in ("tokens", "positions")}
-    (embedding, _), (position_table, _), embedding_scaling = _first(
+    tables = {source: tables_for(probe, source) for source in ("tokens", "positions")}
+    (embedding, _), (position_table, _), embedding_scaling = first_that(
         itertools.product(tables["tokens"], [_NO_TABLE, *tables["positions"]], factors),
         lambda each: is_close(each[2](each[0][1]) + each[1][1], probe.first_input),
         "its embeddings",
@@ -113,26 +124,34 @@ def _guessed(
         rotaries=tuple(_tabled(part, probe, horizon) for part, _ in rotaries),
         sublayers=sublayers,
         attentions=tuple(attentions),
-        norm=_first([None, *norms], lambda norm: is_close(normalized(x, norm), last.input), "its last norm"),
+        norm=first_that([None, *norms], lambda norm: is_close(normalized(x, norm), last.input), "its last norm"),
         head=head,
-        logit_scaling=_first(scalings, lambda each: is_close(each(last.output), probe.output.logits), "its logits"),
+        logit_scaling=first_that(scalings, lambda each: is_close(each(last.output), probe.output.logits), "its logits"),
         output_type=type(probe.output),
         horizon=horizon,
     )
 
 
-def _tables(probe: Probe, source: str) -> list[tuple[Any, Any]]:
+def tables_for(probe: Probe, source: str) -> list[tuple[Any, Any]]:
     """The parts that look up a vector for each token, or for each position."""
-    found = [(part, result) for part, result in probe.parts if list(part.sources.values()) == [source]]
-    return [(part, result) for part, result in found if getattr(result, "shape", None) == probe.first_input.shape]
+    found = [(part, result) for part, result in probe.parts if _looks_up(part, source)]
+    sequences, *shape = probe.first_input.shape
+    shapes = [sequences, *shape], [1, *shape], shape
+    return [(part, result) for part, result in found if list(getattr(result, "shape", ())) in shapes]
+
+
+def _looks_up(part: Part, source: str) -> bool:
+    """A table of positions may get the tokens too, for their shape."""
+    sources = {"positions" if each == "position_row" else each for each in part.sources.values()}
+    return sources in ({source}, {"tokens", source})
 
 
 def _tabled(part: Part, probe: Probe, horizon: int) -> Part | AngleTable:
     """Some scale their frequencies by the length of the text."""
     angles = functools.partial(_copied(part, probe), stream=probe.first_input)
     positions = torch.arange(horizon, device="cpu")[None]
-    few, every = (torch.cat(angles(positions=each)) for each in (positions[:, :_PAST], positions))
-    return AngleTable(every) if torch.equal(few, every[:, :_PAST]) and every.dim() == 3 else part
+    few, every = (torch.cat(angles(positions=each)) for each in (positions[:, :PAST], positions))
+    return AngleTable(every) if torch.equal(few, every[:, :PAST]) and every.dim() == 3 else part
 
 
 def _last_transforms(probe: Probe) -> list[Transform]:
@@ -142,8 +161,8 @@ def _last_transforms(probe: Probe) -> list[Transform]:
 
 def _attention(probe: Probe, number: int, mixer: Attention, angles: Sequence[Sequence[Tensor]]) -> CausalAttention:
     keys = key_values.held(probe.cache)[number][0][:, :, probe.seen :]
-    fitting = [k for k, own in enumerate(angles) if mixer.rotary and own[0].shape[1:] == (_NEW, mixer.rotary.turned)]
-    chosen = _first(
+    fitting = [k for k, own in enumerate(angles) if mixer.rotary and own[0].shape[1:] == (NEW, mixer.rotary.turned)]
+    chosen = first_that(
         fitting if mixer.rotary else [None],
         lambda k: is_close(_heads(probe, mixer, () if k is None else angles[k])[1], keys),
         "the keys in its cache",
@@ -176,7 +195,7 @@ def _check(plan: Plan, probe: Probe) -> None:
 
 def _replayed(plan: Plan, probe: Probe) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each value that the plan gives, beside what the model gave. Both are by sequence and token."""
-    x, angles = _hollow(plan, probe).inputs(probe.tokens, probe.positions)
+    x, angles = hollow(plan, probe).inputs(probe.tokens, probe.positions)
     yield "its embeddings", x, probe.first_input
     attentions = zip(plan.attentions, probe.past, key_values.held(probe.cache), strict=True)
     for group in side_by_side(plan.sublayers):
@@ -191,9 +210,9 @@ def _replayed(plan: Plan, probe: Probe) -> Iterator[tuple[str, Tensor, Tensor]]:
                     yield "its cache", ours.transpose(1, 2), theirs[:, :, probe.seen :].transpose(1, 2)
                 keys, values = (torch.cat(pair, 2) for pair in zip(past, new, strict=True))
                 mask = visible(probe.is_real, x.shape[1], attention.window)
-                mixed = nn.functional.scaled_dot_product_attention(
-                    query, keys, values, mask, scale=mixer.scale, enable_gqa=True
-                )
+                keys, values = (each.repeat_interleave(mixer.heads // mixer.key_heads, 1) for each in (keys, values))
+                scores = capped(query @ keys.mT * mixer.scale, mixer.cap)
+                mixed = scores.where(mask, -torch.inf).softmax(-1) @ values
                 yield "its attention", mixed.transpose(1, 2).flatten(2), probe.input_of(sublayer.output)
             x = ended(x, probe.output_of(sublayer.output), sublayer)
     last = probe.matmuls[id(plan.head)]
@@ -201,7 +220,7 @@ def _replayed(plan: Plan, probe: Probe) -> Iterator[tuple[str, Tensor, Tensor]]:
     yield "its logits", plan.logit_scaling(last.output), probe.output.logits
 
 
-def _hollow(plan: Plan, probe: Probe) -> Plan:
+def hollow(plan: Plan, probe: Probe) -> Plan:
     tables = {"embedding": _copied(plan.embedding, probe), "position_table": _copied(plan.position_table, probe)}
     return attrs.evolve(plan, **tables, rotaries=tuple(_copied(each, probe) for each in plan.rotaries))
 
@@ -211,7 +230,7 @@ def _copied(part: Any, probe: Probe) -> Any:
     return attrs.evolve(part, module=probe.trace.copy_of[part.module]) if isinstance(part, Part) else part
 
 
-def _first(candidates: Iterable[_Found], fits: Callable[[_Found], bool], what: str) -> _Found:
+def first_that(candidates: Iterable[_Found], fits: Callable[[_Found], bool], what: str) -> _Found:
     for candidate in filter(fits, candidates):
         return candidate
     raise Unrecognised(f"the fused kernels do not reproduce {what}")

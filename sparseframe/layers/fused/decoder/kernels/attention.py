@@ -1,4 +1,4 @@
-"""Attention of a few new tokens to a cache, which gets their keys and values."""
+"""Attention of a few new tokens to a cache, which gets their keys and values, or to that of a source."""
 
 import functools
 import math
@@ -25,15 +25,20 @@ from sparseframe.kernels import (
     totals,
     zeros,
 )
-from sparseframe.kernels.arithmetic import filled, largest_lane, minus, power_of_two, sum_of_lanes
+from sparseframe.kernels.arithmetic import divided, filled, largest_lane, minus, power_of_two, sum_of_lanes
 from sparseframe.layers.fused.decoder.kernels.rows import copy_row, normalize
+from sparseframe.layers.fused.kernels.attention import LOG2_E
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, pointer_to, table_at
 from sparseframe.model import key_values
 
 # One attention's fields. Queries, keys and values each have an address, the strides of a row and of a head, a depth,
-# and the address of a norm's fields. The scale is the bits of a float64, for powers of two.
+# and the address of a norm's fields. The scale and the cap are the bits of a float64, for powers of two. A bias has a
+# window of floats for each head.
 QUERIES, KEYS, VALUES = 0, 5, 10
-MIXED, HEADS, SHARING, SCALE, TURNED, GAP, COSINES, SINES, WINDOW, NUMBER, LENGTH, PARTS = range(15, 27)
+MIXED, HEADS, SHARING, SCALE, TURNED, GAP, COSINES, SINES, WINDOW, NUMBER, KIND, BIAS, CAP, LENGTH, PARTS = range(
+    15, 30
+)
+OWN, SOURCE, MASKED_SOURCE = range(3)  # the kinds of keys
 _DEPTH, _NORM = 3, 4
 
 # A call's fields: the count of tokens in the cache, the address of its table, and that of a mask or zero.
@@ -78,6 +83,17 @@ def _softmax(scores: Floats, count: int) -> float:
     return np.float32(1) / sum_of_lanes(total)  # type: ignore[no-any-return]
 
 
+@subroutine
+def _cap(scores: Floats, count: int, cap: float) -> None:
+    """cap * tanh(x / cap), where tanh(y) = 2 / (1 + exp(-2 y)) - 1."""
+    ones = filled(1.0, LANES)
+    for at in range(0, count, LANES):
+        exponents = times(maximum(filled(-40 * cap, LANES), load(scores, at, LANES)), filled(-2 * LOG2_E / cap, LANES))
+        store(
+            scores, at, minus(divided(filled(2 * cap, LANES), add(ones, power_of_two(exponents))), filled(cap, LANES))
+        )
+
+
 def scratch_floats(both_depths: int, keys: int) -> int:
     return both_depths + keys + 2 * LANES
 
@@ -95,7 +111,8 @@ def attention(depth: int, value_depth: int) -> Kernel:
         heads, sharing, length = own[HEADS], own[SHARING], own[LENGTH]
         cache = advance(table_at(call[CACHE]), own[NUMBER] * key_values.FIELDS)
         dropped = cache[key_values.DROPPED]
-        is_real = advance(_bytes_at(call[MASK]), sequence * (call[SEEN] + length) + dropped)
+        crosses = own[KIND] != OWN
+        is_real = advance(_bytes_at(call[MASK]), sequence * (call[SEEN] + (0 if crosses else length)) + dropped)
         scale = filled(number_at(own, SCALE), LANES)
         scores = advance(scratch, depth + value_depth)
         first_head = heads * part // own[PARTS]
@@ -106,8 +123,8 @@ def attention(depth: int, value_depth: int) -> Kernel:
             is_new = head == first_head or head % sharing == 0
             for token in range(length):
                 row = sequence * length + token
-                slot = call[SEEN] + token - dropped
-                if is_new:
+                slot = call[SEEN] + (-1 if crosses else token) - dropped
+                if is_new and not crosses:
                     _read_head(own, KEYS, row, head // sharing, scratch, depth)
                     store(keys, slot * depth, load(scratch, 0, depth))
                     _read_head(own, VALUES, row, head // sharing, scratch, value_depth)
@@ -123,7 +140,13 @@ def attention(depth: int, value_depth: int) -> Kernel:
                             prefetch(values, (low + at) * value_depth + line)
                     products = dots(repeat(query, LANES), load(keys, (low + at) * depth, block), LANES)
                     store(scores, at, times(totals(products), scale))
-                if call[MASK]:
+                if own[CAP]:
+                    _cap(scores, count, number_at(own, CAP))
+                if own[BIAS]:
+                    bias = advance(floats_at(own[BIAS]), (head + 1) * own[WINDOW] - count)
+                    for at in range(count):
+                        scores[at] += bias[at] * np.float32(LOG2_E)
+                if call[MASK] and own[KIND] != SOURCE:
                     for at in range(count):
                         scores[at] = scores[at] if is_real[low + at] else -math.inf
                 factor = _softmax(scores, count)
