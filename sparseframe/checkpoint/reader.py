@@ -122,7 +122,7 @@ class Reader:
         tensors = {part: self._file.get_tensor(name) for part, name in names.items()}
         dtype = getattr(tensors.get("values"), "dtype", None)
         is_int4 = dtype == torch.uint8 and self.manifest.weights[key].format == _LOW_PRECISION
-        return sum(tensor.nbytes for tensor in tensors.values()), torch.int4 if is_int4 else dtype
+        return sum(tensor.nbytes for tensor in tensors.values()), vars(torch)["int4"] if is_int4 else dtype
 
     def _check_references(self) -> None:
         for key, source in self.manifest.tied.items():

@@ -2,10 +2,11 @@
 
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -71,7 +72,8 @@ def as_written(roles: dict[str, Role], state: Mapping[str, Tensor], folder: Path
     written = {key: file for file in files for key in file.keys()}  # noqa: SIM118
     found = {key: role for key, role in roles.items() if key in written}
     if new := [key for key in written if key not in state and len(written[key].get_slice(key).get_shape()) >= 2]:
-        gone = {_content(state[key]): role for key, role in roles.items() if key in state and key not in written}
+        missing = [key for key in roles if key in state and key not in written]
+        gone = {_content(part): role for key in missing for part, role in _parts(state[key], roles[key])}
         found |= {key: role for key in new if (role := gone.get(_content(written[key].get_tensor(key))))}
     return found
 
@@ -96,6 +98,14 @@ def guessed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Role]:
 
 def _skip_reason(module: nn.Module, special: dict[nn.Module, str]) -> str | None:
     return "an embedding" if isinstance(module, nn.Embedding | nn.EmbeddingBag) else special.get(module)
+
+
+def _parts(weight: Tensor, role: Role) -> Iterator[tuple[Tensor, Role]]:
+    """The weight; and of a stack of experts, each one and its two halves, which may be written apart."""
+    yield weight, role
+    if weight.dim() == 3 and 0 not in (role.input_axis, role.output_axis):
+        own = attrs.evolve(role, input_axis=role.input_axis - 1, output_axis=role.output_axis - 1)
+        yield from ((part, own) for expert in weight for part in (expert, *expert.chunk(2, own.output_axis)))
 
 
 def _content(tensor: Tensor) -> tuple[torch.Size, int]:

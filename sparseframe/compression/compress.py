@@ -137,6 +137,7 @@ def compress(
     parameters = list(model.named_parameters()) if isinstance(model, nn.Module) else []
     with one_by_one(model):
         plan = plan_layers(model, include, exclude, goal)
+        warnings = layer_masks.filled_masks_warning(model)
         rounding = _calibrated(rounding, model, plan, data, compensate, tune, progress or no_progress)
 
         def new_layer(layer: nn.Module) -> tuple[CompressedLayer, list[str]] | str:
@@ -148,7 +149,7 @@ def compress(
 
         report = _replace_layers(model, plan, new_layer, Tying(model, include, exclude), rounding, fuse, progress)
     retire(parameters, model, "compress", frozen=precision is not None)
-    return report
+    return attrs.evolve(report, notes=(*warnings, *report.notes))
 
 
 def _calibrated(
@@ -177,7 +178,7 @@ def _replace_layers(
     progress: Progress | None,
 ) -> CompressReport:
     before = memory_bytes(model)
-    notes = layer_masks.filled_masks_warning(model)
+    notes = []
     reports = []
     replacements: dict[nn.Module, nn.Module] = {}
     for candidate in tracked(plan, "compress", progress):

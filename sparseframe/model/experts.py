@@ -83,7 +83,9 @@ def one_by_one(model: nn.Module) -> Iterator[None]:
                 join(module, parameters, masks if has_same_masks else None)
             else:
                 for layer in set(own) & set(_layers(module)):  # whose views would keep the whole stacks alive
-                    layer._apply(lambda view: paging.beside(view, view.clone(memory_format=torch.contiguous_format)))
+                    layer._apply(
+                        lambda view: paging.beside(view, view.detach().clone(memory_format=torch.contiguous_format))
+                    )
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

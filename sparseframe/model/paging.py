@@ -31,9 +31,10 @@ _lock = threading.Lock()
 
 def paged(tensor: Tensor) -> Tensor:
     """A copy in a temporary file, which vanishes with it. A small or unusual tensor stays as it is."""
-    is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
+    is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
     if not (IS_POSSIBLE and is_usual) or tensor.nbytes < SMALLEST:
         return tensor
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
     with temporary_errors(), tempfile.NamedTemporaryFile() as file:
         file.write(bytes_of(tensor))  # a write to a mapping would crash on a full disk
         file.flush()

@@ -98,7 +98,7 @@ def _paging(above: float) -> Iterator[None]:
         if threading.get_ident() == thread and parameter.is_meta:
             size += parameter.nbytes
         elif threading.get_ident() == thread and size > above and not paging.is_paged(parameter):
-            parameter.data = paging.paged(parameter.data.contiguous())
+            parameter.data = paging.paged(parameter.data)
 
     def opened(*args: Any, **kwargs: Any) -> Any:
         if size <= above:

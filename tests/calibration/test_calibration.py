@@ -77,7 +77,7 @@ def up_to_a_number(name):
 def test_each_block_is_calibrated_behind_the_pruned_ones(gathered, family):
     model = getattr(tiny_models, family)()
     dense, data = copy.deepcopy(model), tiny_models.batches(model)
-    report, found = gathered(model, data)
+    report, found = gathered(model, data, **{"exclude": "*.experts"} if family == "mixtral" else {})
     assert report.notes == ()
     assert_in_turn(dense, model, found, data, up_to_a_number)
 

@@ -125,6 +125,8 @@ def test_names_that_the_file_does_not_have_work_as_in_prune(tmp_path, write, fam
     model = getattr(tiny_models, family)()
     model.register_buffer("class_weight", torch.ones(4, 4))
     count = sum(layer.pattern == "2:4" for layer in sf.prune(model, "2:4", include=glob).layers)
+    if family == "mixtral":  # a checkpoint stacks each two experts, and transformers writes three matrices for each
+        count += -4 if write is sf.save else 4
     write(model, tmp_path)
     code, layers = checked(tmp_path, *(["--include", glob] if glob else []))
     assert (code, list(layers.values()).count("passed")) == (0, count)

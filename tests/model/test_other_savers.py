@@ -374,6 +374,6 @@ def test_tying_packed_weights_again_changes_nothing(make):
 
 
 def test_a_float_weight_cannot_be_tied_to_a_packed_one():
-    sf.compress(model := tiny_models.llama(), weights="int8")
+    sf.compress(model := tiny_models.llama(), weights="int8", exclude="*.embed_tokens")
     with pytest.raises(sf.TensorError, match=r"lm_head\.weight cannot be tied"):
         model.tie_weights()

@@ -245,12 +245,12 @@ class Search:
         start = time.monotonic()
         model, reports = self._compressed(self._journal.model(None), precision)
         quality = self.judge.quality(model, self._progress)
-        other = reference()
-        seconds = self.judge.seconds({"other": self.judge.call(other), "ours": self.judge.call(model)})
+        other = reference()  # which stands in for the dense one
+        seconds = self.judge.seconds({"dense": self.judge.call(other), "ours": self.judge.call(model)})
         state.answers = Answers.of(self.judge.main_metric(self._progress))
         if other is self._dense:
-            state.dense_ms = 1e3 * seconds["other"]
-        speed = its_speed * seconds["other"] / seconds["ours"]
+            state.dense_ms = 1e3 * seconds["dense"]
+        speed = its_speed * seconds["dense"] / seconds["ours"]
         root = Candidate(number=precision, kind="compress", about=about, precision=precision, speed=speed, **quality)
         state.candidates.append(root)
         if max(filter(self._is_usable, state.candidates), key=lambda each: each.speed, default=root) is root:
