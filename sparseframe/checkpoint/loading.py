@@ -108,6 +108,8 @@ def _check_plugins(manifest: Manifest) -> None:
 
 def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Module:
     devices = {key: _device(item) for key, item in dense_state(model).items()}
+    for table in tied.tables_of(model):
+        table.untie(torch.empty(table.weight.shape, dtype=table.weight.dtype, device="meta"))
     model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLayer)})
     structure.reshape(model, reader.manifest.structure)
     _shape_experts(model, reader, devices)
@@ -140,7 +142,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
         source = reader.manifest.tied.get(key, key)
         item = loaded[source]
         if isinstance(item, CompressedLayer) and key != source and isinstance(owners.get(key), nn.Embedding):
-            is_free = not isinstance(state[key], QuantizedWeight) or isinstance(state[key], tied.TiedTable)
+            is_free = not isinstance(state[key], QuantizedWeight)
             if reason := tied.obstacle(owners[key], item) if is_free else "it is quantized in the model":
                 raise CheckpointError(f"{key} is tied to {source} in the checkpoint, but {reason}")
             tied.tie(owners[key], item)

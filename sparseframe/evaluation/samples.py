@@ -90,7 +90,8 @@ class Generation(Batch):
     def run(self, model: Any, *, grad: bool = False) -> Any:
         tokens = self.kwargs["input_ids"]
         first = tokens[:, :1]
-        settings = {"max_new_tokens": tokens.shape[1], "do_sample": False, "num_beams": 1, "eos_token_id": None}
+        settings = {"max_new_tokens": tokens.shape[1], "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+        settings |= dict.fromkeys(["eos_token_id", "stop_strings", "max_time"])
         with pretrained.quiet():
             return model.generate(first, attention_mask=torch.ones_like(first), **settings)
 

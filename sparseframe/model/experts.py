@@ -91,20 +91,24 @@ def one_by_one(model: nn.Module) -> Iterator[None]:
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """What each of transformers' own implementations computes. An index past the last expert stands for none."""
     ups, downs = (module._modules[name] for name in _lists(module))
-    chosen = top_k_index.flatten()
-    order = chosen.argsort(stable=True)
-    counts = chosen.bincount(minlength=len(ups)).tolist()
-    tokens = (order // top_k_index.shape[-1]).split(counts)
-    factors = top_k_weights.flatten()[order, None].split(counts)
+    factors = top_k_weights.flatten()
     total = torch.zeros_like(hidden_states, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
-    for number, (up, down) in enumerate(zip(ups, downs, strict=True)):
-        if counts[number]:
-            x = up(hidden_states[tokens[number]])
-            y = down(module._apply_gate(x) if "gate_up_proj" in module._modules else module.act_fn(x))
-            if getattr(module, "has_post_expert_norm", False):
-                y = module._apply_post_expert_norm(y, torch.full_like(tokens[number], number))
-            total.index_add_(0, tokens[number], (y * factors[number]).to(total.dtype))
+    for number, choices in _choices(top_k_index.flatten(), len(ups)):
+        tokens = choices // top_k_index.shape[-1]
+        x = ups[number](hidden_states[tokens])
+        y = downs[number](module._apply_gate(x) if "gate_up_proj" in module._modules else module.act_fn(x))
+        if getattr(module, "has_post_expert_norm", False):
+            y = module._apply_post_expert_norm(y, torch.full_like(tokens, number))
+        total.index_add_(0, tokens, (y * factors[choices, None]).to(total.dtype))
     return total.to(hidden_states.dtype)
+
+
+def _choices(chosen: Tensor, count: int) -> list[tuple[int, Tensor]]:
+    """The experts to run, each with its places in `chosen`. A graph cannot leave out those that have none."""
+    if torch.compiler.is_compiling():
+        return [(number, (chosen == number).nonzero()[:, 0]) for number in range(count)]
+    places = chosen.argsort(stable=True).split(chosen.bincount(minlength=count).tolist())
+    return [(number, own) for number, own in enumerate(places[:count]) if len(own)]
 
 
 def _stack_for_savers(module: Any, state: dict[str, Tensor], prefix: str, metadata: object) -> None:

@@ -51,8 +51,9 @@ class FastMatmuls(TorchFunctionMode):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Most processors have no fast matmuls in half precision. A large weight is upcast in bands."""
-    if weight.dtype != torch.float32 and weight.numel() > _UPCAST_AT_ONCE and len(weight) > 1:
+    """Most processors have no fast matmuls in half precision. A large weight is copied in bands."""
+    is_copied = weight.dtype != torch.float32 or 0 in weight.stride()
+    if is_copied and weight.numel() > _UPCAST_AT_ONCE and len(weight) > 1:
         biases = [None, None] if bias is None else bias.chunk(2)
         return torch.cat([_linear(x, *own) for own in zip(weight.chunk(2), biases, strict=True)], -1)
     return _Linear.apply(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)  # type: ignore[no-any-return, no-untyped-call]

@@ -1,6 +1,7 @@
 """What a model has computed in one call, as opposed to what it was given and hands back."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import ConfigError
-from sparseframe.model import embedders, huggingface, layers
+from sparseframe.model import embedders, huggingface, layers, paging
 from sparseframe.model.batch import Batch, tensors_in
+from sparseframe.model.fast_matmul import FastMatmuls
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -60,11 +62,12 @@ def require_dependence(model: nn.Module, batch: Batch, parameters: Collection[Te
     for parameter in parameters:
         if parameter.is_floating_point() and parameter.layout == torch.strided:
             copies[id(parameter)].data = parameter.new_full((), 0.37).expand(parameter.shape)
-    expected = outputs_of(batch.run(model), model, batch).scores
-    try:
-        found = outputs_of(batch.run(spoilt), spoilt, batch).scores
-    except Exception:  # the values made a difference
-        return
+    with FastMatmuls() if paging.holds_paged(model) else nullcontext():  # torch would fill in a whole spoilt weight
+        expected = outputs_of(batch.run(model), model, batch).scores
+        try:
+            found = outputs_of(batch.run(spoilt), spoilt, batch).scores
+        except Exception:  # the values made a difference
+            return
     if torch.equal(found, expected):
         raise ConfigError(
             "the model's main output does not depend on the weights, so it could not show any damage; "

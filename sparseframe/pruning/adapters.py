@@ -12,10 +12,10 @@ from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import prepare
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.sweep import Sweep
-from sparseframe.errors import ConfigError, SparseframeError, describe
+from sparseframe.errors import ConfigError, describe
 from sparseframe.host.text import counted
 from sparseframe.layers.fused.fusing import unfuse
-from sparseframe.model import layer_masks, layer_types, layers
+from sparseframe.model import adapters, layer_masks, layer_types, layers
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.layer_masks import Slot
@@ -64,73 +64,83 @@ def merge_adapters(
     """
     check_model(model)
     progress = progress or no_progress
-    adapted = {name: m for name, m in model.named_modules() if "base_layer" in m._modules and hasattr(m, "merge")}
+    adapted = _outermost_adapters(model)
     if not adapted:
         raise ConfigError("the model has no adapters of peft's that can be merged")
     sharers = layer_masks.sharers(model)
+    merged = {}
+    before: dict[Slot, Tensor] = {}
+    errors: dict[str, list[tuple[float, bool]]] = {name: [] for name in adapted}
     with plainly(model):
-        merged = {name: _merged(name, adapted[name], sharers) for name in tracked(adapted, "merge", progress)}
-        errors = {}
-        for name, statistics in _statistics(model, merged, data):
-            base: Any = adapted[name].base_layer
-            errors[name] = _mask(merged[name], base.weight.detach() + 0, statistics), statistics is not None
-            progress("mask", len(errors), len(merged))
+        for name in tracked(adapted, "merge", progress):
+            merged[name] = _merged(name, adapted[name], sharers, before)
+        for done, (slot, statistics) in enumerate(_statistics(model, merged, data), 1):
+            errors[slot.path].append((_mask(slot, before[slot], statistics), statistics is not None))
+            progress("mask", done, len(before))
 
     parameters = list(model.named_parameters())
-    reports = tuple(_report(name, adapted[name], *errors.get(name, (None, False))) for name in merged)
+    reports = tuple(_report(name, adapted[name], errors[name]) for name in merged)
     unfuse(model)
     layers.replace(model, {adapted[name]: layer.train(adapted[name].training) for name, layer in merged.items()})
-    result = model.unload() if hasattr(model, "unload") else model  # type: ignore[operator]
+    result = adapters.unwrapped(model)
     retire(parameters, result, "merge_adapters", frozen=True)
     return MergeReport(model=result, layers=reports)
 
 
-def _merged(name: str, adapted: Any, sharers: dict[int, list[Slot]]) -> nn.Module:
-    """A new dense layer, with its mask not yet applied."""
-    base = adapted.base_layer
+def _outermost_adapters(model: nn.Module) -> dict[str, nn.Module]:
+    found = {name: m for name, m in model.named_modules() if "base_layer" in m._modules and hasattr(m, "merge")}
+    inner = {part for module in found.values() for part in module.modules() if part is not module}
+    return {name: module for name, module in found.items() if module not in inner}
+
+
+def _merged(name: str, adapted: Any, sharers: dict[int, list[Slot]], before: dict[Slot, Tensor]) -> nn.Module:
+    """A new dense module, with its masks not yet applied. `before` gets the old values of the weights that have one."""
+    base = adapted.get_base_layer()
     if getattr(adapted, "merged", False):
         raise ConfigError(f"{name}: its adapter is merged already; call unmerge_adapter first")
-    if any(len(sharers[id(parameter)]) > 1 for parameter in base.parameters()):
+    if any(len(sharers.get(id(parameter), ())) > 1 for parameter in base.parameters()):
         raise ConfigError(f"{name}: its weight is tied to another layer, which its adapter does not change")
-    trial: Any = layers.shallow_copy(adapted)
-    trial.base_layer = dense = base.to_dense() if isinstance(base, CompressedLayer) else copy.deepcopy(base)
-    if isinstance(base, CompressedLayer) and base.is_pruned:
-        Slot(dense, "weight").set_mask(dense.get_parameter("weight") != 0)
+    known = {id(module.config): module.config for module in adapted.modules() if "config" in vars(module)}
+    if isinstance(base, CompressedLayer):
+        known[id(base)] = dense = base.to_dense()
+        Slot(dense, "weight").set_mask(dense.get_parameter("weight") != 0 if base.is_pruned else None)
+    trial = copy.deepcopy(adapted, known)
+    before |= {slot: getattr(slot.module, slot.name).detach().clone() for slot in layer_masks.masks(trial)}
     try:
+        if hasattr(trial, "unload_and_optionally_merge_module"):
+            return trial.unload_and_optionally_merge_module(merge=True, safe_merge=True, adapter_names=None)  # type: ignore[no-any-return]
         trial.merge(safe_merge=True)
-    except SparseframeError:
-        raise
     except Exception as error:
         raise ConfigError(f"{name}: peft cannot merge its adapter: {describe(error)}") from error
-    return dense
+    return trial.get_base_layer()  # type: ignore[no-any-return]
 
 
 def _statistics(
     model: nn.Module, merged: dict[str, nn.Module], data: Iterable[Any] | None
-) -> Iterable[tuple[str, Statistics | None]]:
-    """For each masked layer: those of its inputs behind the layers before it, if it is linear and data reaches it."""
-    masked = {name: layer for name, layer in merged.items() if Slot(layer, "weight").mask is not None}
-    linear = {name: layer for name, layer in masked.items() if data is not None and layers.is_linear(layer)}
-    yield from ((name, None) for name in masked if name not in linear)
+) -> Iterable[tuple[Slot, Statistics | None]]:
+    """For each masked weight, with its adapter's name as the path. Only a linear layer that data reaches has any."""
+    slots = [attrs.evolve(slot, path=name) for name, module in merged.items() for slot in layer_masks.masks(module)]
+    linear = {
+        slot: layer_types.weights_of(slot.module)["weight"].axes(slot.weight)
+        for slot in slots
+        if data is not None and slot.module is merged[slot.path] and layers.is_linear(slot.module)
+    }
+    yield from ((slot, None) for slot in slots if slot not in linear)
     if linear:
         trial = layers.shallow_copy(model)
-        layers.replace(trial, {trial.get_submodule(name): layer for name, layer in merged.items()})
-        weights = {
-            Slot(layer, "weight", name): layer_types.weights_of(layer)["weight"].axes(layer.get_parameter("weight"))
-            for name, layer in linear.items()
-        }
-        for block in Sweep(trial, prepare(trial, data, ProcessGroup()), weights, hessian=True, in_turn=True):
-            yield from ((slot.path, statistics) for slot, statistics in block.items())
+        layers.replace(trial, {trial.get_submodule(name): module for name, module in merged.items()})
+        for block in Sweep(trial, prepare(trial, data, ProcessGroup()), linear, hessian=True, in_turn=True):
+            yield from block.items()
 
 
-def _mask(layer: nn.Module, before: Tensor, statistics: Statistics | None) -> float:
-    """Apply the layer's mask, and return its error."""
-    slot = Slot(layer, "weight")
+def _mask(slot: Slot, before: Tensor, statistics: Statistics | None) -> float:
+    """Apply the weight's mask, and return its error."""
     assert slot.mask is not None
     if statistics is None or statistics.hessian is None:
         lost = slot.weight.where(~slot.mask, 0).float().norm() / (slot.weight - before).float().norm()
         slot.weight.masked_fill_(~slot.mask, 0)
         return float(lost.nan_to_num(0))
+    layer = slot.module
     hessian = statistics.hessian[0].float()
     target, old, mask = (layers.oriented(layer, each) for each in (slot.weight.float(), before.float(), slot.mask))
     fitted = _nearest(target, mask, hessian)
@@ -158,10 +168,11 @@ def _nearest(target: Tensor, mask: Tensor, hessian: Tensor) -> Tensor:
     return weight
 
 
-def _report(name: str, adapted: nn.Module, error: float | None, is_fitted: bool) -> LayerReport:
+def _report(name: str, adapted: Any, errors: list[tuple[float, bool]]) -> LayerReport:
+    """`errors` has that of each of its masked weights, and whether it was fitted."""
     notes = {
-        "it is no longer compressed": isinstance(adapted.base_layer, CompressedLayer),
-        "it was not fitted to data": error is not None and not is_fitted,
+        "it is no longer compressed": isinstance(adapted.get_base_layer(), CompressedLayer),
+        "it was not fitted to data": not all(is_fitted for _, is_fitted in errors),
     }
     note = "; ".join(text for text, applies in notes.items() if applies)
-    return LayerReport(name=name, action="merged", note=note or None, error=error)
+    return LayerReport(name=name, action="merged", note=note or None, error=max(errors, default=[None])[0])

@@ -156,6 +156,16 @@ def test_a_table_that_is_left_out_stays_as_it_is():
     assert "no longer tied to model.embed_tokens, which keeps its float table" in str(report)
 
 
+def test_a_tied_table_gets_floats_again_from_a_checkpoint_or_for_training(tmp_path):
+    parted, tokens = compressed(tied(), exclude="*.embed_tokens"), torch.randint(1000, (2, 5))
+    sf.save(parted, tmp_path)
+    assert torch.equal(sf.load(tmp_path, compressed(tied()))(tokens).logits, parted(tokens).logits)
+    table = compressed(tied()).get_input_embeddings()
+    expected = table(tokens)
+    assert type(table.requires_grad_()) is nn.Embedding and table.weight.requires_grad
+    assert torch.equal(table(tokens), expected)
+
+
 def test_format_8():
     folder = TESTS / "checkpoints/version_8"
     model = sf.load(folder)

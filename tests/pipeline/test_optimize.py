@@ -276,6 +276,8 @@ def test_a_language_model_gets_the_fewest_bits_that_its_perplexity_allows(tmp_pa
     texts = model.generate(torch.randint(16, (128, 1)), do_sample=True, max_new_tokens=31, eos_token_id=None)
     data, held_out = ([{"input_ids": t, "labels": t} for t in half.split(16)] for half in texts.chunk(2))
 
+    model.generation_config.update(stop_strings=["the"], do_sample=True, num_return_sequences=2)
+
     def search(**goal):
         return sf.optimize(model, data, evaluation=held_out, minutes=5, **goal)
 
@@ -287,4 +289,4 @@ def test_a_language_model_gets_the_fewest_bits_that_its_perplexity_allows(tmp_pa
     mixed = search(max_loss=0.8 * int4.loss)
     assert "int4 and else int8" in mixed.best.about and int8.speed < mixed.best.speed < int4.speed
     assert mixed.result.quality[0].loss <= 0.8 * int4.loss
-    assert search(speedup=1.5).best.about == "int8 weights"
+    assert search(speedup=1.5, shape=(None,)).best.about == "int8 weights"

@@ -109,6 +109,13 @@ def test_a_pipeline_with_compensation_and_recovery(tmp_path):
     assert sf.load(tmp_path).generate(data(1)[0][:1], max_new_tokens=3).shape == (1, 27)
 
 
+def test_compressed_experts_can_be_traced():
+    model, (tokens, others) = built(), data(2)
+    sf.compress(model, weights="int8")
+    program = torch.export.export(model, (tokens,), {"use_cache": False}).module()
+    assert_close(program(others, use_cache=False), model(others))
+
+
 def test_an_error_leaves_the_stacks_as_they_were():
     model = built()
     sf.prune(model, "2:4")

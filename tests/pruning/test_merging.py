@@ -57,6 +57,38 @@ def test_with_data_the_kept_weights_make_up_for_the_others():
     assert torch.equal(fitted[0].weight != 0, mask)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "attention"])
+@torch.no_grad()
+def test_nested_adapters_and_weights_of_other_names(family):
+    is_mixture = family == "mixtral"
+    base = tiny_models.mixtral() if is_mixture else nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32))
+    sf.prune(base, "2:4")
+    model = adapted(base, "all-linear" if is_mixture else ["self_attn"])
+    sf.apply_masks(expected := copy.deepcopy(model).merge_and_unload())
+    torch.testing.assert_close(sf.merge_adapters(model).model.state_dict(), expected.state_dict())
+
+
+def test_adapters_that_transformers_has_added(tmp_path):
+    sf.prune(model := tiny_models.llama(), "2:4")
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
+    sf.merge_adapters(model).model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["embed_tokens"]),
+    ],
+)
+def test_peft_finds_and_trains_a_table_that_read_its_head(config):
+    sf.compress(base := tiny_models.llama(), weights="int8")
+    model, tokens = peft.get_peft_model(base, config), torch.randint(2, 16, (2, 9))
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    assert any(p.grad is not None and p.grad.any() for name, p in model.named_parameters() if "embed" in name)
+
+
 def test_an_error_leaves_the_adapters_in_place():
     with pytest.raises(sf.ConfigError, match="no adapters"):
         sf.merge_adapters(base := tiny_models.llama())
@@ -67,3 +99,8 @@ def test_an_error_leaves_the_adapters_in_place():
     with pytest.raises(sf.ConfigError, match=r"layers\.1\.self_attn\.q_proj: peft cannot merge"):
         sf.merge_adapters(model)
     assert snapshot(model) == before
+    model = adapted(model.unload(), ["q_proj"])
+    expected = model(tokens := torch.randint(16, (1, 4))).logits
+    with pytest.raises(sf.ConfigError):
+        sf.merge_adapters(model, [tokens + 999])
+    assert torch.equal(model(tokens).logits, expected)

@@ -69,6 +69,19 @@ class TiedEmbedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return self.weight_quantized.lookup(input)
 
+    def untie(self, weight: Tensor | None = None) -> None:
+        """Become an ordinary embedding again, with that weight or else with the present values."""
+        with torch.inference_mode(False):
+            weight = self.weight_quantized.dequantize() if weight is None else weight
+        del self.weight_quantized
+        self.__class__ = self.float_class  # type: ignore[assignment]
+        self._parameters["weight"] = nn.Parameter(weight)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if requires_grad:
+            self.untie()
+        return self
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             raise TensorError(READ_ONLY)
@@ -95,7 +108,7 @@ def tie(table: Any, head: Any) -> None:
     table.weight_quantized = TiedTable(head).train(table.training)
 
 
-def tables_of(model: nn.Module) -> dict[nn.Module, nn.Module]:
+def tables_of(model: nn.Module) -> dict[TiedEmbedding, nn.Module]:
     """Each tied embedding, with its head."""
     return {module: module.weight_quantized.head for module in model.modules() if isinstance(module, TiedEmbedding)}
 

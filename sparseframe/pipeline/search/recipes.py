@@ -15,7 +15,7 @@ from sparseframe.compression.compress import Compress, compress
 from sparseframe.compression.planning import plan_layers
 from sparseframe.layers.low_precision.strips.layouts import ColumnLayout
 from sparseframe.layers.precision import Precision
-from sparseframe.model import layers
+from sparseframe.model import layer_masks, layers
 from sparseframe.model.experts import one_by_one
 from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.selection import skipped_by_default
@@ -74,10 +74,12 @@ def recipes(dense: nn.Module, data: Data, standing: Callable[[], Standing], prog
         room = (_AIM * goal.max_loss - int8.loss) / max(int4.loss + int4.error - int8.loss, 1e-9)
         count = max(1, sum(harm <= room for harm in harms))
         counts = set[int]()
+        shared = (slots for slots in layer_masks.sharers(dense).values() if len(slots) > 1)
+        tables = tuple(slot.path for slots in shared for slot in slots if isinstance(slot.module, nn.Embedding))
         while 0 < count < len(ranked) and count not in counts and len(counts) < _MIXTURES:
             counts.add(count)
             share = sum(kind.weights for kind in ranked[:count]) / sum(kind.weights for kind in ranked)
-            globs = tuple(kind.glob for kind in ranked[:count])
+            globs = tuple(kind.glob for kind in ranked[:count]) + tables
             yield from tried(f"{share:.0%} int4 and else int8", Compress(weights="int4", include=globs), _INT8)
             count += 1 if last()[1] else -1
 

@@ -19,7 +19,7 @@ SIZE = tiny_models.SIZE | TOKENS | {"intermediate_size": 44, "initializer_range"
 GROUPED = SIZE | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 24}
-CAPPED_LOGITS = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None}
+CAPPED_LOGITS = {"final_logit_softcapping": 30.0, "attn_logit_softcapping": None}
 FAMILIES = {
     "llama": (hf.LlamaForCausalLM, GROUPED),
     "dynamic rope": (hf.LlamaForCausalLM, GROUPED | DYNAMIC),

@@ -144,6 +144,8 @@ class _Known:
             is_masked and source.is_real is not None and source.is_real.shape != (sequences, keys)
         ):
             return None
+        if is_masked and source.is_real is not None and not source.is_real.any(1).all():  # models differ on those
+            return None
         room = key_values.room_for(source.cache, plan.source_heads, sequences, 0, self._programs.unit)
         if room is not None:
             room.extend(source.cache, 0)

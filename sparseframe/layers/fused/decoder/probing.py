@@ -48,7 +48,7 @@ class Probe:
 
         def output(number: int, shape: tuple[int, ...]) -> Tensor:
             """Logits are of all sizes, which brings out a cap."""
-            return spread_values(shape, generator) if has_ended else random(shape)
+            return 1000 * spread_values(shape, generator) if has_ended else random(shape)
 
         has_ended: list[bool] = []
         self.trace = trace = Trace(model, filler or output)
