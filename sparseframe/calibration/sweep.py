@@ -91,6 +91,7 @@ class Sweep:
                     all_once = all(map(self._is_used_once.__contains__, slots))
                     group.gather(functools.partial(stream.look, functools.partial(moments.watching, stop=all_once)))
                 yield moments.statistics(group)
+                del moments  # before the next ones take their memory
             if self._in_turn and position < len(self._on_route):
                 group.gather(stream.advance)
         if any(group.gather(lambda: bool(stream.off_route))) and len(self._on_route) > 1:

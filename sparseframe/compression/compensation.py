@@ -15,6 +15,7 @@ from sparseframe.layers.low_precision.choice import RoundedWeight
 from sparseframe.layers.precision import Precision, round_weight
 from sparseframe.model import layers, paging
 from sparseframe.model.fast_matmul import matmul
+from sparseframe.model.heap import trim_at_times
 from sparseframe.model.reports import Progress
 from sparseframe.model.selection import Candidate, is_pruned
 
@@ -22,7 +23,7 @@ BATCHES = 16
 _LEAST_DAMPING = 0.01
 _DAMPING = 0.1  # with as many samples as inputs
 _AT_ONCE = 128  # inputs, whose errors are passed on in one matmul
-_BAND = 2**22  # weights
+_BAND = 2**21  # weights
 
 
 def compensated_weights(
@@ -37,6 +38,7 @@ def compensated_weights(
         sample = attrs.evolve(data, batches=spread_sample(data, BATCHES))
         for block in Sweep(model, sample, weights, hessian=True, in_turn=False):
             for slot, statistics in block.items():
+                trim_at_times()
                 if statistics is not None:
                     with located(slot.label):
                         weight = compensated(layers.matrix(slot.module).detach(), precision, statistics)
@@ -45,6 +47,7 @@ def compensated_weights(
             if block:
                 progress("round", done, len(weights))
             block.clear()
+            statistics = None
     return found
 
 
@@ -60,6 +63,7 @@ def compensated(matrix: Tensor, precision: Precision, statistics: Statistics) ->
 
     height = max(_AT_ONCE, _BAND // len(order))
     for rows, nearest, own in zip(matrix.split(height), codes.split(height), scales.split(height), strict=True):
+        trim_at_times()
         steps = own.T.float()[groups]
         exact = (rows.T[order] / steps).float().nan_to_num_(0, 0, 0)
         found = _in_turn(exact, steps, factor, precision.limits)

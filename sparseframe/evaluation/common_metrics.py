@@ -70,7 +70,9 @@ class Perplexity(Ratio):
             return None
         targets = _checked(prediction.labels, prediction.scores)[:, 1:]
         scores = prediction.scores[:, :-1].flatten(0, 1)
-        losses = nn.functional.cross_entropy(scores, targets.flatten(), reduction="none")
+        bands = _bands(scores)
+        pairs = zip(bands, targets.flatten().split(list(map(len, bands))), strict=True)
+        losses = torch.cat([nn.functional.cross_entropy(*pair, reduction="none") for pair in pairs])
         return _by_row(losses.view_as(targets), targets != IGNORED)
 
     def score(self, observations: Sequence[Tensor]) -> float:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -106,6 +106,7 @@ class Measurement:
         labels = [torch.as_tensor(batch.labels) for batch in self.batches if batch.labels is not None]
         for metric in self._metrics:
             metric.check(first, labels)
+        del first
         self._timed = self._first if self._table.batch_size is None else with_rows(self._first, self._table.batch_size)
         if self._table.new_tokens and self._table.latency:
             self.time_generation(self._table.new_tokens)
@@ -210,7 +211,7 @@ class Measurement:
     def _compared(self, model: nn.Module, metrics: Sequence[Metric], progress: Progress) -> tuple[Quality, ...]:
         assert self.before is not None
         before = on_every_token(self.before)
-        after = on_every_token(model)
+        after = on_every_token(_without_copies(model))
         with evaluating(after), located(self._inputs.name):
             batches = tracked(self.batches, "evaluate", progress)
             return measure_quality(
@@ -229,11 +230,11 @@ class Measurement:
         for module in dense.modules():
             input_filters.remove(module)
         if is_paged := paging.holds_paged(dense):
-            self.notes.append("The times include reading offloaded weights, and no other dense baseline was timed.")
+            self.notes.append("The times are of unfused layers and offloaded weights, with no other dense baseline.")
         baselines = {"torch": dense, "oneDNN": None if is_paged else with_onednn(dense, self._timed.run)}
-        models = baselines | {"before": self.before if was_compressed else None, "after": self.model}
+        models = baselines | {"before": self.before if was_compressed else None, "after": _without_copies(self.model)}
         models["int8"] = None if is_paged else self._dense_int8(dense)
-        with evaluating(self.model):
+        with evaluating(cast(nn.Module, models["after"])):
             calls = {name: functools.partial(self._timed.run, m) for name, m in models.items() if m is not None}
             seconds = median_seconds(calls, _TIMING_SECONDS)
         progress("time", 1, 1)
@@ -266,6 +267,11 @@ class Measurement:
             reason = f"the model fails on torch's dynamic int8 layers with {describe(error)}"
         self.notes.append(f"Dense int8 was not timed: {reason}.")
         return None
+
+
+def _without_copies(model: nn.Module) -> nn.Module:
+    """Fused blocks would pack a copy of offloaded weights in memory."""
+    return layers.shallow_copy(model) if paging.holds_paged(model) else model
 
 
 def _compressed_tensors(model: nn.Module) -> list[Tensor]:

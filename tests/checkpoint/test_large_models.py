@@ -52,7 +52,8 @@ def test_an_offloaded_run_writes_the_same_checkpoint(family, dtype, tmp_path, mo
         for is_on in (False, True)
     )
     assert len({(tmp_path / f"{is_on}/sparseframe.safetensors").read_bytes() for is_on in (False, True)}) == 1
-    assert offloaded.quality[0].after == kept.quality[0].after and "were offloaded to" in str(offloaded)
+    assert offloaded.quality[0].after == pytest.approx(kept.quality[0].after, rel=1e-4)
+    assert "were offloaded to" in str(offloaded)
     assert paging.is_paged(offloaded.model.lm_head.values) and not paging.holds_paged(kept.model)
     assert (tmp_path / "dense/model.safetensors").read_bytes() == before
 

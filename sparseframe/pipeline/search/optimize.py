@@ -136,11 +136,8 @@ def optimize(
     try:
         with launched() as group, group.together(), seeded(seed):
             prepared = prepare([_All(), _Few()], config, Path.cwd(), given, Trimmer(progress or no_progress), group)
-            if (
-                shape in (None, (None,))
-                and prepared.measurement.before
-                and huggingface.generates_text(prepared.source.model)
-            ):
+            has_shape = any(size is not None for size in shape or ())
+            if not has_shape and prepared.measurement.before and huggingface.generates_text(prepared.source.model):
                 config = _for_generation(config, prepared)
             prepared.contexts[1] = _thinned(prepared.contexts[1], prepared.source.model)
             if given.data is None:  # else the caller holds it anyway
