@@ -29,6 +29,7 @@ CASES = {
     "int8 with int8 inputs": ({"weights": "int8", "activations": "int8"}, "Q8_0", (1.2, 1.0)),
     "int8, 50% of the MLP's inputs skipped": ({"weights": "int8", "compensate": False}, "Q8_0", (1.2, 1.0)),
     "int4": ({"weights": "int4"}, "Q4_0", (1.0, 1.0)),
+    "int4 without data": ({"weights": "int4", "compensate": False}, "Q4_0", (1.0, 1.0)),
     "int4 at 2:4": ({"weights": "int4"}, "Q4_0", (1.0, 1.0)),
 }
 OPTIMIZED = None, "Q4_0", (1.0, 1.25)
@@ -80,11 +81,11 @@ class Peer:
         return clock.speeds()
 
 
-def median_speeds(calls):
+def median_speeds(calls, rounds=ROUNDS):
     """The calls take turns, each after a rest in which the last one's threads stop spinning."""
     found = {name: [] for name in calls}
     order = random.Random(0)
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + 1):
         for name in order.sample(list(calls), len(calls)):
             time.sleep(0.05)
             found[name].append(calls[name]())
@@ -119,9 +120,9 @@ def compressed(label, name, data):
 
 
 @torch.no_grad()
-def run(folder, converted, name, labels, count):
+def run(folder, converted, name, labels, count, rounds):
     test = windows(folder / "wikitext2-test.txt", count, name)
-    data = windows(folder / "wikitext2-valid.txt", 8, name)
+    data = windows(folder / "wikitext2-valid.txt", count, name)
     short = test[0][:, : 2 * PROMPT]
     with FastMatmuls():
         dense = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
@@ -138,7 +139,8 @@ def run(folder, converted, name, labels, count):
         torch.set_num_threads(threads)
         peers = {kind: Peer(converted / f"{kind}.gguf", threads) for kind in ("Q8_0", "Q4_0")}
         calls = {kind: functools.partial(peer.generate, prompt) for kind, peer in peers.items()}
-        speeds = median_speeds(calls | {label: functools.partial(generate, m, prompt) for label, m in models.items()})
+        calls |= {label: functools.partial(generate, model, prompt) for label, model in models.items()}
+        speeds = median_speeds(calls, rounds)
         rows = [[kind, *(f"{each:.1f}" for each in speeds[kind]), "", "", ""] for kind in peers]
         for label in models:
             _, kind, floors = CASES.get(label, OPTIMIZED)
@@ -154,7 +156,8 @@ if __name__ == "__main__":
     parser.add_argument("converted", type=Path)
     parser.add_argument("model", nargs="?", default=SMOL)
     parser.add_argument("--cases", nargs="+", default=list(CASES), help="Some of them, or checkpoints of the model.")
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=16, help="For calibration, and for perplexity.")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     arguments = parser.parse_args()
     print_machine()
-    run(arguments.folder, arguments.converted, arguments.model, arguments.cases, arguments.windows)
+    run(arguments.folder, arguments.converted, arguments.model, arguments.cases, arguments.windows, arguments.rounds)

@@ -69,6 +69,7 @@ def test_rows_are_looked_up_without_the_others(kernel, precision):
     known = made_up(kernel, precision, 301, 70)[0]._prepare()
     outputs = torch.randperm(301)
     assert torch.equal(known.layout.rows(known.packed, outputs), known.codes()[outputs])
+    assert torch.equal(known.rows(outputs[::2]), known.matrix()[outputs[::2]])
 
 
 @pytest.mark.parametrize(("kernel", "precision"), KERNELS, ids=str)

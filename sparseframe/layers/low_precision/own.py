@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from sparseframe.errors import TensorError
+from sparseframe.layers.precision import dequantized
 from sparseframe.layers.sparse.layout import NarrowLayout, PackedWeight
 
 
@@ -25,6 +26,10 @@ class OwnLayout(NarrowLayout):
     @abc.abstractmethod
     def _size(self, shape: Sequence[int]) -> int:
         """The count of values."""
+
+    def look_up(self, packed: PackedWeight, scales: Tensor, outputs: Tensor) -> Tensor:
+        """Those `rows` as floats."""
+        return dequantized(self.rows(packed, outputs), scales.index_select(0, outputs), self.precision)
 
     def pack(self, weight: Tensor) -> PackedWeight:
         values = self._values(weight).flatten().view(self.precision.dtype)

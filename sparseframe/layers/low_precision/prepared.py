@@ -141,11 +141,10 @@ class Prepared:
         """Some rows of `matrix`, for one of the host's own kernels."""
         assert isinstance(self.layout, OwnLayout)
         flat = outputs.flatten()
-        lowest, highest = map(int, flat.aminmax()) if len(flat) else (0, 0)
-        if lowest < 0 or highest >= self._outputs:
-            raise IndexError(f"index {lowest if lowest < 0 else highest} is out of range for {self._outputs} rows")
-        rows = dequantized(self.layout.rows(self.packed, flat), self.scales.index_select(0, flat), self.form.precision)
-        return rows.view(*outputs.shape, self._inputs)
+        numbers = flat.tolist()
+        if numbers and not 0 <= min(numbers) <= max(numbers) < self._outputs:
+            raise IndexError(f"the indices go from {min(numbers)} to {max(numbers)}, for {self._outputs} rows")
+        return self.layout.look_up(self.packed, self.scales, flat).view(*outputs.shape, self._inputs)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias` outside autograd, computed in float32 and returned in the dtype of `x`."""

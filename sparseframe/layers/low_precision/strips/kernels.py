@@ -14,6 +14,7 @@ from sparseframe.kernels import (
     Bytes,
     Floats,
     Kernel,
+    Offsets,
     add,
     advance,
     fma,
@@ -36,6 +37,7 @@ from sparseframe.layers.low_precision.strips.operations import (
     dot_picked_step,
     dot_step,
     peak_of,
+    prefetch_far,
     store_line_pairs,
     store_shorts,
 )
@@ -46,7 +48,7 @@ BLOCK = 128  # rows of a task
 PANEL = 256  # inputs, whose weights stay in the L1 cache for all of those rows
 KEPT_AT_ONCE = 4
 
-_WORDS_AHEAD = 2048
+_FAR, _NEAR = 2048, 256  # words or scales ahead
 _Integers = types.CPointer(types.int32)
 
 
@@ -191,7 +193,9 @@ def strips(source: str, bits: int, run: int, height: int) -> Kernel:
                         for number in range(start, end):
                             own = advance(weights, strip * panel_words + (number - start) * run_words)
                             for line in range(0, run_words, 16):
-                                prefetch(own, _WORDS_AHEAD + line)
+                                prefetch_far(own, _FAR + line)
+                                prefetch(own, _NEAR + line)
+                            prefetch(own_scales, (number >> group_runs) * group_scales + _NEAR)
                             sums = integer_zeros(width)
                             for step in range(run // STEP):
                                 x = advance(codes, (top + row) * stride + (number * run + step * STEP) // 2)
@@ -211,6 +215,34 @@ def strips(source: str, bits: int, run: int, height: int) -> Kernel:
                     _write(totals, advance(bias, at), advance(y, (top + row) * outputs + at), min(STRIP, outputs - at))
 
     return Kernel(strips_matmul)
+
+
+@functools.cache
+def lookup() -> Kernel:
+    """A task writes one row of a weight in "strips" as floats. It has `words` of eight codes, and `groups` scales."""
+    scales_type = POINTERS["bfloat16"]
+
+    def strips_lookup(
+        task: int,
+        scratch: Floats,
+        outputs: Offsets,
+        rows: Floats,
+        values: _Integers,  # type: ignore[valid-type]
+        scales: scales_type,  # type: ignore[valid-type]
+        inputs: int,
+        words: int,
+        groups: int,
+        group_size: int,
+    ) -> None:
+        output = outputs[task]
+        own = advance(values, output // STRIP * STRIP * words + output % STRIP)
+        for at in range(inputs):
+            if at % group_size == 0:
+                store(scratch, 0, widen(load(scales, output * groups + at // group_size, 1)))
+            code = own[at // 8 * STRIP] >> (at % 2 * 16 + at % 8 // 2 * 4)
+            rows[task * inputs + at] = np.float32((code & 7) - (code & 8)) * scratch[0]
+
+    return Kernel(strips_lookup)
 
 
 def skipping_scratch_floats(height: int, span: int, inputs: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sparseframe.errors import PatternError
+from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.encoding import from_nibbles, to_nibbles
 from sparseframe.layers.low_precision.own import OwnLayout
 from sparseframe.layers.low_precision.strips.sizes import LINE, RUN, STEP, STRIP
@@ -59,6 +60,19 @@ class StripLayout(ShortsLayout):
     def _values(self, codes: Tensor) -> Tensor:
         padded = self._padded(codes)
         return to_nibbles(padded.view(len(padded) // STRIP, STRIP, -1, 4, 2).permute(0, 2, 1, 4, 3).flatten(3))
+
+    def look_up(self, packed: PackedWeight, scales: Tensor, outputs: Tensor) -> Tensor:
+        """In a kernel, since torch's many small steps would take a twentieth of a small model's token."""
+        if not (scales.is_cpu and outputs.is_cpu and outputs.dtype == torch.int64 and uses_kernels()):
+            return super().look_up(packed, scales, outputs)
+        from sparseframe.layers.low_precision.strips.kernels import lookup
+
+        inputs = packed.shape[1]
+        outputs = outputs.contiguous()
+        rows = scales.new_empty(len(outputs), inputs, dtype=torch.float32)
+        sizes = inputs, self._padded_shape(packed.shape)[1] // 8, scales.shape[1], self.precision.group_size or 0
+        lookup().job(len(outputs), 1, 1, sizes)(*map(Tensor.data_ptr, (outputs, rows, packed.values, scales)))
+        return rows
 
     def rows(self, packed: PackedWeight, outputs: Tensor | None) -> Tensor:
         words = _by_output(packed.values.view(-1, self._padded_shape(packed.shape)[1] // 8, STRIP, 4), outputs)

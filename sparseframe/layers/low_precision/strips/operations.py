@@ -83,6 +83,13 @@ def store_line_pairs(builder: Any, target: Any, stride: Any, first: Any, second:
         registers.store(builder, strip, I64(number % _PARTS * LANES), [builder.bitcast(pair, _WORDS)])
 
 
+@operation(lambda *_: types.void)
+def prefetch_far(builder: Any, pointer: Any, offset: Any) -> None:
+    """`prefetch`, as far as the L2 cache. That can wait for more lines at once."""
+    address = builder.bitcast(builder.gep(pointer, [offset]), _I8.as_pointer())
+    registers.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
 @operation(lambda pointer: types.CPointer(types.int16))
 def as_shorts(builder: Any, pointer: Any) -> Any:
     """Return the address as a pointer to 16-bit integers."""

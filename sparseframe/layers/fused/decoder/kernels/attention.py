@@ -121,6 +121,7 @@ def attention(depth: int, value_depth: int) -> Kernel:
             keys = advance(floats_at(cache[key_values.KEYS]), start * depth)
             values = advance(floats_at(cache[key_values.VALUES]), start * value_depth)
             is_new = head == first_head or head % sharing == 0
+            following = cache[key_values.CAPACITY] * (length == 1 and head % sharing != 0)
             for token in range(length):
                 row = sequence * length + token
                 slot = call[SEEN] + (-1 if crosses else token) - dropped
@@ -138,6 +139,13 @@ def attention(depth: int, value_depth: int) -> Kernel:
                     if is_new:
                         for line in range(0, LANES * value_depth, 16):
                             prefetch(values, (low + at) * value_depth + line)
+                    if following:  # this head's keys are in the cache, so there is time to fetch the next ones
+                        ahead = following + low + at
+                        for line in range(head % sharing - 1, LANES, sharing - 1):
+                            for part in range(0, depth, 16):
+                                prefetch(keys, (ahead + line) * depth + part)
+                            for part in range(0, value_depth, 16):
+                                prefetch(values, (ahead + line) * value_depth + part)
                     products = dots(repeat(query, LANES), load(keys, (low + at) * depth, block), LANES)
                     store(scores, at, times(totals(products), scale))
                 if own[CAP]:
