@@ -5,6 +5,7 @@ The system reads a page when it is used, and drops it when room is short. The wo
 
 import copy
 import ctypes
+import functools
 import mmap
 import os
 import tempfile
@@ -22,8 +23,8 @@ from sparseframe.errors import SparseframeError, describe
 IS_POSSIBLE = os.name == "posix"
 SMALLEST = 2**16  # bytes that are worth a mapping
 
-_PAUSE = 0.02  # seconds
-_ROOM = 2**27  # bytes of such pages that may stay
+_PAUSE = 0.01  # seconds
+_ROOM = 2**26  # bytes of such pages that may stay
 _Module = TypeVar("_Module", bound=nn.Module)
 _storages = weakref.WeakSet[torch.UntypedStorage]()
 _lock = threading.Lock()
@@ -69,7 +70,7 @@ def deep_copy(model: _Module) -> _Module:
 def drop_pages(address: int, size: int) -> None:
     """Those that the range touches. They must lie in a shared mapping, or be unchanged."""
     start = address - address % mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_DONTNEED)
+    _library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_DONTNEED)
 
 
 def drop_all() -> None:
@@ -119,6 +120,12 @@ def temporary_errors() -> Iterator[None]:
 def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous tensor on the CPU. NumPy's view of it would forbid resizing it."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+@functools.cache
+def _library() -> ctypes.PyDLL:
+    """Its calls keep the GIL. Getting that back after each of a model's tensors would take seconds."""
+    return ctypes.PyDLL(None)
 
 
 def _file_bytes(status: int) -> int:
