@@ -38,6 +38,7 @@ method = "wanda"
 [[steps]]
 kind = "compress"
 weights = "int8"
+compensate = {compensate}
 
 [output]
 path = "checkpoint"
@@ -81,10 +82,11 @@ def apart(case, work):
         return pool.submit(case, work).result()
 
 
-def run(folder, work, pattern):
+def run(folder, work, pattern, nearest):
     if not (work / "dense").exists():
         apart(make, work)
-    (work / "pipeline.toml").write_text(PIPELINE.format(folder=folder.absolute(), pattern=f'"{pattern}"'))
+    text = PIPELINE.format(folder=folder.absolute(), pattern=f'"{pattern}"', compensate=str(not nearest).lower())
+    (work / "pipeline.toml").write_text(text)
     rows = []
     for case in pipeline, load, save:
         before, peak, seconds = apart(case, work)
@@ -98,6 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("pattern", nargs="?", default="2:4")
+    parser.add_argument("--nearest", action="store_true", help="Round without compensation.")
     arguments = parser.parse_args()
     print_machine()
-    run(arguments.folder, arguments.work, arguments.pattern)
+    run(arguments.folder, arguments.work, arguments.pattern, arguments.nearest)
