@@ -35,6 +35,8 @@ class AngleTable:
     values: Tensor
 
     def __call__(self, *, positions: Tensor, stream: Tensor) -> Any:
+        if positions.numel() == 1:  # views, which take a fraction of the time of a lookup
+            return self.values[:, None, None, positions.item()].unbind()  # type: ignore[index]
         return self.values[:, positions].unbind()
 
 
