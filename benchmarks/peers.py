@@ -23,13 +23,14 @@ from onnxruntime.transformers import optimizer
 from sparseframe.kernels.processor import HAS_VNNI
 
 
-class _Traceable(torch.nn.Module):
+class Traceable(torch.nn.Module):
     """A copy with that attention, which takes the batch's tensors in order and returns only the first output."""
 
     def __init__(self, model, attention, batch):
         super().__init__()
         self.model = copy.deepcopy(model)
-        self.model.set_attn_implementation(attention)
+        if attention:
+            self.model.set_attn_implementation(attention)
         self.names = list(batch)
         self.eval()
 
@@ -37,12 +38,11 @@ class _Traceable(torch.nn.Module):
         return self.model(**dict(zip(self.names, tensors, strict=True)))[0]
 
 
-def _fused_graph(model, batch, path):
-    """The optimizer knows attention only in its eager form."""
+def _export(model, attention, batch, path):
     is_text = "input_ids" in batch
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            _Traceable(model, "eager", batch),
+            Traceable(model, attention, batch),
             tuple(batch.values()),
             path,
             input_names=list(batch),
@@ -50,8 +50,13 @@ def _fused_graph(model, batch, path):
             opset_version=17,
             dynamo=False,
         )
+
+
+def _fused_graph(model, batch, path):
+    """The optimizer knows attention only in its eager form."""
+    _export(model, "eager", batch, path)
     config = model.config
-    kind = "bert" if is_text else "vit"
+    kind = "bert" if "input_ids" in batch else "vit"
     graph = optimizer.optimize_model(str(path), kind, config.num_attention_heads, config.hidden_size, opt_level=0)
     counts = graph.get_fused_operator_statistics()
     attentions = counts["Attention"] + counts["MultiHeadAttention"]
@@ -73,8 +78,36 @@ def _onnx_runtime(model, batch):
             reduce_range=not HAS_VNNI,  # or its products saturate
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         )
-        content = path.read_bytes()
+        return _sessions(path.read_bytes())
 
+
+class _Batches(quantization.CalibrationDataReader):
+    def __init__(self, batch):
+        self._left = [{name: tensor.numpy() for name, tensor in batch.items()}]
+
+    def get_next(self):
+        return self._left.pop() if self._left else None
+
+
+def _static_onnx_runtime(model, batch):
+    """Folded batch norms, and static int8 in ONNX Runtime's own operators, calibrated on `batch`."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        _export(model, None, batch, path)
+        quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            path,
+            path,
+            _Batches(batch),
+            quantization.QuantFormat.QOperator,
+            per_channel=True,
+            reduce_range=not HAS_VNNI,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+        return _sessions(path.read_bytes())
+
+
+def _sessions(content):
     def on(threads):
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = threads
@@ -93,12 +126,15 @@ def _onnx_runtime(model, batch):
 def _open_vino(model, batch):
     """Static int8 by NNCF, calibrated on `batch`. What is not in int8 runs at the `precision`."""
     shapes = [[-1, -1] if tensor.dim() == 2 else [-1, *tensor.shape[1:]] for tensor in batch.values()]
+    attention = "sdpa" if _has_attention(model) else None
     with warnings.catch_warnings(action="ignore"):
-        graph = openvino.convert_model(_Traceable(model, "sdpa", batch), example_input=(*batch.values(),), input=shapes)
+        graph = openvino.convert_model(
+            Traceable(model, attention, batch), example_input=(*batch.values(),), input=shapes
+        )
     for port, name in zip(graph.inputs, batch, strict=True):
         port.get_tensor().set_names({name})
     data = nncf.Dataset([{name: tensor.numpy() for name, tensor in batch.items()}])
-    graph = nncf.quantize(graph, data, model_type=nncf.ModelType.TRANSFORMER, subset_size=1)
+    graph = nncf.quantize(graph, data, model_type=attention and nncf.ModelType.TRANSFORMER, subset_size=1)
 
     def on(precision, threads):
         settings = {
@@ -113,10 +149,15 @@ def _open_vino(model, batch):
     return on
 
 
+def _has_attention(model):
+    return hasattr(model.config, "num_attention_heads")
+
+
 def prepared(model, batch):
     """The peers, by their names."""
     open_vino = _open_vino(model, batch)
-    found = {"ONNX Runtime": _onnx_runtime(model, batch), "OpenVINO": functools.partial(open_vino, "f32")}
+    onnx_runtime = (_onnx_runtime if _has_attention(model) else _static_onnx_runtime)(model, batch)
+    found = {"ONNX Runtime": onnx_runtime, "OpenVINO": functools.partial(open_vino, "f32")}
     if torch.cpu.get_capabilities().get("avx512_bf16"):
         found["OpenVINO with bfloat16"] = functools.partial(open_vino, "bf16")
     return found

@@ -13,6 +13,7 @@ def sparseframe_layer_formats() -> Iterator[sf.LayerFormat]:
     for name, target, summary in [
         ("sparse", "sparse.linear:SparseLinear", "A linear layer that stores only its non-zeros, in some layout."),
         ("low_precision", "low_precision.linear:LowPrecisionLinear", "A linear layer with int8 or bfloat16 weights."),
+        ("convolution", "convolution.layer:CompressedConvolution", "A Conv1d or Conv2d, sparse or in low precision."),
         ("columns", "sparse_inputs.linear:ColumnLinear", "A linear layer that skips the weights of zero inputs."),
         ("removed", "removed:RemovedLinear", "A linear layer that has no weights left, and returns its bias."),
         ("quantized", "quantized:QuantizedFormat", "A weight that a quantization rewrite has made."),

@@ -31,7 +31,7 @@ from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat
 from sparseframe.host.text import format_bytes
 from sparseframe.layers import encoding
-from sparseframe.layers.fused.fusing import stacks_of
+from sparseframe.layers.fused.fusing import is_fused
 from sparseframe.layers.low_precision.tied import TiedTable
 from sparseframe.model import companions, embedders, huggingface, layer_masks, layers, pretrained, savers, structure
 from sparseframe.model.layer_masks import Slot, filled_masks_warning
@@ -93,7 +93,7 @@ def save(
     keeps = kept_files(model, tokenizer, path)
 
     def write(staging: Path) -> dict[str, Any]:
-        whole = attrs.evolve(_described(manifest, model, staging, notes), fused=bool(stacks_of(model)))
+        whole = attrs.evolve(_described(manifest, model, staging, notes), fused=is_fused(model))
         content = attrs.asdict(whole)
         writer.write(staging / WEIGHTS, {CHECKSUM_KEY: checksum(content)})
         companions.write(more_files, staging)

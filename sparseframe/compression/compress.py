@@ -12,6 +12,7 @@ from torch import nn
 
 from sparseframe.calibration.data import prepare
 from sparseframe.compression.compensation import compensated_weights
+from sparseframe.compression.convolutions import convolution_layer
 from sparseframe.compression.low_precision import Rounding
 from sparseframe.compression.outliers import input_errors
 from sparseframe.compression.planning import Goal, Plan, plan_layers
@@ -23,6 +24,7 @@ from sparseframe.errors import ConfigError, PatternError, blamed, located
 from sparseframe.host.records import READ, build
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat, LayoutHandler
+from sparseframe.layers.convolution.layer import is_convolution
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.low_precision import choice as low_precision_choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
@@ -87,7 +89,8 @@ def compress(
 
     By default, pruned linear layers become `SparseLinear`, and lose their dense weights and masks. The zeros may come
     from anywhere, not only from `prune`. A layer stays dense, with the reason in the report, if it would get slower.
-    One with sparse inputs then becomes a layer that skips the weights of those zeros.
+    One with sparse inputs then becomes a layer that skips the weights of those zeros. Conv1d and Conv2d are compressed
+    likewise.
 
     >>> import sparseframe as sf
     >>> model = nn.Sequential(nn.Linear(768, 768))
@@ -98,17 +101,18 @@ def compress(
     'int8 weights'
 
     :param model: The model to change.
-    :param weights: The precision for the frozen weights of every linear layer, dense ones and heads too.
+    :param weights: The precision for the frozen weights of every linear layer and convolution, dense ones and heads too.
     :param group_size: How many inputs share a scale. By default that is all of them in int8, and 32 in int4.
     :param activations: With "int8", each row of a layer's input is rounded too, and the matmul runs on integers.
     :param data: Batches of inputs: to round integer weights by, and to check what rounding the inputs does.
     :param max_input_error: The relative error in a layer's output on `data` above which it keeps float inputs.
-    :param compensate: Whether, with `data`, later weights make up for the rounding of earlier ones.
+    :param compensate: Whether, with `data`, a linear layer's later weights make up for the rounding of earlier ones.
     :param layout: A layout's name, such as "csr". Layers are then compressed whatever their speed.
     :param rows: The row counts to choose kernels for. A call's row count is the product of its input's leading sizes.
     :param tune: Whether to time the kernels on this machine. By default their speed is estimated.
-    :param fuse: Whether to run the model's transformer blocks in one kernel, where their calls allow it. Outputs at
-        padded positions may then be zeros. With False, the model runs layer by layer, even if it was fused before.
+    :param fuse: Whether to run the model's transformer blocks and convolutions in one kernel, where their calls allow
+        it. Outputs at padded positions may then be zeros. With False, the model runs layer by layer, even if it was
+        fused before.
     :param format: A layer format's name. That format then builds the layers, so leave out the arguments above.
     :param options: The layer format's options.
     :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
@@ -143,6 +147,8 @@ def compress(
         def new_layer(layer: nn.Module) -> tuple[CompressedLayer, list[str]] | str:
             if make is not None:
                 return make(layer)
+            if is_convolution(layer):
+                return convolution_layer(layer, rounding)
             if precision is not None or isinstance(layer, LowPrecisionLinear):
                 return rounding.layer(layer)
             return sparse_layer(layer, layout, counts, rounding.tuner)

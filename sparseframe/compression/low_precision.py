@@ -42,10 +42,10 @@ class Rounding:
             weight = linear.rounded()
             if _weights_of(self.precision or weight.precision) != _weights_of(weight.precision):
                 return f"it has {weight.precision} already, and rounding twice would add up"
-            precision = self._precision(linear, notes) if self.precision else weight.precision
+            precision = self.precision_for(linear, notes) if self.precision else weight.precision
             notes += [f"it had {weight.precision}"] * (precision != weight.precision)
         else:
-            precision = self._precision(linear, notes)
+            precision = self.precision_for(linear, notes)
             matrix = any_matrix(linear).detach()
             if like.dtype == precision.dtype and not is_pruned(matrix):
                 return f"not pruned, and {precision.weights} already"
@@ -63,7 +63,8 @@ class Rounding:
             notes.append("its inputs are sparsified, which saves no time here: reading all of its weights is faster")
         return low_precision_stand_in(linear, weight, option, like.dtype), notes
 
-    def _precision(self, linear: nn.Module, notes: list[str]) -> Precision:
+    def precision_for(self, linear: nn.Module, notes: list[str]) -> Precision:
+        """It appends to the `notes` if the layer is to keep float inputs."""
         assert self.precision is not None
         if self.errors is None:
             return self.precision

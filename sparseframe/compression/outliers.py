@@ -2,29 +2,34 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data, spread_sample
 from sparseframe.errors import TensorError
+from sparseframe.layers.convolution.form import rounded_inputs
+from sparseframe.layers.convolution.layer import is_convolution
 from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.precision import round_inputs
 from sparseframe.model import input_filters
 from sparseframe.model.batch import evaluating, explained
+from sparseframe.model.compressed import as_dense_layer
 from sparseframe.model.fast_matmul import FastMatmuls, matmul
 from sparseframe.model.padding import Padding
 from sparseframe.model.reports import Progress, tracked
 
 _BATCHES = 8
 _ROWS_OF_A_BATCH = 64
+_IMAGES_OF_A_BATCH = 2
 _OUTLIER = 8  # times the typical channel's size
 
 
 def input_errors(
     model: nn.Module, names: Mapping[nn.Module, str], data: Data, progress: Progress | None
 ) -> dict[nn.Module, float]:
-    """For each layer that the data reaches: the mean over rows of the error in the output, relative to its size.
+    """For each layer that the data reaches: the mean over rows or images of the error in the output, relative to its size.
 
     That size leaves out the channels that are outliers, or they would hide the loss of all the others.
     """
@@ -33,13 +38,17 @@ def input_errors(
     errors: dict[nn.Module, list[Tensor]] = {}
     generator = torch.Generator().manual_seed(0)  # a fixed stride would see the same positions of every text
 
-    def watch(layer: nn.Module, x: Tensor) -> Tensor:
-        rows = padding.dropped_from(x, x.dim() - 1, names[layer]).reshape(-1, x.shape[-1]).float()
+    def watch(layer: Any, x: Tensor) -> Tensor:
+        if is_convolution(layer):
+            rows, count = x.reshape(-1, *x.shape[1 - layer.weight.dim() :]).float(), _IMAGES_OF_A_BATCH
+        else:
+            rows = padding.dropped_from(x, x.dim() - 1, names[layer]).reshape(-1, x.shape[-1]).float()
+            count = _ROWS_OF_A_BATCH
         if not rows.isfinite().all():
             raise TensorError(f"{names[layer]}: its input holds NaN or infinity on the data")
-        rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")[:_ROWS_OF_A_BATCH]]
+        rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")[:count]]
         if len(rows):
-            errors.setdefault(layer, []).append(_errors(rows, any_matrix(layer)))
+            errors.setdefault(layer, []).append(_errors(rows, layer))
         return x
 
     for layer in names:
@@ -52,9 +61,14 @@ def input_errors(
     return {layer: float(torch.cat(own).mean()) for layer, own in errors.items()}
 
 
-def _errors(rows: Tensor, weight: Tensor) -> Tensor:
-    sizes = rows.square().mean(0).sqrt()
+def _errors(rows: Tensor, layer: Any) -> Tensor:
+    sizes = rows.square().mean((0, *range(2, rows.dim())), keepdim=True).sqrt()
     usual = rows.where(sizes <= _OUTLIER * sizes[sizes > 0].median().nan_to_num(0), 0)
-    both = matmul(torch.cat([torch.mul(*round_inputs(rows)) - rows, usual]), weight.detach().float())
+    if is_convolution(layer):
+        weight = layer.weight.detach().float()
+        inputs = torch.cat([rounded_inputs(rows, weight.shape[2:].numel()) - rows, usual])
+        both = as_dense_layer(layer)._conv_forward(inputs, weight, None).flatten(1)  # type: ignore[operator]
+    else:
+        both = matmul(torch.cat([torch.mul(*round_inputs(rows)) - rows, usual]), any_matrix(layer).detach().float())
     changes, signals = both.norm(dim=1).chunk(2)
     return (changes / signals).nan_to_num(0).clamp(max=1).cpu()  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from torch import nn
 
 from sparseframe.errors import ConfigError
+from sparseframe.layers.convolution.layer import is_convolution, is_plain_convolution
 from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.removed import RemovedLinear
@@ -31,14 +32,16 @@ def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) ->
 
     def is_wanted(candidate: Candidate) -> bool:
         is_weight = candidate.orientation is not None and candidate.slot.name == "weight"
-        return is_weight and (goal == "format" or layers.is_linear(candidate.module))
+        return is_weight and (
+            goal == "format" or layers.is_linear(candidate.module) or is_convolution(candidate.module)
+        )
 
     if isinstance(model, again) or any(c.module is model and is_wanted(c) for c in candidates):
         raise ConfigError(
             "a lone layer cannot be replaced in place: use SparseLinear.from_dense, or wrap it in a module"
         )
     if not any(is_wanted(c) or isinstance(c.module, CompressedLayer) for c in candidates if not c.left_out):
-        raise ConfigError("there is no layer to compress: the selection holds no nn.Linear or Conv1D")
+        raise ConfigError("there is no layer to compress: the selection holds no linear layer, Conv1d or Conv2d")
     obstacles = _obstacles(model, goal == "low_precision")
     special = skipped_by_default(model) if goal == "format" else {}
     plan: Plan = {}
@@ -77,7 +80,8 @@ def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], goal: Goal) -
     layer = candidate.module
     hooked = "it has hooks, which a new layer would lose" if input_filters.has_other_hooks(layer) else None
     if isinstance(layer, CompressedLayer):
-        return hooked if isinstance(layer, CompressedLinear) and goal != "format" else "already compressed"
+        is_built_in = isinstance(layer, CompressedLinear) or is_convolution(layer)
+        return hooked if is_built_in and goal != "format" else "already compressed"
     if problem := weight_problem(candidate.slot):
         return problem
     weight = candidate.slot.weight
@@ -90,7 +94,8 @@ def _reason(candidate: Candidate, obstacles: dict[nn.Module, str], goal: Goal) -
             return "it is all zeros, and a sparse layer could never learn"
     if layer in obstacles:
         return obstacles[layer]
-    if "forward" in vars(layer) or (layers.is_linear(layer) and not layers.is_plain_linear(layer)):
+    is_plain = layers.is_plain_linear(layer) or is_plain_convolution(layer)
+    if "forward" in vars(layer) or ((layers.is_linear(layer) or is_convolution(layer)) and not is_plain):
         return f"{type(layer).__name__} has a forward of its own"
     extra = sorted(set(layer.state_dict()) - {"weight", "bias"})
     return hooked or (f"it holds {extra[0]}, which a new layer would lose" if extra else None)

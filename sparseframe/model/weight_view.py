@@ -27,9 +27,9 @@ READ_ONLY = (
     "or work on a clone()"
 )
 
-_DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "layout", "nbytes", "ndim", "numel", "shape", "size"}
-_DESCRIPTIONS |= {"is_cpu", "is_cuda", "is_floating_point", "is_meta", "is_nested", "is_sparse", "requires_grad"}
-_DESCRIPTIONS |= {"__len__"}
+DESCRIPTIONS = {"device", "dim", "dtype", "element_size", "grad", "layout", "nbytes", "ndim", "numel", "shape", "size"}
+DESCRIPTIONS |= {"is_cpu", "is_cuda", "is_floating_point", "is_meta", "is_nested", "is_sparse", "requires_grad"}
+DESCRIPTIONS |= {"__len__"}
 _AUTOGRAD = {"requires_grad_", "is_leaf", "grad_fn", "retain_grad", "register_hook"}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _WRITES |= {"__ifloordiv__", "__imod__"}
@@ -67,8 +67,8 @@ class WeightView(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = _name(func)
-        if name in _DESCRIPTIONS:
+        name = function_name(func)
+        if name in DESCRIPTIONS:
             return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         if name in ("data", "detach"):
             return cls(args[0].shape, args[0].stored.detach(), lambda: args[0].build().detach(), args[0].rescale)
@@ -107,18 +107,23 @@ class WeightPart(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = _name(func)
-        if name in _DESCRIPTIONS or name in _AUTOGRAD:
+        name = function_name(func)
+        if name in DESCRIPTIONS or name in _AUTOGRAD:
             return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         return _read(func, name, args, kwargs or {})
 
 
-def _name(func: Any) -> str:
+def function_name(func: Any) -> str:
     return str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)
 
 
+def is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether torch's function of that name writes to its first argument."""
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
+
+
 def _refuse_write(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    in_place = is_in_place(name, kwargs)
     targets = [kwargs.get("out"), (args[0] if args else kwargs.get("tensor")) if in_place else None]
     if any(isinstance(target, WeightView | WeightPart) for target in tree_leaves(targets)):
         raise TensorError(READ_ONLY)

@@ -32,6 +32,11 @@ class Arguments:
                 self.leaves.append(value)
                 self._nesting.append(None)
 
+    @property
+    def structure(self) -> tuple[Any, ...]:
+        """All but the leaves."""
+        return self._names, *self._nesting
+
     def signature(self) -> tuple[Any, ...] | None:
         """What calls have in common that a block treats alike, apart from the input. None if no kernel can serve."""
         described = []
@@ -42,7 +47,7 @@ class Arguments:
                 described.append((leaf.dtype, *[size == 1 for size in leaf.shape]))
             else:
                 return None
-        return self._names, *self._nesting, *described
+        return *self.structure, *described
 
     def call(self, function: Any, replaced: Mapping[int, Any]) -> Any:
         """Call it with some leaves `replaced`, by their numbers."""

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from sparseframe.layers.convolution.layer import CompressedConvolution
+from sparseframe.layers.convolution.region import Region, region_owners
 from sparseframe.layers.fused.arguments import Arguments
 from sparseframe.layers.fused.decoder.decoder import Decoder
 from sparseframe.layers.fused.decoder.recognition import horizon_for, recognise_decoder
@@ -43,12 +45,16 @@ class BlockReport:
 
 @attrs.frozen(eq=False)
 class Fusion:
-    """The `stacks` by their owners and the `decoders` by their models, which have not been put in yet."""
+    """The `stacks` by their owners and the `decoders` by their models, which have not been put in yet.
+
+    The `regions` are the modules around compressed convolutions.
+    """
 
     stacks: dict[nn.Module, Stack] = attrs.Factory(dict)
     reports: tuple[BlockReport, ...] = ()
     decoders: dict[nn.Module, Decoder] = attrs.Factory(dict)
     notes: tuple[str, ...] = ()
+    regions: Sequence[nn.Module] = ()
 
     def install(self, model: nn.Module) -> None:
         unfuse(model)
@@ -56,6 +62,8 @@ class Fusion:
             stack.install(owner)
         for language_model, decoder in self.decoders.items():
             interception.intercept(language_model, decoder)
+        for module in self.regions:
+            interception.intercept(module, Region())
 
 
 def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> Fusion:
@@ -74,7 +82,7 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
     notes = []
     calls = ExampleCalls(copied, [block for blocks in found.values() for block in blocks])
     for owner, blocks in found.items():
-        if not any(isinstance(module, CompressedLayer) for block in blocks for module in block.modules()):
+        if not any(_is_compressed_matrix(module) for block in blocks for module in block.modules()):
             continue
         tried = {block: _tried(block, names[block], calls) for block in blocks}
         language_model = _language_model(copied, owner)
@@ -104,7 +112,17 @@ def plan_fusion(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> F
             else:
                 notes.append(f"With a cache, as in generate, {name} takes one call of the kernels for each token.")
                 decoders[originals[language_model]] = Decoder(stacks[originals[owner]])
-    return Fusion(stacks, tuple(reports), decoders, tuple(notes))
+    taken = {*stacks, *decoders, *(module for stack in stacks.values() for module in stack.members())}
+    regions = [originals[each] for each in region_owners(copied, {m for m in originals if originals[m] in taken})]
+    if regions:
+        notes.append(
+            "In eval mode and without gradients, convolutions run fused with their norms, sums and activations."
+        )
+    return Fusion(stacks, tuple(reports), decoders, tuple(notes), regions)
+
+
+def is_fused(model: nn.Module) -> bool:
+    return any(isinstance(interception.handler_of(module), Stack | Region) for module in model.modules())
 
 
 def stacks_of(model: nn.Module) -> dict[nn.Module, Stack]:
@@ -175,8 +193,12 @@ def _may_be_block(module: nn.Module, fewest: int) -> bool:
 
 
 def _matrices(module: nn.Module) -> int:
-    kinds = (*layers.linear_types(), CompressedLayer, nn.MultiheadAttention)
-    return sum(isinstance(each, kinds) for each in module.modules())
+    kinds = (*layers.linear_types(), nn.MultiheadAttention)
+    return sum(isinstance(each, kinds) or _is_compressed_matrix(each) for each in module.modules())
+
+
+def _is_compressed_matrix(module: nn.Module) -> bool:
+    return isinstance(module, CompressedLayer) and not isinstance(module, CompressedConvolution)
 
 
 def _may_be_norm(module: nn.Module) -> bool:
@@ -197,7 +219,7 @@ class _Tried:
 
 def _tried(block: nn.Module, name: str, calls: ExampleCalls) -> _Tried:
     """Its MLP is fused by itself too, for the calls that the whole block cannot serve, such as some with a cache."""
-    if not any(isinstance(module, CompressedLayer) for module in block.modules()):
+    if not any(map(_is_compressed_matrix, block.modules())):
         return _Tried(BlockReport(name=name, fused=None, note="none of its layers is compressed"))
     if reason := obstacle(block):
         return _Tried(BlockReport(name=name, fused=None, note=reason))

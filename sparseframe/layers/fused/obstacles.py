@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.fused.probing import is_linear
 from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
@@ -39,6 +40,8 @@ def _own_obstacle(module: nn.Module) -> str | None:
     is_built_in = len(filters) > len(input_filters.filters(module))
     if filters and (is_built_in or not is_linear(module) or any(each.threshold() is None for each in filters)):
         return "has sparse inputs"
+    if isinstance(module, CompressedConvolution):  # which is no part of what is fused, as a dense one is not
+        return None
     if isinstance(module, PackedModule) and not isinstance(module, LowPrecisionLinear | SparseLinear | RemovedLinear):
         return f"is a {type(module).__name__}, which has a kernel of its own"
     layout = module._asked[0] if isinstance(module, LowPrecisionLinear) else getattr(module, "_layout", None)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from sparseframe.layers.precision import Precision, dequantized
 
-_LEAST_PEAK = 1e-30
+LEAST_PEAK = 1e-30
 _MIDDLE = 128
 
 
@@ -38,7 +38,7 @@ class PortableLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if self._precision.activations is None:
             return nn.functional.linear(input, self.weight, self.bias)  # type: ignore[arg-type]
-        peaks = input.abs().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK)
+        peaks = input.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
         codes = (input * (127 / peaks)).round()
         if not self._in_integers:
             return nn.functional.linear(codes * (peaks / 127), self.weight, self.bias)  # type: ignore[arg-type]

@@ -35,9 +35,9 @@ def steps_for(builder: Any, peaks: Any) -> Any:
     return [builder.fadd(step, builder.fsub(peak, peak)) for step, peak in zip(steps, peaks, strict=True)]
 
 
-@operation(lambda rows, factors: factors)
-def quads(builder: Any, rows: Any, factors: Any) -> Any:
-    """Return the codes of the four rows of floats at the pointer `rows`, as the bits of one row."""
+@operation(lambda rows, factors, bias: factors)
+def quads(builder: Any, rows: Any, factors: Any, bias: int) -> Any:
+    """Return the codes of the four rows of floats at the pointer `rows`, plus 128 or 0, as the bits of one row."""
     results = []
     for k, factor in enumerate(factors):
         word = _WORDS([_LESS_ROUNDERS] * LANES)
@@ -45,7 +45,7 @@ def quads(builder: Any, rows: Any, factors: Any) -> Any:
             (values,) = registers.load(builder, rows, I64((feature * len(factors) + k) * LANES), LANES)
             code = builder.fadd(builder.fmul(values, factor), _FLOATS([CODE_ROUNDER + 128] * LANES))
             word = builder.add(word, builder.shl(builder.bitcast(code, _WORDS), _WORDS([8 * feature] * LANES)))
-        results.append(builder.bitcast(word, _FLOATS))
+        results.append(builder.bitcast(builder.xor(word, _WORDS([0x01010101 * (128 - bias)] * LANES)), _FLOATS))
     return results
 
 
@@ -81,7 +81,7 @@ def indexed_rows(builder: Any, source: Any, indices: Any, count: int, width: int
     return results
 
 
-@operation(lambda table, numbers, count, width, size: Vector(types.float32, count * size))
+@operation(lambda table, numbers, count, width, size: Vector(table.dtype, count * size))
 def numbered_rows(builder: Any, table: Any, numbers: Any, count: int, width: int, size: int) -> Any:
     """Return the first `size` values of the rows `numbers[:count]` of a table that is `width` wide."""
     return [

@@ -105,8 +105,8 @@ def rounding(width: int, order: str) -> Callable[..., None]:
         store(target, 0, steps_for(peaks))
         factors = factors_for(peaks)
         for feature in range(0, features, 8):
-            first = quads(advance(source, feature * width), factors)
-            second = quads(advance(source, (feature + 4) * width), factors)
+            first = quads(advance(source, feature * width), factors, 128)
+            second = quads(advance(source, (feature + 4) * width), factors, 128)
             codes = advance(target, (1 + feature // 4) * width)
             if as_lines:
                 lines = advance(target, width + feature // 4 * _LINE)

@@ -1,0 +1,1 @@
+"""Compressed convolutions, and running the modules around them in the same kernels."""

@@ -1,0 +1,234 @@
+"""Whole convolutional modules in one call, against their dense layers."""
+
+import copy
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+from torch.nn import functional
+
+import sparseframe as sf
+from sparseframe.layers.convolution.program import Program
+from sparseframe.model.compressed import densified
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Those that have run."""
+    found, call = [], Program.__call__
+    monkeypatch.setattr(Program, "__call__", lambda self, *tensors: found.append(self) or call(self, *tensors))
+    return found
+
+
+def with_statistics(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            for tensor in module.running_mean, module.bias:
+                tensor.data.normal_(0, 0.3)
+            for tensor in module.running_var, module.weight:
+                tensor.data.uniform_(0.5, 1.5)
+    return model.eval()
+
+
+def pair(model):
+    """With int8 weights, and the dense model of those."""
+    sf.compress(with_statistics(model), weights="int8")
+    return model, densified(model)
+
+
+def assert_close(found, expected):
+    for ours, theirs in zip(
+        *(each if isinstance(each, list | tuple) else [each] for each in (found, expected)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs, atol=1e-4 * float(theirs.abs().max()), rtol=0)
+
+
+class Net(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
+        self.second = nn.Conv2d(4, 4, 1)
+        self.calls = 0
+        self.seen = []
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Drawn(nn.Module):
+    """A random graph, whose nodes each read some earlier ones."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+        kernels = [(1, 1), (3, 1), (3, 6), (1, 2)] * 2
+        self.layers = nn.ModuleList(nn.Conv2d(6, 6, size, padding=size // 2, groups=groups) for size, groups in kernels)
+        self.layers += [
+            nn.BatchNorm2d(6),
+            nn.ReLU(True),
+            nn.ReLU6(),
+            nn.SiLU(),
+            nn.LeakyReLU(0.2, True),
+            nn.Hardswish(),
+        ]
+        self.layers += [nn.GELU(), nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1, False, False)]
+        self.joined = nn.Conv2d(12, 6, 1)
+        self.gain = nn.Parameter(torch.randn(6, 1, 1))
+
+    def forward(self, x):
+        draw = random.Random(self.seed)
+        binary = [
+            torch.add,
+            torch.add,
+            torch.Tensor.add_,
+            lambda a, b: a * b.mean((2, 3), keepdim=True).sigmoid(),
+            lambda a, b: self.joined(torch.cat([a, b], 1)),
+            lambda a, b: self.gain * a + 1,
+            lambda a, b: a[:, :, :, :],
+            lambda a, b: self.layers[2](functional.pad(a, (1, 0, 0, 1)))[:, :, :-1, 1:],
+            lambda a, b: functional.interpolate(functional.max_pool2d(a, 2, ceil_mode=True), a.shape[2:]),
+        ]
+        made = [self.layers[1](x)]
+        for _ in range(14):
+            a, b = made[-1] if draw.random() < 0.7 else draw.choice(made), draw.choice(made)
+            function = draw.choice(binary) if draw.random() < 0.4 else None
+            if function is torch.Tensor.add_:
+                b = b * 2
+            made.append(function(a, b) if function else draw.choice(self.layers)(a))
+        return [made[-1], draw.choice(made)]
+
+
+def assert_random_graphs(seeds):
+    for seed in seeds:
+        model, dense = pair(Drawn(seed))
+        x = torch.randn(1 + seed % 4, 6, 5, 9)
+        x = x.contiguous(memory_format=torch.channels_last) if seed % 3 else x
+        assert_close(model(x), dense(x))
+        assert model._call_impl.func._known.replays and None not in model._call_impl.func._known.replays.values()
+
+
+def test_random_graphs_with_writes_and_views(threads):
+    for count in 1, 2:
+        threads(count)
+        assert_random_graphs(range(30 * count, 30 * count + 30))
+
+
+def resnet(**settings):
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[32, 64], depths=[2, 2], **settings)
+    return hf.ResNetForImageClassification(config)
+
+
+FAMILIES = {
+    "resnet": (resnet, 1),
+    "basic resnet": (lambda: resnet(layer_type="basic"), 1),
+    "mobilenet": (
+        lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.1, initializer_range=0.2)),
+        1,
+    ),
+    "regnet": (
+        lambda: hf.RegNetForImageClassification(hf.RegNetConfig(hidden_sizes=[16, 32], depths=[1, 1], groups_width=8)),
+        None,
+    ),
+    "convnext": (
+        lambda: hf.ConvNextForImageClassification(hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 2])),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_classifier_also_from_its_checkpoint(family, programs, tmp_path):
+    build, calls = FAMILIES[family]
+    model, dense = pair(build())
+    sf.save(model, tmp_path)
+    for each in model, sf.load(tmp_path):
+        for x in torch.randn(1, 3, 33, 40), torch.randn(3, 3, 32, 32):
+            programs.clear()
+            assert_close(each(x).logits, dense(x).logits)
+            assert len(programs) == (calls or len(programs)) > 0
+    model.config.output_hidden_states = True
+    assert_close(model(x).hidden_states, dense(x).hidden_states)
+
+
+def assert_int8_resnet():
+    model, x = with_statistics(resnet()), torch.randn(5, 3, 40, 40)
+    sf.prune(model, "50% in 1x4 blocks")
+    sf.compress(model, weights="int8", activations="int8")
+    fused = model.resnet(x)[0]
+    sf.compress(model, fuse=False)
+    assert (fused - model.resnet(x)[0]).norm() < 0.005 * fused.norm()
+
+
+def test_int8_inputs_round_as_they_do_layer_by_layer(monkeypatch):
+    assert_int8_resnet()
+    monkeypatch.setattr("sparseframe.layers.convolution.program._CHUNK_FLOATS", 20_000)
+    assert_int8_resnet()
+
+
+def counting(net, x):
+    net.calls += 1
+    return net.first(x) * net.calls
+
+
+def noting(net, x):
+    net.seen.append(net.first(x))
+    return net.seen[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, x: net.first(x) if x.mean() > 0 else net.first(-x),
+        lambda net, x: net.first(x) + torch.randn(4, 1, 1),
+        lambda net, x: net.first(x)[:, x[0, :, 0, 0] > 0],
+        lambda net, x: torch.zeros(1, 4, 6, 6).add_(net.first(x)),
+        lambda net, x: functional.dropout(net.first(x)),
+        counting,
+        noting,
+    ],
+)
+def test_a_forward_that_cannot_be_repeated_runs_itself_around_fused_parts(function, programs):
+    model, dense = pair(Net(function))
+    dense.seen = []
+    for seed, x in enumerate([torch.rand(1, 4, 6, 6), -torch.rand(1, 4, 6, 6), torch.randn(1, 4, 6, 6)]):
+        results = [torch.manual_seed(seed) and each(x) for each in (model, dense)]
+        torch.testing.assert_close(*results)
+    assert all(len(each._steps.steps) == 4 for each in programs)  # read, columns, product and write
+    assert (model.calls, len(model.seen)) == (dense.calls, len(dense.seen))
+
+
+def test_changes_hooks_and_training_take_effect():
+    model, dense = pair(Net(lambda net, x: net.second(net.first(x)) + x))
+    x = torch.randn(2, 4, 6, 6)
+    for change in [
+        lambda net: None,
+        lambda net: net.first[1].running_var.mul_(2),
+        lambda net: net.second.bias.data.add_(1),
+        lambda net: setattr(net.first[1], "eps", 0.5),
+        lambda net: net.first.__setitem__(2, nn.Tanh()),
+        lambda net: net.first[1].train(),
+        lambda net: net.eval().second.register_forward_hook(lambda module, args, output: -output),
+    ]:
+        dense = copy.deepcopy(dense)
+        change(model), change(dense)
+        assert_close(model(x), dense(x))
+    with pytest.raises(sf.TensorError, match="takes 4 channels"):
+        model(torch.ones(1, 3, 6, 6))
+
+
+def test_threads_may_call_one_model_at_once():
+    model, dense = pair(resnet())
+    batches = torch.randn(8, 1, 3, 32, 32)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(torch.inference_mode()(lambda x: model(x).logits), batches))
+    assert_close(found, [dense(x).logits for x in batches])
