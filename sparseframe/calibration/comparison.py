@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,23 +66,29 @@ class Comparison:
             start = time.monotonic()
             batch = batches[batch_at(k, len(batches), 0)]
             with FastMatmuls(), explained(batch, "the teacher"):
-                scores = self._objective.scores(teacher, batch, batch.run(teacher))[0]
+                output = batch.run(teacher)
+                scores = self._objective.scores(teacher, batch, output)[0]
             seconds.append(time.monotonic() - start)
             predictions += _predictions(scores)
             self.batches.append(batch)
-            self._targets.put(k, scores)
+            self._targets.put(k, (scores, self._objective.others(teacher, batch, output)))
         return seconds
 
     def _gap(self, model: nn.Module, k: int) -> tuple[Gap, int]:
         batch = self.batches[k]
-        target = self._targets.get(k)
+        target, other_targets = self._targets.get(k)
         with FastMatmuls(), explained(batch):
-            scores, are_logits = self._objective.scores(model, batch, batch.run(model))
+            output = batch.run(model)
+            scores, are_logits = self._objective.scores(model, batch, output)
+        others = self._objective.others(model, batch, output)
+        if others and not are_logits:
+            error = mean_error((scores, *others), (target, *other_targets))
+            return Gap(float(error), "relative error", math.inf), _predictions(target)
         if scores.shape != target.shape:
             raise ConfigError(f"the model's output is {list(scores.shape)}, and the teacher's {list(target.shape)}")
         if not are_logits:
             return Gap(float(relative_error(scores, target)), "relative error", math.inf), _predictions(scores)
-        distance = divergence(scores, target)
+        distance = divergence(scores, target) + float(mean_error(others, other_targets))
         factor = self._objective.temperature
         sharp = distance if factor == 1 else divergence(scores * factor, target * factor)
         return Gap(distance, DIVERGENCE, sharp), _predictions(scores)
@@ -104,6 +111,21 @@ def relative_error(found: Tensor, target: Tensor, padding: Padding | None = None
     norms = torch.linalg.vector_norm(torch.atleast_1d(target), dim=-1).square()
     floor = float(norms.median()) or float(norms.mean()) or 1.0
     return torch.mean((found - target).square().sum(-1) / norms.clamp(min=floor))
+
+
+def mean_error(found: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
+    """The `relative_error` of a nested output's tensors. Of a detector's, those count that both models have found."""
+    if len(found) != len(targets):
+        raise ConfigError(f"the model's output has {len(found)} more tensors, and the teacher's {len(targets)}")
+    errors = []
+    for ours, theirs in zip(found, targets, strict=True):
+        if ours.dim() != theirs.dim() or ours.shape[2:] != theirs.shape[2:]:
+            raise ConfigError(f"the model's output is {list(ours.shape)}, and the teacher's {list(theirs.shape)}")
+        common = tuple(slice(min(sizes)) for sizes in zip(ours.shape, theirs.shape, strict=True))
+        if theirs[common].numel():
+            errors.append(relative_error(ours[common], theirs[common]))
+    nothing = sum((each[:0].sum() for each in found if each.dim()), torch.zeros((), device="cpu"))  # with a gradient
+    return torch.stack(errors).mean() if errors else nothing
 
 
 def divergence(logits: Tensor, target: Tensor) -> float:

@@ -1,6 +1,7 @@
-"""Measures how much each token and each output of a linear layer matters to the model's output."""
+"""Measures how much each token and each output of a layer matters to the model's output. A pixel is a token."""
 
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 from sparseframe.calibration.data import Data
 from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import TensorError, describe, is_out_of_memory
-from sparseframe.model import layers
+from sparseframe.model import layer_types, layers
 from sparseframe.model.batch import Batch
 from sparseframe.model.fast_matmul import FastMatmuls, matmul
 from sparseframe.model.reports import Progress, tracked
+
+_PIXELS_OF_AN_IMAGE = 192  # that are read, unless the images are few
+_SAMPLES_FOR_AN_INPUT = 32
 
 
 class NoGradient(TensorError):
@@ -71,8 +75,12 @@ class Emphasis:
     ) -> None:
         self.outputs = dict[str, Tensor]()
         self._tokens = dict[tuple[Batch, str], Tensor]()
+        self._fewest_pixels = dict[str, int]()  # of a batch, for each convolution
         for name in names:
-            weight = layers.matrix(model.get_submodule(name))
+            layer = model.get_submodule(name)
+            weight = layer_types.as_matrix(layer)
+            if layer_types.is_convolution(layer):
+                self._fewest_pixels[name] = _SAMPLES_FOR_AN_INPUT * weight.shape[1] // max(1, data.most)
             shape = (len(weight),) * (1 + (name in whole))
             self.outputs[name] = weight.new_zeros(shape, dtype=torch.promote_types(weight.dtype, torch.float32))
         group = data.group
@@ -90,7 +98,8 @@ class Emphasis:
     def of_tokens(self, batch: Batch, name: str) -> Tensor | None:
         """The size of the gradient at each of the layer's tokens, or None if that tells nothing.
 
-        Its square would be the true weight, and leave too few tokens that count.
+        Its square would be the true weight, and leave too few tokens that count. Of many pixels, only a
+        sample is not zero.
         """
         return self._tokens.get((batch, name)) if self.outputs[name].any() else None
 
@@ -104,6 +113,12 @@ class Emphasis:
     def _note(self, batch: Batch, name: str, gradient: Tensor) -> None:
         total = self.outputs[name]
         gradient = gradient.to(total.dtype)
+        if name in self._fewest_pixels:
+            squares = gradient.square()
+            total += squares.sum((0, *range(2, gradient.dim())))
+            count = max(self._fewest_pixels[name], _PIXELS_OF_AN_IMAGE * len(gradient))
+            self._tokens[batch, name] = _sampled(squares.sum(1).sqrt_(), count)
+            return
         sizes = self._tokens[batch, name] = gradient.norm(dim=-1)
         columns = gradient[sizes != 0].T.contiguous()
         with torch.autocast(total.device.type, enabled=False):
@@ -114,8 +129,18 @@ class Emphasis:
         first = set[str]()
         later = set[str]()
         for (_, name), sizes in self._tokens.items():
-            if sizes.dim() != 2 or sizes[:, 1:].any():
+            if sizes.dim() != 2 or name in self._fewest_pixels or sizes[:, 1:].any():
                 later.add(name)
             elif sizes.shape[1] > 1 and sizes.any():
                 first.add(name)
         return first, later
+
+
+def _sampled(sizes: Tensor, count: int) -> Tensor:
+    """At most so many are left, each drawn by its size. On average they are as before."""
+    if sizes.numel() <= count or not 0 < (total := float(sizes.sum())) < math.inf:
+        return sizes
+    order = torch.randperm(sizes.numel(), generator=torch.Generator().manual_seed(0), device="cpu").to(sizes.device)
+    reached = (sizes.flatten()[order].cumsum(0) * (count / total)).round_()
+    draws = reached.diff(prepend=reached.new_zeros(1))
+    return torch.empty_like(draws).index_copy_(0, order, draws * (total / count)).view(sizes.shape)

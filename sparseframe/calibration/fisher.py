@@ -47,11 +47,15 @@ class Objective:
         scores = Padding(model, batch).dropped_from(found.scores, found.scores.dim() - 1, "decoder")
         return scores / self.temperature if found.are_logits and self.temperature != 1 else scores, found.are_logits
 
+    def others(self, model: nn.Module, batch: Batch, output: Any) -> tuple[Tensor, ...]:
+        """The float results beside the scores, such as a detector's boxes."""
+        return outputs_of(output, model, batch).others if self.distance is None else ()
+
     def random_loss(self, model: nn.Module, batch: Batch, generator: torch.Generator) -> Tensor:
         """Run the model with autograd, and project its output on a random direction."""
         with torch.enable_grad():
             output = batch.run(model, grad=True)
-            others = outputs_of(output, model, batch).others if self.distance is None else ()
+            others = self.others(model, batch, output)
             main = _projected(*self.scores(model, batch, output), generator)
             return sum((_projected(other, False, generator) for other in others), main)
 

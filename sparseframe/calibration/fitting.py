@@ -1,4 +1,4 @@
-"""Fits linear layers toward the model as it was, on what the changed layers before them give.
+"""Fits linear layers and convolutions toward the model as it was, on what the changed layers before them give.
 
 A layer's target is its own earlier output. If that goes into a residual sum, the target is the earlier sum, so the
 layer also makes up for what is wrong in the stream.
@@ -18,8 +18,9 @@ from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.stream import Hook, Route, Stop, Stream
 from sparseframe.calibration.taps import Place, tapped
 from sparseframe.calibration.uses import Input
+from sparseframe.calibration.windows import windows_of
 from sparseframe.errors import needing_memory
-from sparseframe.model import layers
+from sparseframe.model import layer_types, structure
 from sparseframe.model.axes import Axes
 from sparseframe.model.batch import Batch
 from sparseframe.model.fast_matmul import matmul
@@ -36,6 +37,8 @@ _LEAST_VARIANCE = 1e-5  # of an input's mean square; less is rounding error
 @attrs.frozen(kw_only=True, eq=False)
 class Fit(Statistics):
     """Means in which each token counts by its emphasis. For a layer with a bias, they are taken around the `mean`.
+
+    A batch norm's running mean serves as the bias of the convolution before it.
 
     With the error e, from the layer's output to its target, `offset` is the mean of e and `cross` that of e x'.
     `effective` is the count of equal samples that would be as good.
@@ -65,9 +68,9 @@ class Fit(Statistics):
         factor = torch.linalg.cholesky(matrix.div_(norms).div_(norms[:, None]))
         return (old + torch.cholesky_solve((self.cross / norms).T, factor).T / norms).to(old.dtype)
 
-    def bias(self, old: Tensor, old_weight: Tensor, weight: Tensor) -> Tensor:
-        """The one that goes best with a new weight."""
-        return (old + self.offset - (weight.to(self.mean) - old_weight) @ self.mean).to(old.dtype)
+    def shift(self, old_weight: Tensor, weight: Tensor) -> Tensor:
+        """What is best added to the outputs of a new weight."""
+        return self.offset - (weight.to(self.mean) - old_weight) @ self.mean
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -84,6 +87,27 @@ class Aim:
 
     def covers(self, slot: Slot) -> bool:
         return slot.name == "weight" and slot.path in self.places and slot.path in self.emphasis.outputs
+
+    def bias_key(self, model: nn.Module, name: str) -> str | None:
+        if model.get_submodule(name).bias is not None:
+            return f"{name}.bias".lstrip(".")
+        return self.places[name].norm and f"{self.places[name].norm}.running_mean"
+
+    def shifted(self, model: nn.Module, name: str, shift: Tensor) -> dict[str, Tensor]:
+        """The layer's bias after that shift, by its key, if it has one."""
+        key = self.bias_key(model, name)
+        if key is None:
+            return {}
+        old = structure.tensor_at(model, key).detach()
+        return {key: (old + shift if key.endswith("bias") else old - shift).to(old.dtype)}
+
+    def pixels(self, batch: Batch, name: str, output: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """The index of those of a convolution's output that count, and their emphasis."""
+        emphasis = self.emphasis.of_tokens(batch, name)
+        if emphasis is None or emphasis.shape != output[:, 0].shape:
+            emphasis = torch.ones_like(output[:, 0])
+        chosen = emphasis.nonzero(as_tuple=True)
+        return chosen, emphasis[chosen]
 
     def stages(self, slots: Collection[Slot]) -> Iterator[list[Slot]]:
         """In the order of their calls. No layer depends on another of its stage."""
@@ -109,6 +133,8 @@ class Targets:
 
         def watch(batch: Batch) -> AbstractContextManager[Hook]:
             def keep(name: str, x: Tensor, y: Tensor) -> None:
+                if layer_types.is_convolution(self._stream.model.get_submodule(name)):
+                    y = y.movedim(1, -1)[aim.pixels(batch, name, y)[0]]
                 self._store.put((batch, name), y[..., aim.rows[name]] if name in aim.rows else y)
 
             return tapped(self._stream.model, aim.places, [slot.path for slot in slots], keep)
@@ -120,13 +146,16 @@ class Targets:
 
 
 class Regressions:
-    """The sums for some linear layers, as `Moments` has them for any."""
+    """The sums for some layers that an aim covers, as `Moments` has them for any."""
 
     def __init__(self, model: nn.Module, weights: Mapping[Slot, Axes], aim: Aim, targets: Targets | None) -> None:
         self._model = model
         self._aim = aim
         self._targets = targets
-        self._sums = {slot.path: _Sums(slot, axes, targets is not None) for slot, axes in weights.items()}
+        self._sums = {
+            slot.path: _Sums(slot, axes, targets is not None, aim.bias_key(model, slot.path) is not None)
+            for slot, axes in weights.items()
+        }
 
     def watching(self, batch: Batch, *, stop: bool = False) -> AbstractContextManager[Hook]:
         """The context in which the layers' calls on this batch are added. With `stop`, it ends when each had one."""
@@ -134,12 +163,17 @@ class Regressions:
         padding = Padding(self._model, batch)
 
         def see(name: str, x: Tensor, y: Tensor) -> None:
+            layer = self._sums[name].slot.module
             emphasis = self._aim.emphasis.of_tokens(batch, name)
-            if emphasis is None or emphasis.shape != x.shape[:-1]:
+            if is_convolution := layer_types.is_convolution(layer):
+                chosen, emphasis = self._aim.pixels(batch, name, y)
+                x, y = windows_of(layer, x)[chosen].flatten(1), y.movedim(1, -1)[chosen]
+            elif emphasis is None or emphasis.shape != x.shape[:-1]:
                 emphasis = x.new_ones(x.shape[:-1])
             target = self._targets and self._targets.of(batch, name)
             error = target.sub_(y) if isinstance(target, Tensor) and target.shape == y.shape else torch.zeros_like(y)
-            real = (padding.dropped_from(each, x.dim() - 1, name) for each in (x, error, emphasis[..., None]))
+            real = [x, error, emphasis[..., None]]
+            real = real if is_convolution else [padding.dropped_from(each, x.dim() - 1, name) for each in real]
             with torch.autocast(x.device.type, enabled=False):
                 self._sums[name].add(*(each.reshape(-1, each.shape[-1]) for each in real))
             waiting.discard(name)
@@ -154,10 +188,11 @@ class Regressions:
 
 
 class _Sums:
-    def __init__(self, slot: Slot, axes: Axes, has_target: bool) -> None:
-        weight = layers.matrix(slot.module)
+    def __init__(self, slot: Slot, axes: Axes, has_target: bool, has_bias: bool) -> None:
+        weight = layer_types.as_matrix(slot.module)
         zeros = weight.new_empty(0, dtype=torch.promote_types(weight.dtype, torch.float32)).new_zeros
         self.slot = slot
+        self._has_bias = has_bias
         self._moments = Sums(slot, axes, hessian=True)
         self._emphasis = zeros(2, dtype=torch.float64)  # its sum, and that of its square
         self._inputs = zeros(weight.shape[1])
@@ -187,9 +222,8 @@ class _Sums:
         if plain is None or plain.hessian is None:
             return None
         total, of_squares = self._emphasis.tolist()
-        has_bias = self.slot.module.bias is not None
-        mean = self._inputs * (has_bias / total)
-        offset = self._errors * (has_bias / total)
+        mean = self._inputs * (self._has_bias / total)
+        offset = self._errors * (self._has_bias / total)
         squares = plain.squares * (plain.samples / total)
         hessian = plain.hessian.mul_(plain.samples / total)
         hessian[0].addr_(mean, mean, alpha=-1).diagonal().clamp_(min=_LEAST_VARIANCE * squares[0])

@@ -24,7 +24,7 @@ class Sweep:
     """Iterating gives the statistics of each block's weights, or None for a weight that no sample reached.
 
     The model must be in eval mode. With `in_turn`, the caller may change those weights before it asks for more: the
-    block then runs again, for the next one's inputs. The linear layers that an `aim` covers get a `Fit`, and with
+    block then runs again, for the next one's inputs. The layers that an `aim` covers get a `Fit`, and with
     `in_turn` they come a stage at a time, so that each sees what the earlier ones of its block have become.
     """
 

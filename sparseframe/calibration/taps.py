@@ -1,4 +1,4 @@
-"""Watches linear layers, and the residual sums that their outputs go into."""
+"""Watches linear layers and convolutions, and the residual sums that their outputs go into."""
 
 import functools
 from collections import Counter
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparseframe.calibration.batch_norm import batch_norms
 from sparseframe.calibration.stream import Hook
-from sparseframe.model import layers
+from sparseframe.layers.convolution.layer import is_plain_convolution
+from sparseframe.model import layer_types, layers
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.fast_matmul import FastMatmuls
@@ -26,26 +28,47 @@ See = Callable[[str, Tensor, Tensor], object]
 
 @attrs.define
 class Place:
-    """A linear layer in a forward pass. Those of one `stage` read the same tensor, one after the other.
+    """A layer in a forward pass, where it makes so many `rows`. Those of one `stage` read the same tensor, in a row.
 
-    Its output may go into a `residual` sum as it is, or changed, as by a gain or a norm.
+    Its output may go into a `residual` sum as it is, or changed, as by a gain or a norm. A convolution's may go straight
+    into the batch norm of the name `norm`.
     """
 
     stage: int
+    rows: int
     residual: Literal["plain", "changed"] | None = None
+    norm: str | None = None
 
 
 def survey(model: nn.Module, batch: Batch) -> dict[str, Place]:
-    """The plain linear layers that are called once, in their order. Experts see only some tokens, and are left out."""
-    names = {m: name for name, m in model.named_modules() if layers.is_linear(m) or isinstance(m, CompressedLayer)}
+    """The layers that can be fitted, in their order: plain linear ones and convolutions without groups, called once.
+
+    Experts see only some tokens, and are left out.
+    """
+    kinds = *layers.linear_types(), CompressedLayer, *layer_types.CONVOLUTIONS
+    names = {module: name for name, module in model.named_modules() if isinstance(module, kinds)}
+    norms = {module: name for name, module in batch_norms(model).items()}
     places = dict[str, Place]()
     calls = Counter[str]()
+    norm_calls = Counter[str | None]()
     latest: list[Any] = [None, None, None]
 
     def see(name: str, x: Tensor, y: Tensor) -> None:
-        places[name] = Place(places[latest[0]].stage if x is latest[1] else calls.total())
-        calls[name] += 1
+        layer: Any = model.get_submodule(name)
+        is_convolution = layer_types.is_convolution(layer)
+        rows = y.numel() // layer.out_channels if is_convolution else y.shape[:-1].numel()
+        places[name] = Place(places[latest[0]].stage if x is latest[1] else calls.total(), rows)
+        calls[name] += 1 + (is_convolution and x.dim() < layer.weight.dim())  # one without a batch is left out too
         latest[:] = name, x, _Output(y)
+
+    def see_norm(name: str, x: Tensor, y: Tensor) -> None:
+        norm_calls[name] += 1
+        if (
+            latest[2] is not None
+            and x is latest[2].tensor
+            and layer_types.is_convolution(model.get_submodule(latest[0]))
+        ):
+            places[latest[0]].norm = name
 
     def see_sum(operands: Sequence[Tensor], add: Callable[[], Tensor]) -> Tensor:
         name, _, output = latest
@@ -56,13 +79,17 @@ def survey(model: nn.Module, batch: Batch) -> dict[str, Place]:
             latest[2] = None
         return total
 
-    with FastMatmuls(), _Sums(see_sum), _hooked(names, see), explained(batch):
+    with FastMatmuls(), _Sums(see_sum), _hooked(names, see), _hooked(norms, see_norm), explained(batch):
         batch.run(model)
     return {
-        name: place
+        name: place if norm_calls[place.norm] == 1 else attrs.evolve(place, norm=None)
         for name, place in places.items()
-        if calls[name] == 1 and layers.is_plain_linear(model.get_submodule(name)) and ".experts." not in f".{name}"
+        if calls[name] == 1 and _is_plain(model.get_submodule(name)) and ".experts." not in f".{name}"
     }
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    return layers.is_plain_linear(layer) or (is_plain_convolution(layer) and layer.groups == 1)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparseframe.calibration.windows import transposed_windows, windows
 from sparseframe.model.axes import Axes
 from sparseframe.torch_private import base_of
 
@@ -87,25 +88,24 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> _Found:
-    def windows() -> Iterator[Input]:
-        rank = weight.dim() - 2
-        steps: list[Any]
-        gaps: list[Any]
-        steps, gaps, margins = (
-            ([each] if isinstance(each, int | str) else list(each)) * rank
-            for each in (stride, dilation, 0 if padding == "valid" else padding)
-        )
-        x = input if input.dim() == weight.dim() else input[None]
-        spans = [gap * (size - 1) + 1 for gap, size in zip(gaps, weight.shape[2:], strict=False)]
-        sides = [((s - 1) // 2, s // 2) if m == "same" else (m, m) for s, m in zip(spans, margins, strict=False)]
-        x = nn.functional.pad(x, [side for pair in reversed(sides) for side in pair])
-        for axis in range(rank):
-            x = x.unfold(2 + axis, spans[axis], steps[axis])[..., :: gaps[axis]]
-        # From (batch, groups, channels, positions..., kernel...) to (batch, positions..., groups, kernel..., channels).
-        x = torch.unflatten(x, 1, (groups, -1)).movedim((1, 2), (1 + rank, -1))
-        yield Input(x, 1 + rank, groups, sequence_first=False)
+    settings = weight.shape, stride, padding, dilation, groups
+    yield weight, 1, lambda: [Input(windows(input, *settings), weight.dim() - 1, groups, sequence_first=False)]
 
-    yield weight, 1, windows
+
+def _transposed_convolution(
+    func: object,
+    input: Tensor,
+    weight: Tensor,
+    bias: object = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> _Found:
+    settings = weight.shape, stride, padding, output_padding, dilation
+    if groups == 1:
+        yield weight, 0, lambda: [Input(transposed_windows(input, *settings), weight.dim() - 1, sequence_first=False)]
 
 
 def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> _Found:
@@ -169,6 +169,7 @@ _READERS: dict[object, Callable[..., _Found]] = {
     nn.functional.multi_head_attention_forward: _attention,
     **dict.fromkeys((torch.matmul, torch.mm, torch.addmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm), _matmul),
     **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), _convolution),
+    **dict.fromkeys((torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d), _transposed_convolution),
     **dict.fromkeys((torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell), _cell),
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _recurrent),
 }

@@ -23,7 +23,17 @@ from sparseframe.host.specs import ActivationStrategy, LayerFormat, Spec
 from sparseframe.layers.fused.fusing import Fusion, plan_fusion
 from sparseframe.layers.low_precision import tied
 from sparseframe.layers.quantized import Origin, QuantizedWeight, module_name
-from sparseframe.model import companions, experts, huggingface, input_filters, layer_types, layers, routers, structure
+from sparseframe.model import (
+    companions,
+    experts,
+    huggingface,
+    input_filters,
+    layer_types,
+    layers,
+    parted,
+    routers,
+    structure,
+)
 from sparseframe.model.compressed import CompressedLayer, accepted, as_dense_layer, install
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.packed import PackedModule, StoredWeight
@@ -111,9 +121,13 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
     for table in tied.tables_of(model):
         table.untie(torch.empty(table.weight.shape, dtype=table.weight.dtype, device="meta"))
     model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLayer)})
+    for module in [each for each in model.modules() if isinstance(each, parted.Parted)]:
+        parted.join(module)
     structure.reshape(model, reader.manifest.structure)
     _shape_experts(model, reader, devices)
+    parted.part_like(model, reader.shapes)
     state: Any = dense_state(model)
+    devices |= {key: _device_near(key, devices) for key in state.keys() - devices.keys()}
     _compare(state, reader)
     modules = dict(model.named_modules(remove_duplicate=False))
     owners = {key_of(name): module for name, module in modules.items()}
@@ -285,6 +299,11 @@ def _set_mask(modules: dict[str, nn.Module], key: str, mask: Tensor | None) -> N
 def _device(item: Item) -> torch.device:
     device = as_tensor(item).device
     return torch.device("cpu") if device.type == "meta" else device
+
+
+def _device_near(key: str, devices: dict[str, torch.device]) -> torch.device:
+    """For a key that parting or joining a module has made: that of the module's earlier tensors."""
+    return devices[max(devices, key=lambda other: len(os.path.commonprefix([key, other])))]
 
 
 def _dense_shell(layer: CompressedLayer) -> nn.Module:

@@ -13,7 +13,7 @@ from sparseframe.checkpoint.manifest import TransformersModel
 from sparseframe.checkpoint.rebuilding import check_settings
 from sparseframe.checkpoint.state import State, dense_shapes, dense_state, key_of
 from sparseframe.errors import CheckpointError, ConfigError, TensorError, some
-from sparseframe.model import experts, huggingface, layers, pretrained, structure
+from sparseframe.model import experts, huggingface, layers, parted, pretrained, structure
 from sparseframe.model.packed import PackedModule
 
 _TRANSPARENT = "sparseframe", "transformers", "accelerate"  # whose hooks and wrappers come back, or change no result
@@ -47,6 +47,7 @@ def obstacle(model: nn.Module, state: State, staging: Path, notes: list[str], *,
         for name, module in list(rebuilt.named_modules()):
             if experts.can_split(module) and key_of(name, "down_proj.0.weight") in state:
                 experts.split(module)
+        parted.part_like(rebuilt, state)
     except (CheckpointError, ConfigError, TensorError) as error:
         return str(error)
     if dense_shapes(dense_state(rebuilt)) != dense_shapes(state):

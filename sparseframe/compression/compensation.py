@@ -11,9 +11,10 @@ from sparseframe.calibration.data import Data, spread_sample
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import located
+from sparseframe.layers.convolution.layer import is_convolution, is_plain_convolution
 from sparseframe.layers.low_precision.choice import RoundedWeight
 from sparseframe.layers.precision import Precision, round_weight
-from sparseframe.model import layers, paging
+from sparseframe.model import layer_types, layers, paging
 from sparseframe.model.fast_matmul import matmul
 from sparseframe.model.heap import trim_at_times
 from sparseframe.model.reports import Progress
@@ -24,6 +25,11 @@ _LEAST_DAMPING = 0.01
 _DAMPING = 0.1  # with as many samples as inputs
 _AT_ONCE = 128  # inputs, whose errors are passed on in one matmul
 _BAND = 2**21  # weights
+
+
+def can_compensate(layer: nn.Module, precision: Precision) -> bool:
+    """Convolutions with groups, and compressed layers, are rounded to the nearest."""
+    return layers.is_linear(layer) or (is_plain_convolution(layer) and layer.groups == 1 and not precision.group_size)
 
 
 def compensated_weights(
@@ -41,7 +47,9 @@ def compensated_weights(
                 trim_at_times()
                 if statistics is not None:
                     with located(slot.label):
-                        weight = compensated(layers.matrix(slot.module).detach(), precision, statistics)
+                        weight = compensated(layer_types.as_matrix(slot.module).detach(), precision, statistics)
+                    if is_convolution(slot.module):
+                        weight = attrs.evolve(weight, codes=layer_types.as_weight(slot.module, weight.codes).flatten(1))
                     found[slot.module] = attrs.evolve(weight, codes=paging.beside(slot.weight, weight.codes))
             done += len(block)
             if block:

@@ -11,12 +11,12 @@ from attrs.validators import ge, le
 from torch import nn
 
 from sparseframe.calibration.data import prepare
-from sparseframe.compression.compensation import compensated_weights
+from sparseframe.compression.compensation import can_compensate, compensated_weights
 from sparseframe.compression.convolutions import convolution_layer
 from sparseframe.compression.low_precision import Rounding
 from sparseframe.compression.outliers import input_errors
-from sparseframe.compression.planning import Goal, Plan, plan_layers
-from sparseframe.compression.report import CompressReport, layer_report, memory_notes, speed_notes
+from sparseframe.compression.planning import Goal, Plan, as_layers, plan_layers
+from sparseframe.compression.report import CompressReport, layer_report, memory_notes, recurrence_notes, speed_notes
 from sparseframe.compression.sparse import sparse_layer
 from sparseframe.compression.tuning import Tuner
 from sparseframe.compression.tying import Tying
@@ -30,10 +30,9 @@ from sparseframe.layers.low_precision import choice as low_precision_choice
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.precision import Precision, Weights
 from sparseframe.layers.sparse.checked import find_layout
-from sparseframe.model import layer_masks, layers, paging
+from sparseframe.model import layer_masks, paging
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import CompressedLayer, accepted, install
-from sparseframe.model.experts import one_by_one
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, tracked
 from sparseframe.model.retired import retire
@@ -101,12 +100,12 @@ def compress(
     'int8 weights'
 
     :param model: The model to change.
-    :param weights: The precision for the frozen weights of every linear layer and convolution, dense ones and heads too.
+    :param weights: The precision for the frozen weights of every linear layer and convolution, also dense ones.
     :param group_size: How many inputs share a scale. By default that is all of them in int8, and 32 in int4.
     :param activations: With "int8", each row of a layer's input is rounded too, and the matmul runs on integers.
     :param data: Batches of inputs: to round integer weights by, and to check what rounding the inputs does.
     :param max_input_error: The relative error in a layer's output on `data` above which it keeps float inputs.
-    :param compensate: Whether, with `data`, a linear layer's later weights make up for the rounding of earlier ones.
+    :param compensate: Whether, with `data`, later weights make up for the rounding of earlier ones.
     :param layout: A layout's name, such as "csr". Layers are then compressed whatever their speed.
     :param rows: The row counts to choose kernels for. A call's row count is the product of its input's leading sizes.
     :param tune: Whether to time the kernels on this machine. By default their speed is estimated.
@@ -139,7 +138,7 @@ def compress(
     full_layout = layout and default_registry().full_name(LayoutHandler, layout)
     rounding = Rounding(precision, full_layout, counts, None, None, max_input_error, {})
     parameters = list(model.named_parameters()) if isinstance(model, nn.Module) else []
-    with one_by_one(model):
+    with as_layers(model):
         plan = plan_layers(model, include, exclude, goal)
         warnings = layer_masks.filled_masks_warning(model)
         rounding = _calibrated(rounding, model, plan, data, compensate, tune, progress or no_progress)
@@ -169,7 +168,7 @@ def _calibrated(
         return rounding
     batches = prepare(model, data, ProcessGroup())
     errors = input_errors(model, chosen, batches, progress) if precision.activations else None
-    dense = [c for c, reason in plan.items() if reason is None and layers.is_linear(c.module)]
+    dense = [c for c, reason in plan.items() if reason is None and can_compensate(c.module, precision)]
     codes = compensated_weights(model, dense, precision, batches, progress) if compensate and dense else {}
     return attrs.evolve(rounding, errors=errors, compensated=codes)
 
@@ -206,6 +205,7 @@ def _replace_layers(
         notes.append("There was no data, so no layer was checked for outliers in its inputs.")
     notes += fusion.notes
     notes += speed_notes(replacements.values(), rounding.rows)
+    notes += recurrence_notes(model, replacements.values())
     notes += memory_notes(model, {candidate.module for candidate in plan})
     return CompressReport(
         layers=tuple(reports),
@@ -293,7 +293,7 @@ class Compress(Step):
         return self.activations is not None or (self.weights in ("int8", "int4") and self.compensate)
 
     def check_model(self, model: nn.Module) -> None:
-        with one_by_one(model):
+        with as_layers(model):
             plan_layers(model, self.include, self.exclude, "sparse" if self.format is None else "format")
 
     def apply(self, model: nn.Module, context: StepContext) -> Report:

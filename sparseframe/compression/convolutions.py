@@ -37,6 +37,8 @@ def convolution_layer(layer: nn.Module, rounding: Rounding) -> tuple[CompressedC
         rounded = attrs.evolve(layer.rounded(), precision=precision)
     elif weight.dtype == precision.dtype and not is_pruned(weight):
         return f"not pruned, and {precision.weights} already"
+    elif layer in rounding.compensated:
+        rounded = attrs.evolve(rounding.compensated.pop(layer), precision=precision)
     else:
         rounded = RoundedWeight.of(weight.flatten(1), precision)
     return CompressedConvolution(dense, rounded, weight.dtype), notes

@@ -29,9 +29,9 @@ _OUTLIER = 8  # times the typical channel's size
 def input_errors(
     model: nn.Module, names: Mapping[nn.Module, str], data: Data, progress: Progress | None
 ) -> dict[nn.Module, float]:
-    """For each layer that the data reaches: the mean over rows or images of the error in the output, relative to its size.
+    """For each layer that the data reaches: the mean over rows or images of the relative error in the output.
 
-    That size leaves out the channels that are outliers, or they would hide the loss of all the others.
+    The output's size leaves out the channels that are outliers, or they would hide the loss of all the others.
     """
     copy_of = input_filters.unobserved_copies(model)
     copied = copy_of[model]

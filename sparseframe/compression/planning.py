@@ -1,5 +1,7 @@
 """Decides, before any work, which layers `compress` can replace, or why not."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from torch import nn
@@ -11,7 +13,17 @@ from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.removed import RemovedLinear
 from sparseframe.model import input_filters, layer_masks, layers, sharding
 from sparseframe.model.compressed import CompressedLayer
-from sparseframe.model.selection import Candidate, Globs, is_pruned, select, skipped_by_default, weight_problem
+from sparseframe.model.experts import one_by_one
+from sparseframe.model.parted import Parted, in_parts
+from sparseframe.model.selection import (
+    Candidate,
+    Globs,
+    check_model,
+    is_pruned,
+    select,
+    skipped_by_default,
+    weight_problem,
+)
 
 Goal = Literal["sparse", "kernels", "low_precision", "format"]
 """What `compress` was asked for. "kernels" is "sparse", and also chooses the kernels of low-precision layers anew."""
@@ -23,6 +35,15 @@ _REPLACED: dict[Goal, Any] = {
     "low_precision": CompressedLayer,
     "format": CompressedLayer,
 }
+
+
+@contextmanager
+def as_layers(model: nn.Module) -> Iterator[None]:
+    """Experts, and the weights of attention and recurrent modules, are linear layers within. Replaced ones stay so."""
+    check_model(model)
+    tied = {slot.module for slots in layer_masks.sharers(model).values() if len(set(slots)) > 1 for slot in slots}
+    with one_by_one(model), in_parts(model, tied):
+        yield
 
 
 def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) -> Plan:
@@ -52,7 +73,7 @@ def plan_layers(model: nn.Module, include: Globs, exclude: Globs, goal: Goal) ->
         elif is_wanted(candidate) or isinstance(layer, again) or (goal == "sparse" and _is_filtered_since(layer)):
             plan[candidate] = candidate.left_out or _reason(candidate, obstacles, goal)
         elif candidate.orientation is not None and candidate.slot.mask is not None:
-            plan[candidate] = candidate.left_out or f"there is no sparse {type(layer).__name__}"
+            plan[candidate] = candidate.left_out or f"there is no compressed {type(layer).__name__} of this kind"
     return plan
 
 
@@ -71,7 +92,7 @@ def _obstacles(model: nn.Module, is_low_precision: bool) -> dict[nn.Module, str]
             if others and not (is_low_precision and all(isinstance(other.module, nn.Embedding) for other in others)):
                 obstacles[slot.module] = f"its weight is tied to {others[0].label}"
     for module in model.modules():
-        if isinstance(module, nn.MultiheadAttention):
+        if isinstance(module, nn.MultiheadAttention) and not isinstance(module, Parted):
             obstacles[module.out_proj] = "MultiheadAttention reads its weight directly"
     return obstacles
 

@@ -106,3 +106,9 @@ def speed_notes(made: Iterable[nn.Module], rows: Sequence[int] | None) -> Iterat
             f"On batches, such as {count} rows, {counted(slow, 'layer')} on the dense kernel will be slower than "
             "float32 on this processor; the gain there is in memory, and at a few rows."
         )
+
+
+def recurrence_notes(model: nn.Module, made: Collection[nn.Module]) -> Iterator[str]:
+    recurrent = (each for each in model.named_modules() if isinstance(each[1], nn.RNNBase))
+    if names := [name or "the model" for name, module in recurrent if any(m in made for m in module.children())]:
+        yield f"{some(names, 2)} now takes its steps in Python, which is slower than torch's loop unless it is wide."

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from sparseframe.errors import PluginError, TensorError, blamed
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayerFormat, Spec
-from sparseframe.model import experts, input_filters, layers, sharding
+from sparseframe.model import experts, input_filters, layers, parted, sharding
 from sparseframe.model.input_filters import InputFilter
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.layers import dtype_name
@@ -212,6 +212,8 @@ def densified(model: nn.Module) -> nn.Module:
     copied = layers.replace(copied, {m: m.to_dense() for m in copied.modules() if isinstance(m, CompressedLayer)})
     for module in list(filter(experts.is_split, copied.modules())):
         experts.join(module)
+    for module in [each for each in copied.modules() if isinstance(each, parted.Parted)]:
+        parted.join(module)
     return copied
 
 
@@ -221,6 +223,8 @@ def install(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and any(isinstance(m, CompressedLayer) for m in module.modules()):
             keep_skipping_padding(module)
+        if isinstance(module, nn.TransformerEncoderLayer) and isinstance(module.self_attn, parted.Parted):
+            module.activation_relu_or_gelu = 0  # as in `layers.replace`
     return model
 
 

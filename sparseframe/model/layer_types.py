@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from sparseframe.model import layers
 from sparseframe.model.axes import Axes
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+TRANSPOSED_CONVOLUTIONS = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 EXPERT_STACKS = "gate_up_proj", "up_proj", "down_proj"
 
 
@@ -71,6 +73,21 @@ def weights_of(module: nn.Module) -> dict[str, Orientation]:
     return found
 
 
+def is_convolution(module: object) -> bool:
+    """Whether it is a dense one of any kind."""
+    return isinstance(module, CONVOLUTIONS + TRANSPOSED_CONVOLUTIONS)
+
+
+def as_matrix(layer: Any) -> Tensor:
+    """The weight of a linear layer or a convolution, as (outputs, inputs at each position in turn)."""
+    return built_in_weights(layer)["weight"].axes(layer.weight).ordered(layer.weight).flatten(1)
+
+
+def as_weight(layer: Any, matrix: Tensor) -> Tensor:
+    """The other way."""
+    return built_in_weights(layer)["weight"].axes(layer.weight).from_matrix(matrix, layer.weight.shape)
+
+
 def expert_stacks(module: nn.Module) -> list[str]:
     """The names of its two 3-D weights, if it holds experts by the interface that transformers has for them."""
     if "is_transposed" not in vars(module) or not hasattr(type(module), "_apply_gate"):
@@ -84,9 +101,13 @@ def built_in_weights(module: nn.Module) -> dict[str, Orientation]:
         return {"weight": Orientation(0 if layers.is_transposed(module) else 1)}
     if isinstance(module, CONVOLUTIONS):
         return {"weight": Orientation(groups=module.groups)}
+    if isinstance(module, TRANSPOSED_CONVOLUTIONS):
+        return {"weight": Orientation(0, 1)} if module.groups == 1 else {}
     if stacks := expert_stacks(module):
         return dict.fromkeys(stacks, Orientation(1, 2) if module.is_transposed else Orientation(2, 1))
     names = []
+    if "_sources" in vars(module):  # it is parted, and its layers have the weights
+        return {}
     if isinstance(module, nn.MultiheadAttention):  # its out_proj is a Linear of its own
         is_joint = module.kdim == module.vdim == module.embed_dim
         names = ["in_proj_weight"] if is_joint else [f"{part}_proj_weight" for part in "qkv"]

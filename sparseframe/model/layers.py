@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparseframe.errors import TensorError, some
 from sparseframe.model import huggingface, interception
+from sparseframe.model.linear_probe import computes_matmul
 
 
 def linear_types() -> tuple[type[nn.Module], ...]:
@@ -26,8 +27,10 @@ def is_linear(module: object) -> bool:
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether calling the module computes the matmul and nothing else, so that another layer can stand in."""
-    own_forward = "forward" not in vars(module) and any(type(module).forward is t.forward for t in linear_types())
-    return is_linear(module) and own_forward
+    if not is_linear(module) or "forward" in vars(module):
+        return False
+    has_usual_forward = any(type(module).forward is kind.forward for kind in linear_types())
+    return has_usual_forward or (isinstance(module, nn.Linear) and computes_matmul(module))
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -107,7 +107,6 @@ class Undo:
         self._written = list[Tensor]()
 
     def write(self, weight: Tensor, values: Tensor) -> None:
-        """Each weight may be written once."""
         self._store.put(len(self._written), weight)
         self._written.append(weight)
         _copy(weight, values)
@@ -117,7 +116,7 @@ class Undo:
 
     def __exit__(self, kind: object, *error: object) -> None:
         if kind is not None:
-            commit([functools.partial(self._restore, k) for k in range(len(self._written))])
+            commit([functools.partial(self._restore, k) for k in reversed(range(len(self._written)))])
 
     def _restore(self, k: int) -> None:
         _copy(self._written[k], self._store.get(k))

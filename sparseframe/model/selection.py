@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparseframe.errors import ConfigError, TensorError, located, suggest
-from sparseframe.model import huggingface, layer_types, sharding
+from sparseframe.model import huggingface, layer_types, parted, sharding
 from sparseframe.model.axes import Axes
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.layer_masks import Slot
@@ -28,7 +28,8 @@ _HEAD = re.compile(r"(_orig_mod\.|module\.)*(classifier|head|lm_head)(\.|$)")
 class Candidate:
     """A weight that can be pruned, or, without an `orientation`, any other matrix.
 
-    `left_out` is why the selection passes over it, if it does. `names` has one entry for each path to it.
+    `left_out` is why the selection passes over it, if it does. `names` has one entry for each path to it, and for
+    a layer of a parted module, the name of the weight that it comes from.
     """
 
     slot: Slot
@@ -75,7 +76,11 @@ def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
     check_model(model)
     sharding.settle(model)
     found: dict[Slot, Candidate] = {}
+    old_names: dict[str, list[str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, parted.Parted):
+            own = parted.layer_names(module).items()
+            old_names |= {f"{path}.{new}".lstrip("."): [f"{path}.{old}".lstrip(".")] for new, old in own}
         weights = layer_types.weights_of(module)
         matrices = [name for name, p in module.named_parameters(recurse=False) if not is_lazy(p) and p.dim() >= 2]
         names = dict.fromkeys([*weights, *(name for name in matrices if "bias" not in name)])
@@ -83,6 +88,7 @@ def select(model: nn.Module, include: Globs, exclude: Globs) -> list[Candidate]:
             slot = Slot(module, name, path)
             candidate = found.setdefault(slot, Candidate(slot=slot, orientation=weights.get(name), names=[]))
             candidate.names.append(slot.label)
+            candidate.names.extend(old_names.get(path, ()))
     verdicts = apply_globs([candidate.names for candidate in found.values()], include, exclude)
     chosen = [attrs.evolve(c, left_out=v[0], asked_for=v[1]) for c, v in zip(found.values(), verdicts, strict=True)]
     return _without_adapters(model, chosen, read_globs(include) or ())
@@ -142,6 +148,8 @@ def type_problem(candidate: Candidate) -> str | None:
         return "already compressed" if candidate.module.format != "core:removed" else "removed by shrink"
     if isinstance(candidate.module, nn.Embedding | nn.EmbeddingBag):
         return "an embedding"
+    if isinstance(candidate.module, layer_types.TRANSPOSED_CONVOLUTIONS):
+        return "a transposed convolution with groups"
     if candidate.slot.name != "weight":
         return f"it is not one of {type(candidate.module).__name__}'s known weights; register_layer_type adds one"
     return f"{type(candidate.module).__name__} is not a layer type that can be pruned; register_layer_type adds one"

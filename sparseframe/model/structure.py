@@ -1,7 +1,7 @@
-"""The record of the heads and neurons that a model has lost, and giving a model those shapes or its old ones.
+"""The record of the heads, neurons and channels that a model has lost, and giving a model those shapes or its old ones.
 
-Each module keeps a `Cut` about its own attributes and parameters, and about the linear layers that it holds, since
-those may be replaced.
+Each module keeps a `Cut` about its own attributes and parameters, and about the linear layers and convolutions that
+it holds, since those may be replaced.
 """
 
 import itertools
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.errors import TensorError, located
-from sparseframe.model import interception, layers
+from sparseframe.model import interception, layer_types, layers
 from sparseframe.model.layer_masks import Slot
 
 _RECORD = "_sparseframe_cut"
@@ -61,7 +61,7 @@ def narrow(model: nn.Module, key: str, axis: int, kept: Tensor, places: Tensor) 
     """Keep these entries of a parameter's axis. If the old shape comes back, they go where `places` are now."""
     holder, own = _holder(model, key)
     cut = _cut_of(holder)
-    size = model.get_parameter(key).shape[axis]
+    size = tensor_at(model, key).shape[axis]
     axes = {each.axis: each for each in cut.tensors.get(own, ())}
     earlier = axes.get(axis, Kept(axis=axis, size=size, runs=((0, size),)))
     axes[axis] = attrs.evolve(earlier, runs=_runs(earlier.places()[places].tolist()))
@@ -131,12 +131,30 @@ def transfer(source: nn.Module, target: nn.Module) -> None:
         vars(target).update({name: new for name, (_, new) in cut.sizes.items()} | {_RECORD: cut})
 
 
-def assign(module: nn.Module, name: str, values: Tensor) -> None:
-    """Replace a parameter by one that may have another shape."""
-    module._parameters[name] = nn.Parameter(values.contiguous(), module.get_parameter(name).requires_grad)
+def tensor_at(model: nn.Module, key: str) -> Tensor:
+    """A parameter or a buffer."""
+    path, _, name = key.rpartition(".")
+    return model.get_buffer(key) if name in model.get_submodule(path)._buffers else model.get_parameter(key)
+
+
+def assign(module: Any, name: str, values: Tensor) -> None:
+    """Replace a parameter or a buffer by one that may have another shape."""
+    old = tensor_at(module, name)
+    if name in module._buffers:
+        module._buffers[name] = values.contiguous()
+    else:
+        module._parameters[name] = nn.Parameter(values.contiguous(), old.requires_grad)
+    own = vars(module)
     if name == "weight" and layers.is_linear(module):
         names = ("nf", "nx") if layers.is_transposed(module) else ("out_features", "in_features")
-        vars(module).update(zip(names, layers.matrix(module).shape, strict=True))
+        own.update(zip(names, layers.matrix(module).shape, strict=True))
+    elif name == "weight" and layer_types.is_convolution(module):
+        if module.groups > 1 and old.shape[1] == 1:  # a depthwise one loses whole groups
+            own["groups"] = module.groups * len(values) // len(old)
+        sizes = len(values), values.shape[1] * module.groups
+        own.update(zip(("out_channels", "in_channels"), sizes[:: -1 if module.transposed else 1], strict=True))
+    elif values.dim() == 1:
+        own.update({key: len(values) for key in ("num_features", "num_parameters") if own.get(key) == len(old)})
 
 
 def _cut_of(module: nn.Module) -> Cut:
@@ -146,7 +164,8 @@ def _cut_of(module: nn.Module) -> Cut:
 def _holder(model: nn.Module, key: str) -> tuple[nn.Module, str]:
     """The module that keeps the record about a parameter, and its key within that."""
     parts = key.split(".")
-    own = 1 + layers.is_linear(model.get_submodule(".".join(parts[:-1])))
+    layer = model.get_submodule(".".join(parts[:-1]))
+    own = 1 + (layers.is_linear(layer) or layer_types.is_convolution(layer))
     return model.get_submodule(".".join(parts[:-own])), ".".join(parts[-own:])
 
 
@@ -157,7 +176,7 @@ def _reshape(module: nn.Module, cut: Cut) -> None:
         vars(module)[name] = new
     for key, axes in cut.tensors.items():
         for kept in axes:
-            shape = module.get_parameter(key).shape
+            shape = tensor_at(module, key).shape
             if not 0 <= kept.axis < len(shape) or shape[kept.axis] != kept.size:
                 raise TensorError(f"{key} had {kept.size} entries along axis {kept.axis}, and here it is {list(shape)}")
             _change(module, key, lambda tensor, kept=kept: tensor.narrow(kept.axis, 0, kept.count))  # type: ignore[misc]
@@ -172,7 +191,7 @@ def _change(model: nn.Module, key: str, function: Callable[[Tensor], Tensor]) ->
     module = model.get_submodule(path)
     while "base_layer" in module._modules:
         module = module.get_submodule("base_layer")
-    assign(module, name, function(module.get_parameter(name).detach()))
+    assign(module, name, function(tensor_at(module, name).detach()))
     Slot(module, name).set_mask(None)
 
 

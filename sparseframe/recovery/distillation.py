@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
-from sparseframe.calibration.comparison import relative_error
+from sparseframe.calibration.comparison import mean_error, relative_error
 from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
@@ -29,8 +29,8 @@ _RATE = 0.002
 _KEPT_FOR_A_BATCH, _KEPT_IN_ALL = 2**26, 2**32  # bytes of the teacher's outputs, kept for later passes
 
 See = Callable[[str, Tensor], object]
-Targets = tuple[Tensor, dict[str, list[Tensor]]]
-"""The teacher's scores, and the outputs of each of its blocks, by name, for each call."""
+Targets = tuple[tuple[Tensor, ...], dict[str, list[Tensor]]]
+"""The teacher's scores and other results, and the outputs of each of its blocks, by name, for each call."""
 
 
 def distil(run: Run, saved: Entry | None, deadline: float) -> int:
@@ -53,8 +53,8 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     def targets(batch: Batch, index: int | None) -> Targets:
         if index in kept:
             return kept.get(index)  # type: ignore[no-any-return]
-        scores, hidden = found = teach(run.teacher, batch, run.objective, student.is_shrunk)
-        size = scores.nbytes + sum(output.nbytes for outputs in hidden.values() for output in outputs)
+        results, hidden = found = teach(run.teacher, batch, run.objective, student.is_shrunk)
+        size = sum(output.nbytes for outputs in (results, *hidden.values()) for output in outputs)
         comes_again = index is not None and run.plan.expected_steps > len(run.lessons.batches)
         if comes_again and size <= min(_KEPT_FOR_A_BATCH, _KEPT_IN_ALL - kept.bytes):
             kept.put(index, found)
@@ -90,11 +90,12 @@ def teach(teacher: nn.Module, batch: Batch, objective: Objective, is_shrunk: boo
         explained(batch, "the teacher"),
         _states(teacher, is_shrunk, lambda name, output: hidden.setdefault(name, []).append(output.clone())),
     ):
-        return objective.scores(teacher, batch, batch.run(teacher))[0], hidden
+        output = batch.run(teacher)
+        return (objective.scores(teacher, batch, output)[0], *objective.others(teacher, batch, output)), hidden
 
 
 def _loss(model: nn.Module, batch: Batch, targets: Targets, objective: Objective, is_shrunk: bool) -> Tensor:
-    target, hidden = targets
+    (target, *other_targets), hidden = targets
     padding = Padding(model, batch)
     errors = []
     tokens = []
@@ -105,8 +106,13 @@ def _loss(model: nn.Module, batch: Batch, targets: Targets, objective: Objective
             tokens.append(math.prod(output.shape[:-1]) if output.dim() == 3 else len(output))
 
     with _states(model, is_shrunk, compare):
-        scores, are_logits = objective.scores(model, batch, batch.run(model, grad=True))
-    loss = (with_divergence_gradient if are_logits else relative_error)(scores, target)
+        output = batch.run(model, grad=True)
+        scores, are_logits = objective.scores(model, batch, output)
+    others = objective.others(model, batch, output)
+    if are_logits:
+        loss = with_divergence_gradient(scores, target) + mean_error(others, other_targets)
+    else:
+        loss = mean_error((scores, *others), (target, *other_targets))
     if errors:  # a prediction counts as one token, or a classifier's few noisy ones would drown out the rest
         loss = loss * min(1, math.prod(scores.shape[:-1]) / tokens[-1]) + sum(errors) / len(errors)
     if not loss.requires_grad:

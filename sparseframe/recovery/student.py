@@ -9,11 +9,12 @@ from torch.nn.parameter import is_lazy
 from sparseframe.calibration.blocks import find_blocks, is_layer
 from sparseframe.errors import ConfigError, some
 from sparseframe.host.switches import uses_kernels
+from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.sparse.checked import scatter
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.layers.sparse.operators import flat_indices
-from sparseframe.model import layer_masks, layers, structure
+from sparseframe.model import layer_masks, layer_types, layers, structure
 from sparseframe.model.selection import weight_problem
 
 _DENSEST_FOR_KERNELS = 0.25  # from here on, training a SparseLinear is faster than training the dense layer
@@ -39,6 +40,8 @@ def trainable_masks(model: nn.Module) -> dict[layer_masks.Slot, Tensor]:
     masks = layer_masks.fitting_masks(model)
     if frozen := [name for name, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.is_pruned]:
         raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
+    if packed := [name for name, m in model.named_modules() if isinstance(m, CompressedConvolution) and m.is_pruned]:
+        raise ConfigError(f"{some(packed)} is a compressed convolution: recover before compress")
     if not masks and not _shrunk(model) and not any(isinstance(module, SparseLinear) for module in model.modules()):
         raise ConfigError(
             "the model has no masks: prune or shrink it first, or call adopt_masks if it has zeros already"
@@ -146,15 +149,14 @@ def _density(model: nn.Module, masks: Iterable[Tensor]) -> float:
 
 
 def _shrunk(model: nn.Module) -> set[nn.Module]:
-    """In a model that has been shrunk: the linear layers that were cut, and all others within its blocks."""
+    """In a model that has been shrunk: the layers that were cut, and all others within its blocks."""
     cuts = structure.recorded(model)
     cut = (
         model.get_submodule(path).get_submodule(key.rpartition(".")[0]) for path in cuts for key in cuts[path].tensors
     )
     within = (module for block in find_blocks(model) if cuts and not is_layer(block) for module in block.modules())
-    return {
-        m for m in (*cut, *within) if layers.is_plain_linear(m) and not weight_problem(layer_masks.Slot(m, "weight"))
-    }
+    plain = (m for m in (*cut, *within) if layers.is_plain_linear(m) or layer_types.is_convolution(m))
+    return {module for module in plain if not weight_problem(layer_masks.Slot(module, "weight"))}
 
 
 def _companions(model: nn.Module, masked: set[nn.Module]) -> Iterable[nn.Parameter]:

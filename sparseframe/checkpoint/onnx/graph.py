@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from sparseframe.errors import CheckpointError, SparseframeError, describe, some
 from sparseframe.host.extras import require
 from sparseframe.layers.quantized import module_name, quantized_weights
-from sparseframe.model import embedders, huggingface, input_filters, layers, structure
+from sparseframe.model import embedders, huggingface, input_filters, layers, parted, structure
 from sparseframe.model.batch import Batch, tensors_in
-from sparseframe.model.compressed import CompressedLayer
+from sparseframe.model.compressed import CompressedLayer, densified
 
 OPSET = 18
 
@@ -59,6 +59,8 @@ def portable(model: nn.Module, notes: list[str]) -> nn.Module:
     stand_ins = {weight: weight.for_onnx() for weight in set(quantized_weights(copied).values())}
     for key, weight in quantized_weights(copied).items():
         copied.set_submodule(module_name(key), stand_ins[weight])
+    recurrent = [m for m in copied.modules() if isinstance(m, parted.Parted) and isinstance(m, nn.RNNBase)]
+    copied = layers.replace(copied, {m: densified(m) for m in recurrent})  # whose loops would be unrolled
     copied = layers.replace(copied, {m: m.for_onnx() for m in copied.modules() if isinstance(m, CompressedLayer)})
     structure.skip_unread_tokens(copied)
     by_size = []

@@ -164,7 +164,7 @@ def _depthwise(
     """A dense one. Other dense convolutions are as fast in torch."""
     if not _are_floats(weight, bias) or isinstance(padding, str) or weight.dim() != len(input.shape):
         return None
-    if not weight.shape[:2] == (groups, 1) or not 1 < groups == input.channels:
+    if weight.shape[:2] != (groups, 1) or not 1 < groups == input.channels:
         return None
     stride, padding, dilation = (_for_axes(each, weight.dim() - 2) for each in (stride, padding, dilation))
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}

@@ -65,12 +65,12 @@ class Operation:
     kind: Literal["copy", "convolution", "depthwise", "maximum", "padding"]
     sources: tuple[Map, ...]
     target: Map
-    windows: Windows = Windows()
+    windows: Windows = attrs.Factory(Windows)
     weight: Any = None
     scale: Tensor = attrs.Factory(lambda self: by_channel(1, self.target.channels), takes_self=True)
     shift: Tensor = attrs.Factory(lambda self: by_channel(0, self.target.channels), takes_self=True)
     residual: Map | None = None
-    activation: Activation = Activation()
+    activation: Activation = attrs.Factory(Activation)
 
     @property
     def read(self) -> tuple[Map, ...]:

@@ -25,9 +25,10 @@ def region_owners(model: nn.Module, taken: Collection[nn.Module]) -> Iterator[nn
     """The modules with compressed convolutions within, and none of those whose calls are `taken` over already."""
     for module in model.modules():
         inner = list(module.modules())[1:]
-        if any(isinstance(each, CompressedConvolution) for each in inner) and not set(taken) & {module, *inner}:
-            if not isinstance(module, nn.ModuleList | nn.ModuleDict):
-                yield module
+        is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        is_free = module not in taken and not any(each in taken for each in inner)
+        if is_called and is_free and any(isinstance(each, CompressedConvolution) for each in inner):
+            yield module
 
 
 class Region:

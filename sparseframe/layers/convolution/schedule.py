@@ -102,9 +102,10 @@ class Schedule:
         homes: dict[Buffer, Buffer] = {}
         for number, step in enumerate(self._steps):
             other = step.other
-            if step.may_be_target and other is not None and other is not step.source:
-                if last_steps[other] == number and (self._stage_of[number], other) not in read_whole:
-                    homes[step.target] = homes.get(other, other)
+            if not step.may_be_target or other is None or other is step.source:
+                continue
+            if last_steps[other] == number and (self._stage_of[number], other) not in read_whole:
+                homes[step.target] = homes.get(other, other)
         return homes
 
 

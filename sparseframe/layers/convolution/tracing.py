@@ -23,66 +23,30 @@ from sparseframe.torch_private import tree_flatten, tree_leaves, tree_map_only
 
 _MAP = "_sparseframe_map"
 _CONSTANTS = type(None), bool, int, float, str
-_MAY_DO_NOTHING = {"dropout", "dropout1d", "dropout2d", "contiguous", "to", "float", "type_as"}
+_CASTS = {"contiguous", "to", "float", "type_as"}
+_MAY_DO_NOTHING = {"dropout", "dropout1d", "dropout2d", *_CASTS}
 # Their results' shapes go by those of their arguments, and they draw no random numbers.
-_REPEATABLE = {*READERS, *_MAY_DO_NOTHING} - {"dropout", "dropout1d", "dropout2d"} | set(
-    [
-        "adaptive_avg_pool1d",
-        "adaptive_avg_pool2d",
-        "adaptive_max_pool1d",
-        "adaptive_max_pool2d",
-        "avg_pool1d",
-        "interpolate",
-        "pixel_shuffle",
-        "pixel_unshuffle",
-        "conv_transpose1d",
-        "conv_transpose2d",
-        "linear",
-        "matmul",
+_REPEATABLE = {
+    *READERS,
+    *_CASTS,
+    *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d", "avg_pool1d"),
+    *("interpolate", "pixel_shuffle", "pixel_unshuffle", "conv_transpose1d", "conv_transpose2d", "linear", "matmul"),
+    *(
         "layer_norm",
         "group_norm",
         "instance_norm",
         "normalize",
-        "sigmoid",
-        "hardsigmoid",
-        "tanh",
-        "elu",
-        "mish",
-        "prelu",
         "softmax",
         "log_softmax",
-        "exp",
-        "sqrt",
-        "rsqrt",
-        "pow",
-        "abs",
-        "neg",
-        "sub",
-        "div",
-        "__rsub__",
         "mean",
         "sum",
         "amax",
         "norm",
-        "flatten",
-        "unflatten",
-        "view",
-        "view_as",
-        "reshape",
-        "permute",
-        "transpose",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "expand_as",
-        "clone",
-        "detach",
-        "chunk",
-        "split",
-        "stack",
-        "__getitem__",
-    ]
-)
+    ),
+    *("sigmoid", "hardsigmoid", "tanh", "elu", "mish", "prelu", "exp", "sqrt", "rsqrt", "pow", "abs", "neg", "sub"),
+    *("div", "__rsub__", "flatten", "unflatten", "view", "view_as", "reshape", "permute", "transpose", "squeeze"),
+    *("unsqueeze", "expand", "expand_as", "clone", "detach", "chunk", "split", "stack", "__getitem__"),
+}
 
 
 class Untraceable(BaseException):
@@ -91,7 +55,7 @@ class Untraceable(BaseException):
 
 @attrs.frozen(eq=False)
 class Call:
-    """One that torch does. Its arguments are the `leaves` in that `nesting`, and it makes a tensor for each of `made`."""
+    """One that torch does, on the `leaves` in that `nesting`. It makes a tensor for each of `made`."""
 
     function: Callable[..., Any]
     leaves: list[Any]

@@ -25,6 +25,7 @@ from sparseframe.layers.fused.stack import Stack
 from sparseframe.model import huggingface, interception, layers, structure
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.packed import PackedModule
+from sparseframe.model.parted import Parted
 
 _LISTS = nn.ModuleList | nn.Sequential
 # Counts of linear layers
@@ -194,7 +195,8 @@ def _may_be_block(module: nn.Module, fewest: int) -> bool:
 
 def _matrices(module: nn.Module) -> int:
     kinds = (*layers.linear_types(), nn.MultiheadAttention)
-    return sum(isinstance(each, kinds) or _is_compressed_matrix(each) for each in module.modules())
+    own = (each for each in module.modules() if not isinstance(each, Parted))
+    return sum(isinstance(each, kinds) or _is_compressed_matrix(each) for each in own)
 
 
 def _is_compressed_matrix(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The dense model in the int8 that users would run otherwise."""
 
 import tempfile
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,10 @@ _PURPOSE = "timing ONNX Runtime"
 
 
 def onnx_runtime(dense: nn.Module, batch: Batch) -> Callable[[], object]:
-    """One call on that batch, with dynamic quantization. It raises if the model does not export."""
+    """One call on that batch, with dynamic quantization, or static if most weights are convolutions'.
+
+    It raises if the model does not export.
+    """
     from sparseframe.kernels.processor import HAS_VNNI
 
     writing.require_libraries()
@@ -27,15 +31,37 @@ def onnx_runtime(dense: nn.Module, batch: Batch) -> Callable[[], object]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         program = graph.traced(graph.portable(dense, []), traced.mapped(writing.as_fed), inputs, ["output"])
-        quantize(program.model, 127 if HAS_VNNI else 64)  # or its products saturate
+        is_static = 2 * sum(each.numel() for each in dense.parameters() if each.dim() == 4) > sum(
+            map(torch.numel, dense.parameters())
+        )
+        if not is_static:
+            quantize(program.model, 127 if HAS_VNNI else 64)  # or its products saturate
         program.save(path, external_data=True)
         del program
+        if is_static:
+            _quantize_statically(path, dict(zip(inputs, given.tensors, strict=True)), has_eight_bits=HAS_VNNI)
         session = writing.session(path)
     first = next(iter(graph.results(dense, given.run(dense)).values()))
     found = next(iter(writing.run(session, inputs, given)))
     if not torch.cosine_similarity(first.flatten().float(), found.flatten(), 0) > 0.8:
         raise ValueError("its outputs are far from the model's")
     return lambda: list(writing.run(session, inputs, given))
+
+
+def _quantize_statically(path: Path, tensors: dict[str, torch.Tensor], *, has_eight_bits: bool) -> None:
+    """Its dynamic convolutions are slower than float ones."""
+    quantization = require("onnxruntime.quantization", _PURPOSE)
+    batches = iter([{name: writing.as_fed(tensor).numpy() for name, tensor in tensors.items()}])
+    quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        path,
+        path,
+        types.SimpleNamespace(get_next=lambda: next(batches, None)),
+        quantization.QuantFormat.QOperator,
+        per_channel=True,
+        reduce_range=not has_eight_bits,
+        activation_type=quantization.QuantType.QUInt8,
+    )
 
 
 def quantize(model: Any, largest_code: int) -> None:

@@ -35,8 +35,9 @@ def shrinking_trades(survey: Survey, table: Latencies) -> list[Trade]:
     for curve in survey.curves:
         part = curve.part
         skipping = sum(name in survey.emphasis.first_token_only for name in part.layers) / len(part.layers)
-        rate = table.units[part.unit] * (1 - skipping * (1 - table.first_token))
-        unread += (table.units[part.unit] - rate) * part.weights.at(part.width)
+        full_rate = table.units[part.unit] * part.uses
+        rate = full_rate * (1 - skipping * (1 - table.first_token))
+        unread += (full_rate - rate) * part.weights.at(part.width)
         counts = [part.weights.at(part.width) - part.weights.at(width) for width in curve.widths]
         savings.append(rate * torch.tensor(counts, dtype=torch.float64, device="cpu"))
     trades = _trades([curve.losses for curve in survey.curves], savings)
@@ -50,7 +51,7 @@ def pruning_trades(estimates: Sequence[Estimate], table: Latencies, skips_tokens
     shares = [table.first_token if each.is_for_first_token and skips_tokens else 1 for each in estimates]
     return _trades(
         [torch.cat([rates[:1], each.losses]) for each in estimates],
-        [rates * each.weights * share for each, share in zip(estimates, shares, strict=True)],
+        [rates * each.weights * each.uses * share for each, share in zip(estimates, shares, strict=True)],
     )
 
 

@@ -1,11 +1,12 @@
-"""The table of what heads, neurons and zeros save on this machine, from timing spoilt copies of the model."""
+"""The table of what heads, neurons, channels and zeros save on this machine, from timing spoilt copies of the model."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 from torch import nn
 
+from sparseframe.calibration.taps import Place
 from sparseframe.compression.compress import Compress
 from sparseframe.errors import ConfigError
 from sparseframe.host.patterns import NM, Blocks
@@ -13,6 +14,7 @@ from sparseframe.model import layer_masks, layers
 from sparseframe.model.heap import off_the_heap
 from sparseframe.model.reports import Progress, tracked
 from sparseframe.model.steps import StepContext
+from sparseframe.pruning.structure.channels import Channels, cut_channels
 from sparseframe.pruning.structure.parts import Part
 from sparseframe.pruning.weights.prune import prune
 
@@ -26,9 +28,9 @@ _FIRST_TOKEN = 0.2  # of a layer's time, at least, if it computes only that one
 
 @attrs.frozen(kw_only=True)
 class Latencies:
-    """What one weight saves, as a fraction of the compressed model's time.
+    """What one use of a weight saves, as a fraction of the compressed model's time.
 
-    That is by going with its head or neuron, for `units`, and by lying in a layer of each of the `PATTERNS`.
+    That is by going with its head, neuron or channel, for `units`, and by lying in a layer of each of the `PATTERNS`.
     """
 
     units: dict[str, float]
@@ -38,7 +40,8 @@ class Latencies:
 
 def measure_latencies(
     dense: nn.Module,
-    parts: Sequence[Part],
+    parts: Sequence[Part | Channels],
+    places: Mapping[str, Place],
     compression: Sequence[Compress],
     length: int,
     time_of: Callable[[nn.Module], float],
@@ -56,7 +59,7 @@ def measure_latencies(
     units = list(dict.fromkeys(part.unit for part in parts))
     makers = [lambda: (layers.detached_copy(dense)[0], 0)]
     makers += [lambda unit=unit: _narrowed(dense, [part for part in parts if part.unit == unit]) for unit in units]
-    makers += [lambda pattern=pattern: _pruned(dense, pattern) for pattern in _TIMED]
+    makers += [lambda pattern=pattern: _pruned(dense, places, pattern) for pattern in _TIMED]
     (whole, _), *others = [timed(make) for make in tracked(makers, "time", progress)]
     savings = [
         (1 - time / whole) / count if count and time < (1 - _LEAST_SAVING) * whole else 0 for time, count in others
@@ -70,22 +73,29 @@ def measure_latencies(
     )
 
 
-def _narrowed(dense: nn.Module, parts: Sequence[Part]) -> tuple[nn.Module, int]:
-    """To about a quarter, with the count of the weights that went."""
+def _narrowed(dense: nn.Module, parts: Sequence[Part | Channels]) -> tuple[nn.Module, int]:
+    """To about a quarter of the weights, with the count of the uses that went."""
     model = layers.detached_copy(dense)[0]
     count = 0
+    channels = {}
     for part in parts:
-        width = part.widths()[len(part.widths()) // 4]
-        part.cut(model, part.first(width)) if width.units else part.remove(model)
-        count += part.weights.at(part.width) - part.weights.at(width)
+        width = part.widths()[len(part.widths()) // (4 if isinstance(part, Part) else 2)]
+        if isinstance(part, Channels):
+            channels[part] = part.first(width)
+        else:
+            part.cut(model, part.first(width)) if width.units else part.remove(model)
+        count += round(part.uses * (part.weights.at(part.width) - part.weights.at(width)))
+    cut_channels(model, channels)
     return model, count
 
 
-def _pruned(dense: nn.Module, pattern: NM | Blocks) -> tuple[nn.Module, int]:
-    """With the count of the weights in its pruned linear layers."""
+def _pruned(dense: nn.Module, places: Mapping[str, Place], pattern: NM | Blocks) -> tuple[nn.Module, int]:
+    """With the count of the uses of the weights in those of its pruned layers that can be fitted."""
     model = copy.deepcopy(dense)
     try:
         prune(model, pattern)
     except ConfigError:  # it has no layer to prune
         return model, 0
-    return model, sum(slot.weight.numel() for slot in layer_masks.masks(model) if layers.is_linear(slot.module))
+    return model, sum(
+        slot.weight.numel() * places[slot.path].rows for slot in layer_masks.masks(model) if slot.path in places
+    )

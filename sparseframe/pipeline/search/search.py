@@ -13,6 +13,7 @@ from torch import nn
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import Data, prepare, spread_sample
 from sparseframe.calibration.fisher import Objective
+from sparseframe.calibration.taps import survey
 from sparseframe.compression.compress import Compress
 from sparseframe.compression.report import CompressReport
 from sparseframe.errors import CheckpointError, MissingLibrary, SparseframeError, describe
@@ -274,10 +275,13 @@ class Search:
     def _measure_latencies(self, workshop: Workshop) -> None:
         self._deadline = self._clock.now() + self._left()
         shape = self._measurement.timed.shape
+        with plainly(self._dense):
+            places = survey(self._dense, self._data.probe)
         try:
             self.state.latencies = measure_latencies(
                 self._dense,
-                workshop.plan.parts if workshop.plan else (),
+                workshop.plan.everything if workshop.plan else (),
+                places,
                 [step for step in self._steps(self.state.precision) if isinstance(step, Compress)],
                 shape[1] if len(shape) == 2 else 2**16,
                 functools.partial(self.judge.ratio, reference=self._reference()),

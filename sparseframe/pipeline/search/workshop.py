@@ -9,7 +9,7 @@ from typing import TypeVar
 import attrs
 from torch import nn
 
-from sparseframe.calibration.blocks import plainly
+from sparseframe.calibration.blocks import is_layer, plainly
 from sparseframe.calibration.data import Data, spread_sample
 from sparseframe.errors import ConfigError
 from sparseframe.host.patterns import NM, Blocks
@@ -114,7 +114,7 @@ class Workshop:
         if is_result and _is_beaten(forecast, trade):
             return None
         options = zip(survey.curves, trade.options, strict=True)
-        step = attrs.evolve(step, keep={c.part.reader: c.widths[k].units / c.part.width.units for c, k in options})
+        step = attrs.evolve(step, keep={c.part.name: c.widths[k].units / c.part.width.units for c, k in options})
         model = layers.detached_copy(self._dense)[0]
         refitted = batches if trade.harm else 0
         report = self._timed("shrink", refitted, lambda: step._cut(model, survey, self._context.progress))
@@ -163,8 +163,8 @@ class Workshop:
         return Made(model=model, parent=parent, step=step, report=report, about=f"{steps} steps of recovery")
 
     def _has_room_to_distil(self, model: nn.Module) -> bool:
-        """That takes three more copies of the linear layers. Rebuilding one block at a time takes one."""
-        trained = sum(memory_bytes(module) for module in model.modules() if layers.is_linear(module))
+        """That takes three more copies of the layers. Rebuilding one block at a time takes one."""
+        trained = sum(memory_bytes(module) for module in model.modules() if is_layer(module))
         return memory_bytes(model) + 3 * trained <= _ROOM * memory_bytes(self._dense) + _MORE_ROOM
 
     def _seconds(self, kind: str, units: float) -> float:

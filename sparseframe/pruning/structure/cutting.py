@@ -7,11 +7,13 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from sparseframe.calibration.batch_norm import NormStatistics, batch_norms
 from sparseframe.calibration.emphasis import Emphasis
 from sparseframe.calibration.fitting import Aim
 from sparseframe.errors import ConfigError
-from sparseframe.model import layers, structure
+from sparseframe.model import layer_types, layers, structure
 from sparseframe.model.reports import Progress, no_progress
+from sparseframe.pruning.structure import channels
 from sparseframe.pruning.structure.parts import Part, Width
 from sparseframe.pruning.structure.survey import Survey, fits
 from sparseframe.pruning.structure.verifying import mismatch
@@ -27,17 +29,34 @@ class Shrunk:
         self.notes = list(survey.notes)
         self._original = model
         self._copies = set(self.model.modules())
+        self._buffers = list(self.model.buffers())
+        self.widths = {each.part: width for each, width in zip(survey.curves, widths, strict=True)}
         self._survey = survey
-        choice = {each.part: each.units(width) for each, width in zip(survey.curves, widths, strict=True)}
+        everything = {each.part: each.units(width) for each, width in zip(survey.curves, widths, strict=True)}
+        choice = {part: everything[part] for part in survey.plan.parts}
+        narrowed = {each: everything[each] for each in survey.plan.channels}
         changed = {part: units for part, units in choice.items() if len(units) < part.width.units}
         if changed and (problem := mismatch(self.model, survey.data.probe, changed)):
             raise ConfigError(f"without the chosen heads and neurons, the model's code {problem}; exclude its layers")
+        kept = channels.kept_entries(narrowed)
+        if kept and (problem := channels.mismatch(self.model, survey.data.probe, narrowed)):
+            raise ConfigError(f"without the chosen channels, the model's code {problem}; exclude its layers")
+        norms = NormStatistics(self.model, survey.data, progress) if kept and batch_norms(self.model) else None
         reference = layers.shallow_copy(self.model)
         self.parts = [part.cut(self.model, units) for part, units in choice.items() if len(units)]
+        channels.cut_channels(self.model, narrowed)
         leaving = [part for part, units in choice.items() if not len(units)]
-        if changed:
-            aim = Aim(places=survey.plan.places, emphasis=survey.emphasis, reference=reference, rows=_rows(changed))
-            self._refit(aim, leaving, progress)
+        first_axes = {key.rpartition(".")[0]: own for (key, axis), own in kept.items() if axis == 0}
+        if changed or kept:
+            rows = _rows(changed) | first_axes
+            self._refit(
+                Aim(places=survey.plan.places, emphasis=survey.emphasis, reference=reference, rows=rows),
+                leaving,
+                progress,
+            )
+        if norms is not None:
+            fitted = [survey.plan.places[name].norm for name in survey.plan.fitted(survey.plan.channels)]
+            self._assign(dict(norms.corrected(self.model, first_axes, fitted)))
         for part in leaving:
             part.remove(self.model)
         self.first_token = self._first_token()
@@ -45,7 +64,7 @@ class Shrunk:
     def changes(self) -> list[Callable[[], object]]:
         """Those that make the model itself what the copy is."""
         changes: list[Callable[[], object]] = []
-        unchanged = set(map(id, self._unchanged.values()))
+        unchanged = set(map(id, [*self._unchanged.values(), *self._buffers]))
         structure.mark_first_token(self.model, self.first_token)
         for name, copied in self.model.named_modules():
             original = self._original.get_submodule(name)
@@ -55,9 +74,9 @@ class Shrunk:
                 changes.append(functools.partial(_put_in, self._original, original, copied))
                 continue
             changes.append(functools.partial(structure.transfer, copied, original))
-            for key, parameter in copied.named_parameters(recurse=False):
-                if id(parameter) not in unchanged:
-                    changes.append(functools.partial(structure.assign, original, key, parameter.detach()))
+            for key, tensor in (*copied.named_parameters(recurse=False), *copied.named_buffers(recurse=False)):
+                if id(tensor) not in unchanged and (key in copied._parameters or self._survey.plan.channels):
+                    changes.append(functools.partial(structure.assign, original, key, tensor.detach()))
         return [*changes, functools.partial(structure.skip_unread_tokens, self._original)]
 
     def _refit(self, aim: Aim, leaving: list[Part], progress: Progress) -> None:
@@ -66,14 +85,18 @@ class Shrunk:
         gone = [part.reader for part in leaving]
         for reader in map(self.model.get_submodule, gone):
             structure.assign(reader, "weight", torch.zeros_like(reader.get_parameter("weight")))
-        names = list(dict.fromkeys([*self._survey.plan.fitted(self.parts), *gone]))
+        names = list(dict.fromkeys([*self._survey.plan.fitted([*self.parts, *self._survey.plan.channels]), *gone]))
         for name, fit in fits(self.model, data, names, aim, progress, self.notes):
             layer = self.model.get_submodule(name)
-            old = layers.matrix(layer)
+            old = layer_types.as_matrix(layer)
             weight = old if name in gone else data.group.first(functools.partial(fit.weight, old))
-            structure.assign(layer, "weight", layers.oriented(layer, weight))
-            if layer.bias is not None:
-                structure.assign(layer, "bias", fit.bias(layer.get_parameter("bias"), old, weight))
+            structure.assign(layer, "weight", layer_types.as_weight(layer, weight))
+            self._assign(aim.shifted(self.model, name, fit.shift(old, weight)))
+
+    def _assign(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, values in tensors.items():
+            path, _, name = key.rpartition(".")
+            structure.assign(self.model.get_submodule(path), name, values)
 
     def _first_token(self) -> set[str]:
         """It is measured anew, since removing an attention leaves the layers before it less to do."""

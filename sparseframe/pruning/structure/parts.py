@@ -1,7 +1,7 @@
 """An attention or an MLP, as the tensors and sizes that must be cut together."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import attrs
 import torch
@@ -45,6 +45,7 @@ class Part:
     Its groups go a `step` at a time.
     """
 
+    uses: ClassVar[float] = 1
     reader: str
     writers: tuple[str, ...]
     depth: int
@@ -59,6 +60,10 @@ class Part:
     @step.default
     def _step(self) -> int:
         return next(step for least, step in _NEURON_STEPS if self.width.groups >= least) if self.depth == 1 else 1
+
+    @property
+    def name(self) -> str:
+        return self.reader
 
     @property
     def layers(self) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ from sparseframe.model.retired import retire
 from sparseframe.model.selection import Globs, check_model, matches
 from sparseframe.model.steps import GIVE_DATA, Step, StepContext, globs_field
 from sparseframe.pruning.allocation import allocate
+from sparseframe.pruning.structure.channels import Channels
 from sparseframe.pruning.structure.curves import Curve, Score
 from sparseframe.pruning.structure.cutting import Shrunk
 from sparseframe.pruning.structure.experts import ExpertPlan, choose_experts, plan_experts
@@ -35,6 +36,7 @@ from sparseframe.pruning.structure.planning import Plan, plan_parts, reasons
 from sparseframe.pruning.structure.survey import Survey, survey_parts
 
 BATCHES = 48
+_HALVINGS = 10
 
 Keep = float | dict[str, float]
 
@@ -61,7 +63,10 @@ def read_keep(keep: object) -> Keep:
 
 @attrs.frozen(kw_only=True)
 class PartReport:
-    """An attention or an MLP, by the name of its output layer, and its count of a `unit`: head, neuron or expert."""
+    """An attention or an MLP by the name of its output layer, or channels by that of the first layer that makes them.
+
+    It counts a `unit`: head, neuron, expert or channel.
+    """
 
     name: str
     unit: str
@@ -87,7 +92,7 @@ class ShrinkReport(Report):
             f"Shrank the layers to {self.kept:.1%} of their weights by {self.method}: "
             f"{self.weights_after:,} of {self.weights_before:,}."
         ]
-        for unit in "head", "neuron", "expert":
+        for unit in "head", "neuron", "expert", "channel":
             if own := [part for part in self.parts if part.unit == unit]:
                 before = f"{sum(part.before for part in own):,} {unit}s"
                 counts = ", ".join(str(part.after) for part in own)
@@ -109,11 +114,11 @@ def shrink(
     distributed: bool = True,
     progress: Progress | None = None,
 ) -> ShrinkReport:
-    """Remove attention heads, MLP neurons and whole halves of blocks, in place. On any error the model is as it was.
+    """Remove attention heads, MLP neurons, halves of blocks and the channels of convolutions, in place.
 
-    What goes is what the model's output on `data` depends on least, and what stays is fitted to make up for it. The
-    layers get new, smaller parameters, so make optimizers afterwards. A mixture of experts loses the experts that
-    `data` uses least, and nothing else, unless they are excluded.
+    On any error the model is as it was. What goes is what the model's output on `data` depends on least, and what
+    stays is fitted to make up for it. The layers get new, smaller parameters, so make optimizers afterwards. A mixture
+    of experts loses the experts that `data` uses least, and nothing else, unless they are excluded.
 
     >>> model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
     >>> shrink(model, 0.5, torch.randn(512, 16).split(64)).kept, model[0].out_features
@@ -122,6 +127,7 @@ def shrink(
     :param model: The model to change. It must not be pruned or compressed yet.
     :param keep: The fraction of the weights to keep, which is shared out among the layers. Or a mapping from
         globs on the output layers of attentions and MLPs to the fraction of its heads or neurons that each keeps.
+        Channels go by the first convolution that makes them.
     :param data: Batches of inputs, each a tensor, a tuple of arguments or a mapping of keyword arguments.
     :param method: The scorer's name.
     :param options: The scorer's options.
@@ -246,14 +252,14 @@ class Shrink(Step):
 
     def _chooser(self, plan: Plan) -> Callable[[list[Curve]], list[Width]]:
         if isinstance(self.keep, dict):
-            return functools.partial(_named_widths, _wanted(self.keep, plan.parts))
-        total = plan.others + _weights(plan.parts)
-        least = plan.others + sum(part.weights.at(part.widths()[0]) for part in plan.parts)
+            return functools.partial(_named_widths, _wanted(self.keep, plan.everything))
+        total = plan.weights_at({})
+        least = plan.weights_at({part: part.widths()[0] for part in plan.everything})
         if least > self.keep * total:
             skips = [LayerReport(name=name, action="skipped", note=why) for name, why in plan.skipped.items()]
             why = "".join(f";{line[1:]}" for line in note_lines(skips)[:3])
             raise ConfigError(f"keep: {self.keep:g} is too little, since {least / total:.1%} cannot be cut{why}")
-        return functools.partial(_within, total * self.keep - plan.others)
+        return functools.partial(_within, plan, total * self.keep)
 
 
 def _scorer(method: str, options: Mapping[str, Any] | None) -> Score:
@@ -266,54 +272,68 @@ def _scorer(method: str, options: Mapping[str, Any] | None) -> Score:
     return score
 
 
-def _weights(parts: Iterable[Part]) -> int:
-    return sum(part.weights.at(part.width) for part in parts)
-
-
-def _within(budget: float, curves: list[Curve]) -> list[Width]:
+def _within(plan: Plan, budget: float, curves: list[Curve]) -> list[Width]:
+    """The costs of channels do not add up, as a weight has one on each side. So the sum that they may have is sought."""
     costs = [torch.tensor([each.part.weights.at(width) for width in each.widths], device="cpu") for each in curves]
-    chosen = allocate(costs, [each.losses for each in curves], budget)
-    return [each.widths[number] for each, number in zip(curves, chosen, strict=True)]
+
+    def chosen(total: float) -> dict[Part | Channels, Width]:
+        numbers = allocate(costs, [each.losses for each in curves], total)
+        return {each.part: each.widths[number] for each, number in zip(curves, numbers, strict=True)}
+
+    if not plan.channels:
+        return list(chosen(budget - plan.others).values())
+    if plan.weights_at({}) <= budget:
+        return [each.part.width for each in curves]
+    low, high = 0.0, float(sum(own.max() for own in costs))
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if plan.weights_at(chosen(middle)) <= budget else (low, middle)
+    return list(chosen(low).values())
 
 
-def _wanted(keep: dict[str, float], parts: list[Part]) -> dict[str, int]:
-    """The count of units for each reader. Of the globs that match one, that which matches the fewest decides."""
-    covered = {glob: matches("keep", glob, [[part.reader] for part in parts]) for glob in keep}
+def _wanted(keep: dict[str, float], parts: list[Part | Channels]) -> dict[str, int]:
+    """The count of units for each name. Of the globs that match one, that which matches the fewest decides."""
+    covered = {glob: matches("keep", glob, [[part.name] for part in parts]) for glob in keep}
     found = {}
     for glob in sorted(keep, key=lambda glob: -len(covered[glob])):
         for part in (parts[k] for k in covered[glob]):
             counts = [width.units for width in part.widths()]
             if not keep[glob] and counts[0]:
-                raise ConfigError(f"keep: {part.reader} cannot be removed whole, since no residual sum goes around it")
+                raise ConfigError(f"keep: {part.name} cannot be removed whole, since no residual sum goes around it")
             if part.is_fixed and 0 < keep[glob] < 1:
-                raise ConfigError(f"keep: {part.reader} can only stay or go whole: {part.is_fixed}")
+                raise ConfigError(f"keep: {part.name} can only stay or go whole: {part.is_fixed}")
             counts = [count for count in counts if bool(count) == bool(keep[glob])]
-            found[part.reader] = min(counts, key=lambda count: abs(count - keep[glob] * part.width.units))
+            found[part.name] = min(counts, key=lambda count: abs(count - keep[glob] * part.width.units))
     return found
 
 
 def _named_widths(wanted: dict[str, int], curves: list[Curve]) -> list[Width]:
     def best(each: Curve) -> Width:
-        count = wanted.get(each.part.reader, each.part.width.units)
+        count = wanted.get(each.part.name, each.part.width.units)
         return min(zip(each.losses.tolist(), each.widths, strict=True), key=lambda o: (o[1].units != count, o[0]))[1]
 
     return list(map(best, curves))
 
 
 def _report(method: str, plan: Plan, shrunk: Shrunk) -> ShrinkReport:
-    left = {part.reader: part.width.units for part in shrunk.parts}
     parts = [
-        PartReport(name=part.reader, unit=part.unit, before=part.width.units, after=left.get(part.reader, 0))
-        for part in plan.parts
+        PartReport(name=part.name, unit=part.unit, before=part.width.units, after=width.units)
+        for part, width in shrunk.widths.items()
     ]
     reports = {name: LayerReport(name=name, action="skipped", note=why) for name, why in plan.skipped.items()}
-    for part, own in zip(plan.parts, parts, strict=True):
+    for part, own in zip(shrunk.widths, parts, strict=True):
         action = "removed" if not own.after else "shrank" if own.after < own.before else "kept"
         note = f"it can only stay or go whole: {part.is_fixed}" if part.is_fixed and own.after else None
-        form = f"{own.after} of {counted(own.before, own.unit)}"
-        reports |= {name: LayerReport(name=name, action=action, note=note, form=form) for name in part.layers}
-    before = plan.others + _weights(plan.parts)
-    after = plan.others + _weights(shrunk.parts)
+        for name in part.layers:
+            unit = "input channel" if isinstance(part, Channels) and name in part.readers else own.unit
+            form = f"{own.after} of {counted(own.before, unit)}"
+            if isinstance(part, Channels) and (earlier := reports.get(name)) is not None:
+                both = action if earlier.action == "kept" else earlier.action
+                reports[name] = attrs.evolve(earlier, action=both, form=f"{earlier.form}, {form}")
+            else:
+                reports[name] = LayerReport(name=name, action=action, note=note or plan.fixed.get(name), form=form)
+    before = plan.weights_at({})
+    after = plan.weights_at(shrunk.widths)
     return ShrinkReport(
         method=method,
         kept=after / before,

@@ -1,7 +1,7 @@
-"""Measures, on a model as it is, what narrowing each of its attentions and MLPs would cost."""
+"""Measures, on a model as it is, what narrowing each of its attentions, MLPs and runs of channels would cost."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 from torch import nn
@@ -11,13 +11,18 @@ from sparseframe.calibration.data import Data
 from sparseframe.calibration.emphasis import Emphasis
 from sparseframe.calibration.fisher import Objective
 from sparseframe.calibration.fitting import Aim, Fit
+from sparseframe.calibration.statistics import Statistics
 from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import ConfigError, located
 from sparseframe.model import layer_types, layers
+from sparseframe.model.axes import Axes
 from sparseframe.model.layer_masks import Slot
 from sparseframe.model.reports import Progress
 from sparseframe.model.steps import Loss
+from sparseframe.pruning.structure.channel_curves import Reading, channel_curve, reading
+from sparseframe.pruning.structure.channels import Channels
 from sparseframe.pruning.structure.curves import Curve, Score, curve
+from sparseframe.pruning.structure.parts import Part
 from sparseframe.pruning.structure.planning import Plan
 from sparseframe.pruning.structure.trial import Trial
 
@@ -27,7 +32,7 @@ _MOST_FOR_THE_TRIAL = 8
 
 @attrs.frozen(kw_only=True, eq=False)
 class Survey:
-    """There is a curve for each of the plan's parts. It serves any number of cuts of that model."""
+    """There is a curve for everything in the plan. It serves any number of cuts of that model."""
 
     plan: Plan
     data: Data
@@ -44,19 +49,38 @@ def survey_parts(
     objective = Objective.of(model, data, loss)
     data, others = _drawn(Augmenter(model, data), data, *draw, is_sure=objective.temperature > 1)
     readers = {part.reader: part for part in plan.parts}
-    emphasis = Emphasis(model, data, objective, plan.fitted(plan.parts), readers, progress)
+    of_channels = list(dict.fromkeys(name for each in plan.channels for name in each.readers))
+    emphasis = Emphasis(model, data, objective, dict.fromkeys(plan.fitted(plan.parts) + of_channels), readers, progress)
     with data.group.together():
-        trial = Trial(model, others, objective, readers, progress)
+        trial = Trial(model, others, objective, readers, progress) if readers else None
     notes = list[str]()
-    found = {}
-    for name, fit in fits(model, data, list(readers), Aim(places=plan.places, emphasis=emphasis), progress, notes):
-        weight = layers.matrix(model.get_submodule(name))
+    found: dict[Part | Channels, Curve] = {}
+    waiting: dict[Channels, list[Reading]] = {each: [] for each in plan.channels}
+
+    def take(name: str, statistics: Statistics) -> None:
+        layer, sensitivity = model.get_submodule(name), emphasis.outputs[name]
+        works: dict[Part | Channels, Callable[[], Curve]] = {}
+        if name in readers and trial is not None and isinstance(statistics, Fit):
+            given = readers[name], layers.matrix(layer), statistics, sensitivity, trial, score
+            works[readers[name]] = functools.partial(curve, *given)
+        for each in [each for each in waiting if name in each.readers]:
+            waiting[each].append(reading(each, name, layer, statistics, sensitivity))
+            if len(waiting[each]) == len(each.readers):
+                works[each] = functools.partial(channel_curve, each, waiting.pop(each), score)
         with located(name):
-            work = functools.partial(curve, readers[name], weight, fit, emphasis.outputs[name], trial, score)
-            found[name] = attrs.evolve(data.group.first(work), part=readers[name])
-    if unreached := readers.keys() - found.keys():
+            found.update({part: attrs.evolve(data.group.first(work), part=part) for part, work in works.items()})
+
+    unfitted = _weights(model, [name for name in of_channels if name not in plan.places])
+    for block in Sweep(model, data, unfitted, hessian=False, in_turn=False) if unfitted else ():
+        for slot, statistics in block.items():
+            if statistics is not None:
+                take(slot.path, statistics)
+    fitted = list(dict.fromkeys([*readers, *plan.fitted(plan.channels)]))
+    for name, fit in fits(model, data, fitted, Aim(places=plan.places, emphasis=emphasis), progress, notes):
+        take(name, fit)
+    if unreached := [part.name for part in plan.everything if part not in found]:
         raise ConfigError(f"data: it does not reach {min(unreached)} in the same way as its first batch does")
-    curves = [found[name] for name in readers]
+    curves = [found[part] for part in plan.everything]
     return Survey(plan=plan, data=data, objective=objective, emphasis=emphasis, curves=curves, notes=notes)
 
 
@@ -68,13 +92,17 @@ def _drawn(augmenter: Augmenter, data: Data, count: int, seed: int, *, is_sure: 
     return augmenter.drawn(data, count, seed, is_sure=is_sure), others
 
 
+def _weights(model: nn.Module, names: Sequence[str]) -> dict[Slot, Axes]:
+    slots = [Slot(model.get_submodule(name), "weight", name) for name in names]
+    return {slot: layer_types.weights_of(slot.module)["weight"].axes(slot.weight) for slot in slots}
+
+
 def fits(
     model: nn.Module, data: Data, names: Sequence[str], aim: Aim, progress: Progress, notes: list[str]
 ) -> Iterator[tuple[str, Fit]]:
-    """For these linear layers, in the order of their calls. With a reference, the caller may change each in turn."""
-    slots = [Slot(model.get_submodule(name), "weight", name) for name in names]
-    axes = {slot: layer_types.weights_of(slot.module)["weight"].axes(slot.weight) for slot in slots}
-    sweep = Sweep(model, data, axes, hessian=True, in_turn=aim.reference is not None, aim=aim)
+    """For these layers, in the order of their calls. With a reference, the caller may change each in turn."""
+    slots = _weights(model, names)
+    sweep = Sweep(model, data, slots, hessian=True, in_turn=aim.reference is not None, aim=aim)
     stage = "score" if aim.reference is None else "refit"
     done = 0
     progress(stage, done, len(slots))

@@ -21,7 +21,7 @@ _ANY_OUTPUT = 0.3  # of the mean sensitivity; an error also does harm where the 
 def aim_for(
     model: nn.Module, chosen: Collection[Candidate], data: Data, loss: Loss | None, progress: Progress, notes: list[str]
 ) -> Aim | None:
-    """It covers the plain linear layers that run once and share no parameter. None without any, or a gradient."""
+    """It covers the layers that can be fitted and share no parameter. None without any, or a gradient."""
     sharers = layer_masks.sharers(model)
     places = survey(model, data.probe)
     modules = {candidate.module for candidate in chosen if not input_filters.filters(candidate.module)}

@@ -1,4 +1,4 @@
-"""Foretells what pruning each linear layer to some patterns would do to the model's output, without pruning it."""
+"""Foretells what pruning each layer to some patterns would do to the model's output, without pruning it."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from sparseframe.calibration.fitting import Fit
 from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import ConfigError
 from sparseframe.host.patterns import NM, Blocks, Pattern
-from sparseframe.model import layers
+from sparseframe.model import layer_types
 from sparseframe.model.reports import Progress
 from sparseframe.model.steps import Loss
 from sparseframe.pruning.masks.tensors import create_mask
@@ -23,10 +23,14 @@ _DAMPING = 0.1  # since many weights go at once, the others make up for less tha
 
 @attrs.frozen(kw_only=True, eq=False)
 class Estimate:
-    """The harm of each pattern to the layer of that `name`, which is infinite if the pattern does not suit it."""
+    """The harm of each pattern to the layer of that `name`, which is infinite if the pattern does not suit it.
+
+    Each of its `weights` has so many `uses` in a call.
+    """
 
     name: str
     weights: int
+    uses: int
     losses: Tensor
     is_for_first_token: bool
 
@@ -48,7 +52,7 @@ def estimates(
     for block in Sweep(model, data, axes, hessian=True, in_turn=False, aim=attrs.evolve(aim, reference=None)):
         for slot, fit in block.items():
             if isinstance(fit, Fit):
-                costs = _costs(layers.matrix(slot.module).detach(), fit, aim.emphasis.outputs[slot.path])
+                costs = _costs(layer_types.as_matrix(slot.module).detach(), fit, aim.emphasis.outputs[slot.path])
                 unsuited = [too_small(each, slot.weight.shape, axes[slot], asked_for=False) for each in patterns]
                 losses = [
                     torch.inf if why else _loss(costs, each) for each, why in zip(patterns, unsuited, strict=True)
@@ -57,6 +61,7 @@ def estimates(
                     Estimate(
                         name=slot.path,
                         weights=costs.numel(),
+                        uses=aim.places[slot.path].rows,
                         losses=torch.tensor(losses, dtype=torch.float64, device="cpu"),
                         is_for_first_token=slot.path in aim.emphasis.first_token_only,
                     )

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.augmentation import Augmenter
+from sparseframe.calibration.batch_norm import NormStatistics, batch_norms
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import MAX_BATCHES, Data, prepare
 from sparseframe.calibration.fisher import Objective
+from sparseframe.calibration.fitting import Aim
 from sparseframe.errors import ConfigError, PatternError, TensorError, located, some, suggest
 from sparseframe.host.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
-from sparseframe.host.records import READ
+from sparseframe.host.records import READ, read_switch
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
 from sparseframe.host.text import counted, format_bytes
-from sparseframe.model import layer_masks, paging, sharding
+from sparseframe.model import layer_masks, paging, sharding, structure
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import model_sparsity
 from sparseframe.model.experts import one_by_one
@@ -105,6 +107,7 @@ def prune(
     scope: Scope = "layer",
     objective: ObjectiveName | None = None,
     batches: int | None = None,
+    batch_norm: bool | None = None,
     include: Globs = None,
     exclude: Globs = None,
     options: Mapping[str, Any] | None = None,
@@ -131,9 +134,11 @@ def prune(
     :param scope: With "layer", each layer gets the sparsity. With "global", one threshold reaches it over all layers.
         With "sensitivity", it is spent where it harms the output on `data` least.
     :param objective: With "layer", each layer is to keep its own output on `data`. With "model", the default of
-        "admm", linear layers and their biases are fitted for the model's output, which takes longer and keeps more.
+        "admm", layers and their biases are fitted for the model's output, which takes longer and keeps more.
     :param batches: How many batches to draw from `data`. Texts and pictures are made up if there are too few. By
         default it reads all, and no others.
+    :param batch_norm: Whether to correct the running statistics of batch norms on `data`, whatever the method. By
+        default it does if there is data.
     :param include: Glob patterns on module names. Only layers that match, or lie within a match, are taken.
     :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
     :param options: The pruner's options.
@@ -152,6 +157,7 @@ def prune(
         method,
         **given,
         batches=batches,
+        batch_norm=batch_norm,
         include=read_globs(include),
         exclude=read_globs(exclude),
         algorithm_options=algorithm_options,
@@ -168,8 +174,12 @@ def carry_out(
     data: Data | None = None,
     objective: str = "layer",
     loss: Loss | None = None,
+    norms: NormStatistics | None = None,
 ) -> PruneReport:
-    """Prune each layer of the plan by its rule. A task's `loss` may name the part of the output that counts."""
+    """Prune each layer of the plan by its rule. A task's `loss` may name the part of the output that counts.
+
+    With `norms`, the batch norms are corrected.
+    """
     sharers = layer_masks.sharers(model)
     firsts = {id(c.slot.weight): (c, rule) for c, rule in reversed(plan.items()) if isinstance(rule, Rule)}
     chosen = dict(reversed(firsts.values()))
@@ -186,12 +196,14 @@ def carry_out(
                 global_sparsities(chosen, pruners) if scope == "global" else {c: r.pattern for c, r in chosen.items()}
             )
         jobs = {candidate: (pruners[chosen[candidate].pattern], target) for candidate, target in targets.items()}
-        given = data if next(iter(pruners.values())).needs != "nothing" else None
+        given = data if next(iter(pruners.values())).needs != "nothing" and scope != "global" else None
         aim = aim_for(unwrapped(model), jobs, given, loss, progress, notes) if given and objective == "model" else None
         solutions = (
             solve(unwrapped(model), jobs, given, "prune", progress, notes, in_turn=True, aim=aim) if jobs else ()
         )
-        changes = {id(c.slot.weight): _change(c, solution, sharers, undo) for c, solution in solutions}
+        changes = {id(c.slot.weight): _change(unwrapped(model), c, each, sharers, undo) for c, each in solutions}
+        if norms is not None:
+            notes += _correct_norms(unwrapped(model), norms, changes.values(), aim, undo)
         if data is not None:
             data.group.meet()  # so that no rank keeps what another takes back
     if not changes:
@@ -247,7 +259,21 @@ def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
         raise ConfigError(f"{who} needs calibration data: {advice}")
 
 
-def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo) -> _Change:
+def _correct_norms(
+    model: nn.Module, norms: NormStatistics, changes: Iterable[_Change], aim: Aim | None, undo: Undo
+) -> list[str]:
+    for change in changes:
+        undo.write(change.weight, change.weight.where(change.kept, 0))
+    fitted = set() if aim is None else {aim.places[name].norm for name in aim.emphasis.outputs} - {None}
+    corrected = dict(norms.corrected(model, {}, fitted))
+    for key, values in corrected.items():
+        undo.write(model.get_buffer(key), values)
+    return [f"The statistics of {counted(len(corrected) // 2 + len(fitted), 'batch norm')} were corrected on the data."]
+
+
+def _change(
+    model: nn.Module, candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo
+) -> _Change:
     """New values are written at once, and so are zeros that later blocks are calibrated behind."""
     weight = candidate.slot.weight
     mask = paging.beside(weight, sharding.agreed(solution.mask.to(weight.device).contiguous(), weight))
@@ -256,8 +282,8 @@ def _change(candidate: Candidate, solution: Solution, sharers: dict[int, list[Sl
     if solution.values is not None or solution.squares is not None:
         values = own if solution.values is None else sharding.local_part(solution.values.to(weight.device), weight)
         undo.write(own, values.where(kept, 0))
-    if solution.bias is not None:
-        undo.write(candidate.module.get_parameter("bias"), solution.bias.to(weight.device))
+    for key, bias in solution.bias.items():
+        undo.write(structure.tensor_at(model, key), bias.to(weight.device))
     slots = [slot for slot in sharers[id(weight)] if not slot.is_blocked]
     return _Change(slots=slots, mask=mask, weight=own, kept=kept, notes=solution.notes)
 
@@ -306,6 +332,7 @@ class Prune(Step):
     scope: Scope = attrs.field(default="layer", kw_only=True)
     objective: ObjectiveName | None = attrs.field(default=None, kw_only=True)
     batches: int | None = attrs.field(default=None, kw_only=True)
+    batch_norm: bool | None = attrs.field(default=None, kw_only=True)
     include: tuple[str, ...] | None = globs_field()
     exclude: tuple[str, ...] | None = globs_field()
     options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
@@ -324,8 +351,8 @@ class Prune(Step):
 
     def reads_data(self, has_data: bool) -> bool:
         if not has_data:
-            require_data(self._pruner(), self.scope, GIVE_DATA)
-        return uses_data(self._pruner(), self.scope)
+            self._require_data(GIVE_DATA)
+        return uses_data(self._pruner(), self.scope) or bool(self.batch_norm)
 
     def check_model(self, model: nn.Module) -> None:
         with one_by_one(model):
@@ -336,7 +363,7 @@ class Prune(Step):
 
     def dry_run(self, model: nn.Module, context: StepContext) -> Report:
         scope: Scope = "global" if self.scope == "global" else "layer"
-        quick = attrs.evolve(self, method="magnitude", options=None, scope=scope, objective=None)
+        quick = attrs.evolve(self, method="magnitude", options=None, scope=scope, objective=None, batch_norm=None)
         return quick.apply(model, attrs.evolve(context, data=None))
 
     def table(self) -> dict[str, Any]:
@@ -355,18 +382,28 @@ class Prune(Step):
         pruners = self._pruners()
         pruner = next(iter(pruners.values()))
         objective = self._objective(pruner)
-        if data is None or not uses_data(pruner, self.scope):
+        may_correct = self.batch_norm is None or read_switch(self.batch_norm, "batch_norm")
+        has_norms = may_correct and isinstance(model, nn.Module) and bool(batch_norms(model))
+        if data is None or not (has_norms or uses_data(pruner, self.scope)):
             plan = plan_layers(model, self.pattern, self.include, self.exclude)
-            require_data(pruner, self.scope, "pass data, an iterable of batches")
+            if data is None:
+                self._require_data("pass data, an iterable of batches")
             report = carry_out(model, plan, pruners, self.scope, progress)
             unread = f'The data was not read, since "{self.method}" needs none; "admm" uses it.'
-            return attrs.evolve(report, notes=(*report.notes, *[unread] * (data is not None)))
+            stale = "Its batch norms keep the dense model's statistics; with data, batch_norm corrects them."
+            return attrs.evolve(report, notes=(*report.notes, *[unread] * (data is not None), *[stale] * has_norms))
         group = ProcessGroup.current(distributed)
         with group.together():
             plan = plan_layers(model, self.pattern, self.include, self.exclude)
             with plainly(model):
                 batches = self._drawn(unwrapped(model), data, context, group)
-                return carry_out(model, plan, pruners, self.scope, progress, batches, objective, context.loss)
+                norms = NormStatistics(unwrapped(model), batches, progress) if has_norms else None
+                return carry_out(model, plan, pruners, self.scope, progress, batches, objective, context.loss, norms)
+
+    def _require_data(self, advice: str) -> None:
+        require_data(self._pruner(), self.scope, advice)
+        if self.batch_norm:
+            raise ConfigError(f"batch_norm needs calibration data: {advice}")
 
     def _drawn(self, model: nn.Module, data: object, context: StepContext, group: ProcessGroup) -> Data:
         found = prepare(model, data, group, decoded=self.batches)

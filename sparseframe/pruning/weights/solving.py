@@ -14,7 +14,7 @@ from sparseframe.calibration.sweep import Sweep
 from sparseframe.errors import TensorError, located, needing_memory
 from sparseframe.host.patterns import Pattern
 from sparseframe.host.text import counted
-from sparseframe.model import layers
+from sparseframe.model import layer_types
 from sparseframe.model.reports import Progress
 from sparseframe.model.selection import Candidate
 from sparseframe.pruning.weights.aiming import row_scales
@@ -29,14 +29,14 @@ Jobs = Mapping[Candidate, tuple[BoundPruner, Pattern]]
 class Solution:
     """A weight's mask, and its new values unless they are the old ones. `squares` are those of its statistics.
 
-    A layer that was fitted for the model's output may get a new `bias`.
+    A layer that was fitted for the model's output may get a new `bias`, by its key in the model.
     """
 
     values: Tensor | None
     mask: Tensor
     notes: tuple[str, ...] = ()
     squares: Tensor | None = None
-    bias: Tensor | None = None
+    bias: Mapping[str, Tensor] = attrs.Factory(dict)
 
 
 def solve(
@@ -58,13 +58,13 @@ def solve(
     progress(stage, done, len(jobs))
     if data is None:
         for done, candidate in enumerate(jobs, 1):
-            yield candidate, _solution(candidate, *jobs[candidate], None, None)
+            yield candidate, _solution(model, candidate, *jobs[candidate], None, None)
             progress(stage, done, len(jobs))
         return
 
     def own_part(reached: list[tuple[Candidate, Statistics]]) -> dict[int, Solution]:
         mine = data.group.share([candidate.slot.weight.numel() for candidate, _ in reached])
-        return {k: _solution(reached[k][0], *jobs[reached[k][0]], reached[k][1], aim) for k in mine}
+        return {k: _solution(model, reached[k][0], *jobs[reached[k][0]], reached[k][1], aim) for k in mine}
 
     by_slot = {candidate.slot: candidate for candidate in jobs}
     hessian = any(pruner.needs in ("hessian", None) for pruner, _ in jobs.values())
@@ -82,7 +82,12 @@ def solve(
 
 
 def _solution(
-    candidate: Candidate, pruner: BoundPruner, pattern: Pattern, statistics: Statistics | None, aim: Aim | None
+    model: nn.Module,
+    candidate: Candidate,
+    pruner: BoundPruner,
+    pattern: Pattern,
+    statistics: Statistics | None,
+    aim: Aim | None,
 ) -> Solution:
     advice = 'it holds several copies of the Hessian, so exclude the layer, or use "wanda"'
     has_hessian = statistics is not None and statistics.hessian is not None
@@ -92,8 +97,7 @@ def _solution(
         torch.autocast(candidate.slot.weight.device.type, enabled=False),
     ):
         if aim is not None and isinstance(statistics, Fit):
-            sensitivity = aim.emphasis.outputs[candidate.slot.path]
-            solution = _fitted(candidate, pruner, pattern, statistics, row_scales(sensitivity))
+            solution = _fitted(model, candidate, pruner, pattern, statistics, aim)
         else:
             values, mask = pruner.prune(candidate, pattern, statistics)
             solution = Solution(values=values, mask=mask)
@@ -108,13 +112,17 @@ def _solution(
     return attrs.evolve(solution, notes=(*notes, *statistics.notes), squares=statistics.squares)
 
 
-def _fitted(candidate: Candidate, pruner: BoundPruner, pattern: Pattern, fit: Fit, scales: Tensor) -> Solution:
-    layer = candidate.module
-    old = layers.matrix(layer).detach()
-    scaled = layers.oriented(layer, fit.weight(old.to(scales.dtype)) * scales)
+def _fitted(
+    model: nn.Module, candidate: Candidate, pruner: BoundPruner, pattern: Pattern, fit: Fit, aim: Aim
+) -> Solution:
+    layer, name = candidate.module, candidate.slot.path
+    scales = row_scales(aim.emphasis.outputs[name])
+    old = layer_types.as_matrix(layer).detach()
+    scaled = layer_types.as_weight(layer, fit.weight(old.to(scales.dtype)) * scales)
     values, mask = pruner.prune(candidate, pattern, fit, scaled)
-    weight = (layers.oriented(layer, (scaled if values is None else values).where(mask, 0)) / scales).to(old.dtype)
+    kept = candidate.axes.ordered((scaled if values is None else values).where(mask, 0)).flatten(1)
+    weight = (kept / scales).to(old.dtype)
     if not weight.isfinite().all():
         raise TensorError(f'the pruner "{pruner.method}" needs weights that are too large for {old.dtype}')
-    bias = None if layer.bias is None else fit.bias(layer.get_parameter("bias").detach(), old, weight)
-    return Solution(values=layers.oriented(layer, weight), mask=mask, bias=bias)
+    bias = aim.shifted(model, name, fit.shift(old, weight))
+    return Solution(values=layer_types.as_weight(layer, weight), mask=mask, bias=bias)

@@ -142,7 +142,8 @@ def test_it_is_saved_copied_and_exported_whole(name, tmp_path):
     sf.export(model, tmp_path / "dense")
     exported = load_file(tmp_path / "dense/model.safetensors")
     assert all(torch.equal(exported[f"{k}.weight"], layer.weight) for k, layer in enumerate(model))
-    assert main(["inspect", str(tmp_path / "ours")]) == 0
+    with pytest.raises(SystemExit, match="0"):
+        main(["check", str(tmp_path / "ours"), "--pattern", "0.7"])
     if name in ("floats", "int8"):
         assert sf.export(model, tmp_path / "onnx", format="onnx", example=x).output_error < 0.01
 

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 from torch.nn import functional
 
 import sparseframe as sf
+from convolutional_models import convnext, mobilenet, regnet, resnet, with_statistics
 from sparseframe.layers.convolution.program import Program
 from sparseframe.model.compressed import densified
 
@@ -27,16 +27,6 @@ def programs(monkeypatch):
     found, call = [], Program.__call__
     monkeypatch.setattr(Program, "__call__", lambda self, *tensors: found.append(self) or call(self, *tensors))
     return found
-
-
-def with_statistics(model):
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-            for tensor in module.running_mean, module.bias:
-                tensor.data.normal_(0, 0.3)
-            for tensor in module.running_var, module.weight:
-                tensor.data.uniform_(0.5, 1.5)
-    return model.eval()
 
 
 def pair(model):
@@ -123,26 +113,12 @@ def test_random_graphs_with_writes_and_views(threads):
         assert_random_graphs(range(30 * count, 30 * count + 30))
 
 
-def resnet(**settings):
-    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[32, 64], depths=[2, 2], **settings)
-    return hf.ResNetForImageClassification(config)
-
-
 FAMILIES = {
     "resnet": (resnet, 1),
     "basic resnet": (lambda: resnet(layer_type="basic"), 1),
-    "mobilenet": (
-        lambda: hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.1, initializer_range=0.2)),
-        1,
-    ),
-    "regnet": (
-        lambda: hf.RegNetForImageClassification(hf.RegNetConfig(hidden_sizes=[16, 32], depths=[1, 1], groups_width=8)),
-        None,
-    ),
-    "convnext": (
-        lambda: hf.ConvNextForImageClassification(hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 2])),
-        None,
-    ),
+    "mobilenet": (mobilenet, 1),
+    "regnet": (regnet, None),
+    "convnext": (convnext, None),
 }
 
 
