@@ -25,9 +25,12 @@ RESNET = "microsoft/resnet-50"
 def with_random_weights(config):
     """Its batch norms get the statistics of random pictures, so that no value dies away."""
     model = hf.AutoModelForImageClassification.from_config(config).train()
-    for module in model.modules():
-        module.momentum = 1 if isinstance(module, torch.nn.BatchNorm2d) else None
+    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, torch.nn.BatchNorm2d)}
+    for norm in momenta:
+        norm.momentum = 1
     model(**batch_of((8, 3, 224, 224)))
+    for norm, momentum in momenta.items():
+        norm.momentum = momentum
     return model.eval()
 
 

@@ -52,7 +52,7 @@ class UNet(nn.Module):
 
 
 class Detector(nn.Module):
-    """A pyramid of two levels under one head. For each picture it returns a count of boxes that goes by their scores."""
+    """A pyramid of two levels under one head. A picture's count of boxes goes by their scores."""
 
     def __init__(self, width=8):
         super().__init__()

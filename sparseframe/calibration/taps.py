@@ -30,8 +30,8 @@ See = Callable[[str, Tensor, Tensor], object]
 class Place:
     """A layer in a forward pass, where it makes so many `rows`. Those of one `stage` read the same tensor, in a row.
 
-    Its output may go into a `residual` sum as it is, or changed, as by a gain or a norm. A convolution's may go straight
-    into the batch norm of the name `norm`.
+    Its output may go into a `residual` sum as it is, or changed, as by a gain or a norm. A convolution's may go
+    straight into the batch norm of the name `norm`.
     """
 
     stage: int
@@ -46,7 +46,7 @@ def survey(model: nn.Module, batch: Batch) -> dict[str, Place]:
     Experts see only some tokens, and are left out.
     """
     kinds = *layers.linear_types(), CompressedLayer, *layer_types.CONVOLUTIONS
-    names = {module: name for name, module in model.named_modules() if isinstance(module, kinds)}
+    names: dict[Any, str] = {module: name for name, module in model.named_modules() if isinstance(module, kinds)}
     norms = {module: name for name, module in batch_norms(model).items()}
     places = dict[str, Place]()
     calls = Counter[str]()
@@ -88,7 +88,7 @@ def survey(model: nn.Module, batch: Batch) -> dict[str, Place]:
     }
 
 
-def _is_plain(layer: nn.Module) -> bool:
+def _is_plain(layer: Any) -> bool:
     return layers.is_plain_linear(layer) or (is_plain_convolution(layer) and layer.groups == 1)
 
 

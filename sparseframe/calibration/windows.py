@@ -36,7 +36,8 @@ def transposed_windows(
     steps, margins, more, gaps = (_for_axes(each, rank) for each in (stride, padding, output_padding, dilation))
     x = x if x.dim() == len(shape) else x[None]
     spread = x.new_zeros(*x.shape[:2], *((size - 1) * step + 1 for size, step in zip(x.shape[2:], steps, strict=True)))
-    spread[..., *(slice(None, None, step) for step in steps)] = x
+    places: Any = ..., *(slice(None, None, step) for step in steps)
+    spread[places] = x
     befores = [gap * (size - 1) - margin for gap, size, margin in zip(gaps, shape[2:], margins, strict=True)]
     sides = [(before + extra, before) for before, extra in zip(befores, more, strict=True)]
     mirrored = pad(spread.flip(tuple(range(2, 2 + rank))), [side for pair in reversed(sides) for side in pair])

@@ -121,8 +121,7 @@ def _fill(model: nn.Module, reader: Reader, progress: Progress | None) -> nn.Mod
     for table in tied.tables_of(model):
         table.untie(torch.empty(table.weight.shape, dtype=table.weight.dtype, device="meta"))
     model = layers.replace(model, {m: _dense_shell(m) for m in model.modules() if isinstance(m, CompressedLayer)})
-    for module in [each for each in model.modules() if isinstance(each, parted.Parted)]:
-        parted.join(module)
+    parted.join_all(model)
     structure.reshape(model, reader.manifest.structure)
     _shape_experts(model, reader, devices)
     parted.part_like(model, reader.shapes)
@@ -303,7 +302,9 @@ def _device(item: Item) -> torch.device:
 
 def _device_near(key: str, devices: dict[str, torch.device]) -> torch.device:
     """For a key that parting or joining a module has made: that of the module's earlier tensors."""
-    return devices[max(devices, key=lambda other: len(os.path.commonprefix([key, other])))]
+    parts = key.split(".")
+    prefixes = ("".join(f"{part}." for part in parts[:end]) for end in reversed(range(len(parts))))
+    return next(device for prefix in prefixes for other, device in devices.items() if other.startswith(prefix))
 
 
 def _dense_shell(layer: CompressedLayer) -> nn.Module:

@@ -1,6 +1,7 @@
 """Rounds weights so that later ones make up for the error of earlier ones: Frantar et al., "GPTQ", 2022."""
 
 from collections.abc import Collection
+from typing import Any
 
 import attrs
 import torch
@@ -27,7 +28,7 @@ _AT_ONCE = 128  # inputs, whose errors are passed on in one matmul
 _BAND = 2**21  # weights
 
 
-def can_compensate(layer: nn.Module, precision: Precision) -> bool:
+def can_compensate(layer: Any, precision: Precision) -> bool:
     """Convolutions with groups, and compressed layers, are rounded to the nearest."""
     return layers.is_linear(layer) or (is_plain_convolution(layer) and layer.groups == 1 and not precision.group_size)
 

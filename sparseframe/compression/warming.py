@@ -8,6 +8,7 @@ from torch import nn
 
 from sparseframe.errors import ConfigError, located
 from sparseframe.host.switches import uses_kernels
+from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.fused.decoder.decoder import Decoder
 from sparseframe.layers.fused.examples import ExampleCalls
 from sparseframe.layers.fused.fusing import stacks_of
@@ -15,6 +16,7 @@ from sparseframe.layers.quantized import QuantizedWeight
 from sparseframe.model.batch import evaluating
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.interception import handler_of
+from sparseframe.model.layers import dtype_name
 from sparseframe.model.reports import Progress, tracked
 
 # A kernel serves one height of tile. These counts reach each height, and each way of serving many rows.
@@ -34,6 +36,11 @@ def warm_up(model: nn.Module, *, progress: Progress | None = None) -> None:
         raise ConfigError(f"warm_up takes a torch.nn.Module, not {type(model).__name__}")
     if not uses_kernels():
         return
+    convolutions = [each.prepared() for each in model.modules() if isinstance(each, CompressedConvolution)]
+    if served := [(each.form, dtype_name(each.packed.values.dtype)) for each in convolutions if each.has_kernel]:
+        from sparseframe.layers.convolution.steps import compile_all
+
+        compile_all(served)
     stacks = stacks_of(model)
     calls = ExampleCalls(model, [block for stack in stacks.values() for block in stack.blocks])
     with evaluating(model), torch.no_grad():

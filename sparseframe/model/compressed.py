@@ -212,8 +212,7 @@ def densified(model: nn.Module) -> nn.Module:
     copied = layers.replace(copied, {m: m.to_dense() for m in copied.modules() if isinstance(m, CompressedLayer)})
     for module in list(filter(experts.is_split, copied.modules())):
         experts.join(module)
-    for module in [each for each in copied.modules() if isinstance(each, parted.Parted)]:
-        parted.join(module)
+    parted.join_all(copied)
     return copied
 
 

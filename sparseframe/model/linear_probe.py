@@ -1,4 +1,4 @@
-"""Tells whether a subclass of `nn.Linear` with a forward of its own still computes the plain matmul, as Falcon's does."""
+"""Tells whether a subclass of `nn.Linear` with a forward of its own, such as Falcon's, computes the plain matmul."""
 
 import inspect
 import itertools
@@ -45,7 +45,7 @@ def _trials(layer: nn.Module) -> Iterator[bool]:
 
     small: Any = object.__new__(type(layer))
     weight, bias = nn.Parameter(drawn(_OUTPUTS, _INPUTS)), nn.Parameter(drawn(_OUTPUTS))
-    parameters = {"weight": weight, "bias": None if layer._parameters["bias"] is None else bias}
+    parameters: Any = {"weight": weight, "bias": None if layer._parameters["bias"] is None else bias}
     vars(small).update(vars(layer), in_features=_INPUTS, out_features=_OUTPUTS)
     vars(small).update(_parameters=parameters, _buffers={})
     for small.training, size, leading in itertools.product((False, True), (1e-3, 1e5), ((3,), (2, 3))):

@@ -21,6 +21,7 @@ from support import assert_linear, pruned_linear
 from layers.test_column_linear import pair
 from layers import test_low_precision_kernels as low_precision
 from layers import test_strips as strips
+from layers.convolution import test_convolution_regions as convolutions
 from layers.fused import test_fused_kernels as fused
 from layers.fused import test_fused_decoder as decoder
 from model import test_dense_matmul as dense_matmul
@@ -61,6 +62,7 @@ decoder.assert_same_generation(model, dense, decoder.prompts(7))
 for kernel, rows in ("strips", 9), ("picked", 1), ("columns", 1):
     strips.assert_right(kernel, strips.INT4, (150, 403), [rows])
 dense_matmul.assert_right(0)
+convolutions.assert_int8_resnet()
 weight = torch.randn(256, 256).mul(4).round()
 for pattern, algorithm in ("2:4", "1d"), ("8:16", "1d"), ("2:4", "2d_greedy"), ("2:4", "2d_best"):
     in_torch = torch.cat([sf.create_mask(half, pattern, algorithm) for half in weight.chunk(2)])

@@ -168,7 +168,7 @@ def _depthwise(
         return None
     stride, padding, dilation = (_for_axes(each, weight.dim() - 2) for each in (stride, padding, dilation))
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    form = Form(shape=tuple(weight.shape), **settings, precision=None, layout="depthwise")  # type: ignore[arg-type]
+    form = Form(shape=tuple(weight.shape), **settings, precision=None, layout="depthwise")
     shift = by_channel(0 if bias is None else bias, groups)
     return convolution_of(input, form, by_channel(weight.flatten(1), groups, form.taps), shift=shift)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.grad as gradients
 from torch import Tensor
 
 from sparseframe.errors import TensorError
@@ -34,7 +35,6 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, *weight = ctx.saved_tensors
     form = ctx.form
-    gradients = torch.nn.grad
     settings = form.stride, form.padding, form.dilation, form.groups
     of_input = of_values = None
     if ctx.needs_input_grad[0]:

@@ -77,7 +77,7 @@ def pack(weight: Tensor, form: Form) -> Packed:
     if form.layout == "shared":
         steps = words.reshape(-1, size, panel).swapaxes(1, 2)
         is_step = steps.any(2)
-        indices = is_step.nonzero()[1]
+        indices = np.nonzero(is_step)[1]
     else:
         counts = np.count_nonzero(words, axis=2)
         order = np.argsort(counts + order // BAND * (panel + 1), axis=1, kind="stable")

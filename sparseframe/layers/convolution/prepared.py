@@ -81,11 +81,14 @@ class Prepared:
         self._refresh(operation, bias)
         return program(x.float())[0].to(x.dtype)
 
+    @property
+    def has_kernel(self) -> bool:
+        return self.packed.values.is_cpu and self.packed.values.dtype in _KERNEL_DTYPES and uses_kernels()
+
     def has_kernel_for(self, x: Tensor) -> bool:
-        values = self.packed.values
         margins = zip(x.shape[2:], self.form.padding, strict=True)
         fits = len(x) > 0 and math.prod(size + 2 * margin for size, margin in margins) <= MAX_PIXELS
-        return fits and x.is_cpu and values.is_cpu and values.dtype in _KERNEL_DTYPES and uses_kernels()
+        return fits and x.is_cpu and self.has_kernel
 
     def operation(self, source: Map, bias: Tensor | None) -> Operation:
         form = self.form

@@ -2,18 +2,34 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from sparseframe.kernels.low_precision import SATURATES
+from sparseframe.layers.convolution.form import Form
 from sparseframe.layers.convolution.graph import SPARE_ROWS, Activation, Map, Operation, Windows, by_channel
 from sparseframe.layers.convolution.kernels import product, rowwise, windows
-from sparseframe.layers.convolution.kernels.runner import WIDTH
+from sparseframe.layers.convolution.kernels.runner import WIDTH, runner
 from sparseframe.layers.convolution.packing import Sizes
 from sparseframe.layers.convolution.schedule import Buffer, Step
 from sparseframe.model.layers import dtype_name
+
+
+def compile_all(layers: Iterable[tuple[Form, str]]) -> None:
+    """Every kernel that layers of these forms and dtypes of values, and the modules around them can need."""
+    for form, dtype in layers:
+        for moves_signs in {False, form.is_integer and SATURATES} if form.layout != "depthwise" else ():
+            product.product(form.layout, dtype, form.is_integer, moves_signs)
+    for first, second in itertools.product((False, True), repeat=2):
+        rowwise.transfer(first, second)
+        windows.depthwise(first, first and second)
+        windows.columns(first)
+    for name in "leaky_relu", "hardswish", "silu", "gelu", "gelu_tanh":
+        rowwise.activation(name)
+    for kernel in rowwise.scaling, rowwise.pixel_peaks, rowwise.image_peaks, rowwise.rounding, runner:
+        kernel()
 
 
 class Steps:

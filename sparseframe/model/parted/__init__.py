@@ -5,6 +5,6 @@ parameters can still be read, and exports have them again.
 """
 
 from sparseframe.model.parted import attention, recurrent
-from sparseframe.model.parted.base import Parted, in_parts, join, layer_names, part_like
+from sparseframe.model.parted.base import Parted, in_parts, join_all, layer_names, part_like
 
-__all__ = ["Parted", "attention", "in_parts", "join", "layer_names", "part_like", "recurrent"]
+__all__ = ["Parted", "attention", "in_parts", "join_all", "layer_names", "part_like", "recurrent"]

@@ -20,7 +20,7 @@ _CLASSES: dict[type, type["Parted"]] = {}
 class Parted(nn.Module):
     """A subclass stands for the class `whole`, and is never instantiated: a module's class is changed to it."""
 
-    whole: ClassVar[type[nn.Module]]
+    whole: ClassVar[type]
     _sources: Sources
 
     def __init_subclass__(cls) -> None:
@@ -109,6 +109,11 @@ def join(module: Any, earlier: tuple[dict[str, Any], dict[str, Any]] | None = No
         del module._state_dict_hooks[key]
     if isinstance(module, nn.RNNBase):
         module._init_flat_weights()
+
+
+def join_all(model: nn.Module) -> None:
+    for module in [each for each in model.modules() if isinstance(each, Parted)]:
+        join(module)
 
 
 def layer_names(module: Parted) -> dict[str, str]:

@@ -20,8 +20,11 @@ class _Recurrent(Parted):
     @staticmethod
     def sources_of(module: Any) -> Sources:
         names = [name.removeprefix("weight_") for name in layer_types.built_in_weights(module)]
-        biases = {f"bias_{name}": (f"{name}.bias",) for name in names if module.bias and not name.startswith("hr")}
-        return {f"weight_{name}": (f"{name}.weight",) for name in names} | biases
+        weights: Sources = {f"weight_{name}": (f"{name}.weight",) for name in names}
+        biases: Sources = {
+            f"bias_{name}": (f"{name}.bias",) for name in names if module.bias and not name.startswith("hr")
+        }
+        return weights | biases
 
     def _step(self, from_input: Tensor, state: State, suffix: str) -> State:
         own: Any = self

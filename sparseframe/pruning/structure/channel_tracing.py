@@ -66,7 +66,7 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._keys = {id(each): key for key, each in itertools.chain(model.named_parameters(), model.named_buffers())}
-        self._marks = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._marks = WeakIdKeyDictionary()
         self._parents: list[int] = []
         self._labels: dict[Entries, Tensor] = {}
         self._frozen: list[tuple[Tensor, str]] = []
@@ -179,7 +179,7 @@ class _Tracer(TorchFunctionMode):
         long_axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
         if id(tensor) in self._keys and len(long_axes) == 1:
             return _Mark(long_axes[0] - tensor.dim(), self._entries(tensor, long_axes[0], None))
-        return self._marks.get(tensor)  # type: ignore[no-any-return,no-untyped-call]
+        return self._marks.get(tensor)  # type: ignore[no-any-return]
 
     def _along(self, tensor: Tensor, axis: int) -> Tensor:
         """Its labels, or frozen ones if it has none along that axis."""

@@ -108,8 +108,8 @@ def mismatch(model: nn.Module, batch: Batch, choice: Mapping[Channels, Tensor]) 
         return "gives an output of another shape"
     for ours, theirs in zip(found, expected, strict=True):
         if theirs.is_floating_point():
-            error, size = (each[theirs.isfinite()].float().norm() for each in (ours - theirs, theirs))
-            if not error <= _TOLERANCE[theirs.element_size() >= 4] * size:
+            change, size = (each[theirs.isfinite()].float().norm() for each in (ours - theirs, theirs))
+            if not change <= _TOLERANCE[theirs.element_size() >= 4] * size:
                 return "gives another result"
     return None
 
@@ -121,8 +121,8 @@ def _alike(model: nn.Module, coupling: Coupling, heads: Collection[str]) -> Iter
         for label, count in Counter(labels.tolist()).items():
             homes[label].append((entries, count))
     kinds = defaultdict[tuple[tuple[tuple[Entries, int], ...], str | None], list[int]](list)
-    for label, own in sorted(homes.items()):
-        kinds[tuple(own), coupling.frozen.get(label)].append(label)
+    for label, home in sorted(homes.items()):
+        kinds[tuple(home), coupling.frozen.get(label)].append(label)
 
     for (counts, obstacle), own in kinds.items():
         names = {at: at[0].removesuffix(".weight") for at, _ in counts if at[0] in coupling.rows}

@@ -1,4 +1,4 @@
-"""Decides, before any work, which of a model's attentions, MLPs and channels can be cut, and why the other layers cannot."""
+"""Decides, before any work, which attentions, MLPs and channels can be cut, and why the other layers cannot."""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -273,7 +273,7 @@ def _scorer(method: str, options: Mapping[str, Any] | None) -> Score:
 
 
 def _within(plan: Plan, budget: float, curves: list[Curve]) -> list[Width]:
-    """The costs of channels do not add up, as a weight has one on each side. So the sum that they may have is sought."""
+    """The costs of channels do not add up, as a weight has one on each side. So it seeks the sum that they may have."""
     costs = [torch.tensor([each.part.weights.at(width) for width in each.widths], device="cpu") for each in curves]
 
     def chosen(total: float) -> dict[Part | Channels, Width]:

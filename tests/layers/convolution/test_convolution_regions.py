@@ -1,8 +1,10 @@
 """Whole convolutional modules in one call, against their dense layers."""
 
 import copy
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -136,13 +138,15 @@ def test_a_classifier_also_from_its_checkpoint(family, programs, tmp_path):
     assert_close(model(x).hidden_states, dense(x).hidden_states)
 
 
+@torch.no_grad()
 def assert_int8_resnet():
+    """It has signed and unsigned codes, both layouts, strides and pooling. torch's reference runs layer by layer."""
     model, x = with_statistics(resnet()), torch.randn(5, 3, 40, 40)
-    sf.prune(model, "50% in 1x4 blocks")
-    sf.compress(model, weights="int8", activations="int8")
+    sf.prune(model, "75% in 1x4 blocks", include="*.stages.1")
+    sf.compress(model, weights="int8", activations="int8", exclude="classifier")
     fused = model.resnet(x)[0]
-    sf.compress(model, fuse=False)
-    assert (fused - model.resnet(x)[0]).norm() < 0.005 * fused.norm()
+    with mock.patch.dict(os.environ, SPARSEFRAME_KERNELS="torch"):
+        assert (fused - model.resnet(x)[0]).norm() < 0.005 * fused.norm()
 
 
 def test_int8_inputs_round_as_they_do_layer_by_layer(monkeypatch):

@@ -80,3 +80,10 @@ def test_a_hook_or_a_change_in_the_decoder_takes_effect():
     for each in model, dense:
         each.decoder.block[1].layer[1].register_forward_hook(lambda module, args, out: (-out[0], *out[1:]))
     assert_close(logits(model, batch), logits(dense, batch))
+
+
+def test_a_source_that_is_all_padding_is_left_to_the_model(replays):  # noqa: F811
+    dense, model, _ = pair(built("t5"))
+    batch = sources("t5", 5, 0)
+    assert_close(logits(model, batch)[:, 0], logits(dense, batch)[:, 0])
+    assert not replays
