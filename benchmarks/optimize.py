@@ -40,6 +40,14 @@ CASES = {
         (1, 3, 224, 224),
         1.4,
     ),
+    "resnet": (
+        "microsoft/resnet-50",
+        hf.AutoModelForImageClassification,
+        "images/calibration",
+        "images/evaluation.tsv",
+        (1, 3, 224, 224),
+        1.2,
+    ),
 }
 
 
@@ -67,7 +75,7 @@ def halves(path, name):
     separator = "\n\n" if path.suffix == ".iob2" else "\n"
     rows = path.read_text().strip().split(separator)
     header = [] if path.suffix == ".iob2" or ".jpg" in rows[0].lower() else [rows.pop(0)]
-    if name == "vit":
+    if ".jpg" in rows[0].lower():
         rows = [f"{path.parent}/{row}" for row in rows]
     files = [KEPT / f"{name}-{half}{path.suffix}" for half in ("even", "odd")]
     for first, file in enumerate(files):
@@ -96,7 +104,7 @@ def run(folder, name, minutes):
     print(f"\n{name}: {against((time.monotonic() - start) / 60, round(1.1 * minutes, 1), at_most=True)} minutes")
     dense = kind.from_pretrained(model)
     print(f"  {against(peak / 1e9, round(4 * memory_bytes(dense) / 1e9 + 1, 2), at_most=True)} GB at the peak")
-    processor = (hf.AutoImageProcessor if name == "vit" else hf.AutoTokenizer).from_pretrained(model)
+    processor = (hf.AutoImageProcessor if len(shape) == 4 else hf.AutoTokenizer).from_pretrained(model)
     for file, most in (even, 1), (odd, 2):
         main = sf.Pipeline([Open(KEPT / name)]).run(dense, evaluation=file, tokenizer=processor).quality[0]
         scores = f"{100 * main.before:.2f} -> {100 * main.after:.2f}"

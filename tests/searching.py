@@ -18,7 +18,7 @@ def counted_seconds(judge, calls):
     def seconds(call):
         call()
         layers = (
-            [m for m in call.args[0].modules() if isinstance(m, nn.Linear | CompressedLayer)]
+            [m for m in call.args[0].modules() if isinstance(m, nn.Linear | nn.Conv2d | CompressedLayer)]
             if hasattr(call, "args")
             else []
         )

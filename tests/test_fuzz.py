@@ -52,7 +52,7 @@ def build():
     model = nn.Sequential(nn.Embedding(12, 64), *(nn.Linear(64, 64) for _ in range(9)), nn.Conv1d(3, 8, 2))
     model[9].weight = model[8].weight
     model.append(Residual(nn.Linear(63, 8), nn.ReLU(), nn.Linear(8, 63)))
-    return model
+    return model.extend([nn.Conv1d(8, 8, 2), nn.Conv1d(8, 4, 1, groups=2)])
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def sample(tmp_path_factory):
     torch.manual_seed(0)
     model, folder = build(), tmp_path_factory.mktemp("sample")
     sf.shrink(model, {"11.2": 0}, [IDS], include="11")
-    sf.prune(model, {"1": "2:4", "2": 0.97, "3": "2:4", "4": 0.97, "7": 0.5, "10": 0.5})
+    sf.prune(model, {"1": "2:4", "2": 0.97, "3": "2:4", "4": 0.97, "7": 0.5, "10": 0.5, "12": 0.7})
     model[7].weight.data += 0.01
     sf.sparsify_activations(model, 0.5, "channels", [IDS], include="5")
     sf.sparsify_activations(model, 0.5, "threshold", [IDS], include="7")
@@ -69,7 +69,8 @@ def sample(tmp_path_factory):
     sf.compress(model, layout="csr", include="2")
     sf.compress(model, weights="int8", group_size=16, rows=6, include=["3", "6"])
     sf.compress(model, weights="bfloat16", layout="csr", include="4")
-    sf.compress(model, include="5")
+    sf.compress(model, include=["5", "12"])
+    sf.compress(model, weights="int8", activations="int8", include="13")
     sf.save(sf.quantize(model, bits=4, options={"prune_rows": 0.25}).model, folder)
     manifest = json.loads((folder / MANIFEST).read_text())
     assert all(manifest[key] for key in ("masks", "tied", "roles", "filters", "structure"))

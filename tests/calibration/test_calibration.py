@@ -294,7 +294,7 @@ def test_calibration_leaves_modes_and_running_statistics_alone(make):
         {name: b.clone() for name, b in model.named_buffers()},
         torch.randn(4, 8 if make is Mixed else 3, 16, 16),
     )
-    report = sf.prune(model, "2:4", "sparsegpt", [x])
+    report = sf.prune(model, "2:4", "sparsegpt", [x], batch_norm=False)
     assert all(module.training for module in model.modules())
     assert all(torch.equal(model.get_buffer(name), before) for name, before in buffers.items())
     assert not any("no sample" in note for note in actions(report, "skipped").values())

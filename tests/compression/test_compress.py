@@ -77,7 +77,7 @@ def test_transformer_encoder_in_eval_with_a_padding_mask(first):
     dense, x = copy.deepcopy(model), torch.randn(2, 6, 16)
     padding = torch.arange(6) >= torch.tensor([[6], [3]])
     report = sf.compress(model, layout="nm", exclude=None if first else "layers.0")
-    assert [layer.layout for layer in report.layers] == [None, None, first, first, None, None, "nm", "nm"]
+    assert [layer.layout for layer in report.layers] == [first] * 6 + ["nm"] * 6
     with torch.no_grad():
         found, expected = (m(x, src_key_padding_mask=padding)[~padding] for m in (model, dense))
     torch.testing.assert_close(found, expected)

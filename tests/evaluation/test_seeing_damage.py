@@ -85,6 +85,9 @@ def test_a_measure_that_cannot_fail_is_an_error(pack, message):
         run(model, data, gate={"max_output_error": 0.01})
     dense = copy.deepcopy(model)
     sf.prune(model, 0.9)
+    if isinstance(model(*data[0]), tuple):  # recovery compares every tensor
+        assert sf.recover(model, dense, data, steps=2).before > 0
+        return
     with pytest.raises(sf.ConfigError, match=message):
         sf.recover(model, dense, data, steps=2)
 

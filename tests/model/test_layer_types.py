@@ -138,11 +138,10 @@ def test_they_save_smaller_and_load_with_their_masks(tmp_path, pattern):
     torch.testing.assert_close(fresh(x), model(x))
 
 
-def test_compress_says_that_they_stay_dense():
+def test_compress_takes_them_too():
     model = Mixed()
     sf.prune(model, "2:4")
-    skipped = actions(sf.compress(model, layout="nm"), "skipped")
-    assert (skipped["conv"], skipped["lstm.weight_hh_l0"]) == ("there is no sparse Conv2d", "there is no sparse LSTM")
+    assert {"conv", "lstm.hh_l0"} < set(actions(sf.compress(model, layout="nm"), "compressed"))
 
 
 @pytest.mark.parametrize("channels", [6, 8])

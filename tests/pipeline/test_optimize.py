@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import sparseframe as sf
 import tiny_models
+from convolutional_models import unit, with_statistics
 from searching import CLOCKS, network
 from sparseframe.cli import main
 from sparseframe.model import heap
@@ -196,9 +197,19 @@ def test_a_pruned_model_is_refused():
         optimize(model)
 
 
-def test_a_model_without_linear_layers_is_refused():
+def test_a_convolutional_model_loses_channels_and_weights(monkeypatch):
+    monkeypatch.setattr("sparseframe.pipeline.search.script._SHARES", (0.45,))
+    monkeypatch.setattr("sparseframe.pipeline.search.search._LEAST_FOR_ONNX", 0)
+    ending = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(16, 3)
+    model = with_statistics(torch.nn.Sequential(unit(4, 16), unit(16, 16), *ending))
+    report = sf.optimize(model, (torch.randn(160, 4, 1, 1) + torch.randn(160, 4, 6, 6)).split(16), speedup=8, minutes=3)
+    assert {"shrink", "prune"} <= {each.kind for each in report.candidates} and report.best.speed >= 8
+    assert "ONNX Runtime int8" in report.baselines and not any("failed" in note for note in report.notes)
+
+
+def test_a_model_without_layers_to_speed_up_is_refused():
     with pytest.raises(sf.ConfigError, match="the model has none"):
-        sf.optimize(torch.nn.Conv1d(2, 2, 1), torch.randn(40, 2, 4).split(4), max_loss=1)
+        sf.optimize(torch.nn.BatchNorm1d(2), torch.randn(40, 2, 4).split(4), max_loss=1)
 
 
 def stop_at_the_first_prune(stage, done, total):

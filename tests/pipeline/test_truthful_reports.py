@@ -38,7 +38,7 @@ def test_the_size_before_is_that_of_the_real_file_and_a_tied_head_counts_once(tm
 @pytest.mark.parametrize(("make", "words"), [(tiny_models.resnet, "masks"), (tiny_models.mixtral, "Router")])
 def test_compress_counts_all_that_the_model_holds(make, words):
     sf.prune(model := make(), "2:4")
-    before, report = held_bytes(model), sf.compress(model)
+    before, report = held_bytes(model), sf.compress(model, exclude="*.stages.0" if words == "masks" else None)
     assert (report.bytes_before, report.bytes_after) == (before, held_bytes(model))
     is_meant = (lambda name: name.endswith("_mask")) if words == "masks" else (lambda name: ".gate." in name)
     size = sum(tensor.nbytes for name, tensor in (*model.named_parameters(), *model.named_buffers()) if is_meant(name))

@@ -68,7 +68,7 @@ def test_layers_are_chosen_by_type_and_every_skip_has_a_reason():
 
     model = nn.ModuleDict({
         "table": nn.Embedding(9, 8),
-        "conv": nn.ConvTranspose2d(8, 8, 3),
+        "conv": nn.ConvTranspose2d(8, 8, 3, groups=2),
         "strange name": Odd(8, 8),
         "narrow": nn.Linear(2, 8),
         "normed": nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
@@ -78,7 +78,7 @@ def test_layers_are_chosen_by_type_and_every_skip_has_a_reason():
     report = sf.prune(model, "2:4")
     skipped = actions(report, "skipped")
     assert list(actions(report, "pruned")) == ["strange name"]
-    reasons = {"table": "embedding", "conv": "ConvTranspose2d", "narrow": "too few", "normed": "parametrization"}
+    reasons = {"table": "embedding", "conv": "with groups", "narrow": "too few", "normed": "parametrization"}
     for name, reason in (reasons | {"lazy": "no values", "classifier": "output head"}).items():
         assert reason in skipped[name]
 

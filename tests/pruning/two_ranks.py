@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import gc
 import os
 import sys
 from unittest import mock
@@ -151,6 +152,7 @@ WRAPPERS = {
 }
 
 if __name__ == "__main__":
+    gc.freeze()
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=60)
     distributed.init_process_group("gloo", f"file://{sys.argv[1]}", timeout, world_size=2, rank=RANK)

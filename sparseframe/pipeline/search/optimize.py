@@ -21,6 +21,7 @@ from sparseframe.compression import compensation
 from sparseframe.errors import ConfigError, QualityError, some
 from sparseframe.evaluation.batches import spread
 from sparseframe.host.records import build
+from sparseframe.layers.convolution.layer import is_convolution
 from sparseframe.model import huggingface, layer_masks, layers
 from sparseframe.model.batch import evaluating
 from sparseframe.model.heap import release_memory
@@ -249,8 +250,8 @@ def _state(goal: Goal, prepared: Prepared, journal: Journal, limit: float, group
         slot.label for slot in layer_masks.masks(dense)
     ]:
         raise ConfigError(f"optimize starts from a dense model, and {some(changed)} is pruned or compressed")
-    if not any(map(layers.is_linear, dense.modules())):
-        raise ConfigError("optimize makes linear layers faster, and the model has none")
+    if not any(layers.is_linear(each) or is_convolution(each) for each in dense.modules()):
+        raise ConfigError("optimize makes linear layers and convolutions faster, and the model has none")
     context = prepared.contexts[0]
     batches = list(context.data or ())
     about = [VERSION, record.versions(), repr(goal), context.seed, group.size, prepared.task]
