@@ -36,7 +36,7 @@ def onnx_runtime(dense: nn.Module, batch: Batch) -> Callable[[], object]:
         )
         if not is_static:
             quantize(program.model, 127 if HAS_VNNI else 64)  # or its products saturate
-        program.save(path, external_data=True)
+        program.save(path, external_data=not is_static)
         del program
         if is_static:
             _quantize_statically(path, dict(zip(inputs, given.tensors, strict=True)), has_eight_bits=HAS_VNNI)
