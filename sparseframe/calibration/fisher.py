@@ -20,7 +20,7 @@ from sparseframe.model.steps import Distance, Loss
 _CONFIDENCE = 0.8  # the mean probability of the likeliest class, at most
 _PREDICTIONS = 32  # from which that is judged
 _BATCHES = 4
-_TEMPERATURES = [2 ** (power / 4) for power in range(25)]
+_TEMPERATURES = [2 ** (power / 4) for power in range(121)]
 
 
 @attrs.frozen
