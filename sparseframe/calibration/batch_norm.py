@@ -20,13 +20,17 @@ from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.reports import Progress, tracked
 
 _BATCHES = 32
+_EPSILON = 1e-5  # of a norm that does not say
 _NEGLIGIBLE = 0.01  # of the running variance; a channel that varies less on the data tells nothing
 _LARGEST_FACTOR = 1e4  # on a variance
 
 
 def is_batch_norm(module: nn.Module) -> bool:
     """Also a detector's frozen one, which has a class of its own."""
-    return all(getattr(module._buffers.get(name), "ndim", 0) == 1 for name in ("running_mean", "running_var"))
+    is_named = any("BatchNorm" in kind.__name__ for kind in type(module).__mro__)
+    return is_named and all(
+        getattr(module._buffers.get(name), "ndim", 0) == 1 for name in ("running_mean", "running_var")
+    )
 
 
 def batch_norms(model: nn.Module) -> dict[str, Any]:
@@ -41,7 +45,7 @@ class NormStatistics:
         self._group = data.group
         self._progress = progress
         self._running = {
-            name: (norm.running_mean.double().clone(), norm.running_var.double() + getattr(norm, "eps", 0))
+            name: (norm.running_mean.double().clone(), norm.running_var.double() + getattr(norm, "eps", _EPSILON))
             for name, norm in batch_norms(model).items()
         }
         self._sums: dict[tuple[int, str], Tensor] = {}
@@ -64,10 +68,11 @@ class NormStatistics:
         def correct(name: str) -> None:
             mean, variance = (each[kept.get(name, slice(None))] for each in self._running[name])
             (old_mean, old), (new_mean, new) = map(_moments, totals[name])
-            epsilon = getattr(norms[name], "eps", 0)
+            epsilon = getattr(norms[name], "eps", _EPSILON)
             factor = (new + _NEGLIGIBLE * variance) / (old + _NEGLIGIBLE * variance)
+            factor = factor.nan_to_num(1)
             moved = (variance * factor.clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)).clamp(min=epsilon)
-            values = new_mean - (old_mean - mean) * (moved / variance).sqrt(), moved - epsilon
+            values = new_mean - (old_mean - mean) * (moved / variance).nan_to_num(1).sqrt(), moved - epsilon
             for key, value in zip(("running_mean", "running_var"), values, strict=True):
                 norms[name]._buffers[key] = value.to(norms[name]._buffers[key].dtype)
 
@@ -89,8 +94,8 @@ class NormStatistics:
             )
 
     def _run(self, model: nn.Module, see: Callable[[int, str, nn.Module, Tensor], object]) -> None:
-        def hook(name: str, norm: nn.Module, args: Any) -> None:
-            if args and args[0].numel():
+        def hook(name: str, norm: Any, args: Any) -> None:
+            if args and args[0].numel() and args[0].shape[1:2] == norm.running_mean.shape:
                 see(number, name, norm, _sums(args[0]))
 
         with ExitStack() as hooks, FastMatmuls():

@@ -88,7 +88,7 @@ class Comparison:
             raise ConfigError(f"the model's output is {list(scores.shape)}, and the teacher's {list(target.shape)}")
         if not are_logits:
             return Gap(float(relative_error(scores, target)), "relative error", math.inf), _predictions(scores)
-        distance = divergence(scores, target) + float(mean_error(others, other_targets))
+        distance = divergence(scores, target)
         factor = self._objective.temperature
         sharp = distance if factor == 1 else divergence(scores * factor, target * factor)
         return Gap(distance, DIVERGENCE, sharp), _predictions(scores)
@@ -122,8 +122,10 @@ def mean_error(found: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
         if ours.dim() != theirs.dim() or ours.shape[2:] != theirs.shape[2:]:
             raise ConfigError(f"the model's output is {list(ours.shape)}, and the teacher's {list(theirs.shape)}")
         common = tuple(slice(min(sizes)) for sizes in zip(ours.shape, theirs.shape, strict=True))
-        if theirs[common].numel():
-            errors.append(relative_error(ours[common], theirs[common]))
+        is_masked = theirs[common].isinf()
+        if is_masked.numel():
+            ours, theirs = (each[common].masked_fill(is_masked, 0) for each in (ours, theirs))
+            errors.append(relative_error(ours, theirs))
     nothing = sum((each[:0].sum() for each in found if each.dim()), torch.zeros((), device="cpu"))  # with a gradient
     return torch.stack(errors).mean() if errors else nothing
 

@@ -32,6 +32,7 @@ from sparseframe.model.process_group import ProcessGroup
 _LEAST_DAMPING = 1e-3
 _DAMPING = 0.1  # with as many samples as inputs
 _LEAST_VARIANCE = 1e-5  # of an input's mean square; less is rounding error
+_TINY = 1e-30  # smaller products lose their precision
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -56,7 +57,7 @@ class Fit(Statistics):
         typical = squares[squares > 0].median().nan_to_num(1)
         damping = _LEAST_DAMPING + _DAMPING * len(squares) / self.effective
         matrix = self.hessian[0].clone()
-        matrix.diagonal().add_(squares + typical, alpha=damping)
+        matrix.diagonal().add_(squares + typical, alpha=damping).add_(_LEAST_VARIANCE * self.mean**2 + _TINY)
         return matrix
 
     def weight(self, old: Tensor) -> Tensor:

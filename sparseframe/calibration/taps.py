@@ -65,7 +65,7 @@ def survey(model: nn.Module, batch: Batch) -> dict[str, Place]:
         norm_calls[name] += 1
         if (
             latest[2] is not None
-            and x is latest[2].tensor
+            and latest[2].is_itself(x)
             and layer_types.is_convolution(model.get_submodule(latest[0]))
         ):
             places[latest[0]].norm = name
@@ -129,6 +129,10 @@ class _Output:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._writes = write_count(tensor)
+
+    def is_itself(self, other: Tensor) -> bool:
+        """Whether the other tensor is this one, as the layer returned it."""
+        return other is self.tensor and write_count(other) == self._writes
 
     def is_in(self, other: Tensor) -> bool:
         """Whether the other tensor is this one, perhaps in another shape, as the layer returned it."""

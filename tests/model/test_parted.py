@@ -125,6 +125,7 @@ def test_a_module_without_a_compressed_layer_stays_as_it_was():
         (lambda self, x: nn.Linear.forward(self, x.half().float()), False),
         (lambda self, x: nn.Linear.forward(self, x.float()), False),
         (lambda self, x: nn.Linear.forward(self, nn.functional.dropout(x, 0.1, self.training)), False),
+        (lambda self, x: nn.Linear.forward(self, x).squeeze(-1), False),
         (lambda self, x, scale=1: nn.Linear.forward(self, x) * scale, False),
     ],
 )

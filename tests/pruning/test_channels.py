@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file
 from torch import nn
+from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
 import convolutional_models as models
 import sparseframe as sf
@@ -162,3 +164,41 @@ def test_recovery_takes_a_detectors_lists_of_dicts():
     assert [len(each["boxes"]) for each in model(data[0])] != [len(each["boxes"]) for each in dense(data[0])]
     report = sf.recover(model, dense, data, steps=30)
     assert report.after < report.before
+
+
+def test_an_activation_in_place_before_a_batch_norm_changes_nothing():
+    data, states = pictures(), []
+    for in_place in False, True:
+        torch.manual_seed(0)
+        model = with_statistics(nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.ReLU(in_place), nn.BatchNorm2d(8)))
+        sf.prune(model, 0.5, "admm", data)
+        states.append(model.state_dict())
+    torch.testing.assert_close(*states)
+
+
+def test_a_dead_channel_of_a_frozen_batch_norm_stays_finite():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), DetrFrozenBatchNorm2d(8))
+    model[0].weight[3] = model[1].running_var[3] = 0
+    assert "1 batch norm were corrected" in str(sf.prune(model, 0.5, data=pictures()))
+    assert model(pictures()[0]).isfinite().all()
+
+
+def test_what_a_head_for_training_reads_stays():
+    class Auxiliary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.last, self.more = unit(3, 8), unit(8, 8), unit(8, 2), unit(8, 2)
+
+        def forward(self, x):
+            y = self.last(self.second(x := self.first(x)))
+            return y + self.more(x) if self.training else y
+
+    model = with_statistics(Auxiliary())
+    assert counts(sf.shrink(model, {"*": 0.5}, pictures(1))) == {"second.0": (8, 4)}
+    assert model.train()(pictures()[0]).shape[1] == 2
+
+
+def test_transformers_own_random_weights_whose_activations_die_away():
+    model = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.1)).eval()
+    assert sf.shrink(model, 0.7, pictures(1, 32), batches=1).kept <= 0.7
+    assert model(pictures()[0]).logits.isfinite().all()

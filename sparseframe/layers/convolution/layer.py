@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sparseframe.errors import CheckpointError, PatternError, TensorError
+from sparseframe.errors import CheckpointError, PatternError, TensorError, located
 from sparseframe.host.records import build
 from sparseframe.layers import encoding
 from sparseframe.layers.convolution import operators, packing
@@ -31,7 +31,17 @@ from sparseframe.torch_private import is_transformed, is_watched
 _KINDS = nn.Conv1d, nn.Conv2d
 
 _MOST_INTEGER_INPUTS = 2**17  # of an output, whose sum then fits 32 bits
-_SETTINGS = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"
+_SETTINGS: tuple[str, ...] = (
+    "in_channels",
+    "out_channels",
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+)
+_SETTINGS += "output_padding", "transposed"
 _KEYS = *packing.Packed._fields, "scales"
 
 
@@ -179,6 +189,29 @@ class CompressedConvolution(CompressedLayer):
         _, *indices, _ = self._tensors()
         values = packing.values_of(weight, [self.values.detach(), *indices], self._form)
         return {"values": values} if torch.equal(packing.unpack([values, *indices], self._form), weight) else None
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Check the incoming weight whole, then take it: it may have other zeros, and so another layout."""
+        self._refuse_averaged(state_dict, prefix)
+        if any(prefix + key in state_dict for key in _KEYS):
+            own = dict(zip(_KEYS, self._tensors(), strict=True))
+            with torch.inference_mode(False), located(f"{prefix}values"):
+                incoming = [state_dict.get(prefix + key, tensor).detach() for key, tensor in own.items()]
+                device = (incoming[0] if self.values.is_meta else self.values).device
+                incoming = [tensor.to(device, copy=True) for tensor in incoming]
+                form = self._form
+                if form.layout != "depthwise":
+                    is_shared = len(incoming[3]) == packing.SLICES["shared"] * len(incoming[2])
+                    form = attrs.evolve(form, layout="shared" if is_shared else "scattered")
+                Prepared(incoming, form)
+                self._form, self._text = form, form.text()
+                for key, tensor in zip(_KEYS, incoming, strict=True):
+                    if key in self._buffers:
+                        self._buffers[key] = tensor
+                    elif tensor.shape != own[key].shape:
+                        self.values = nn.Parameter(tensor.to(own[key].dtype), own[key].requires_grad)
+                self._buffers["_float"] = self._float.new_empty(0, device=device)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A change of dtype leaves a rounded weight as it is."""

@@ -9,11 +9,11 @@ from torch.overrides import has_torch_function
 
 from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.convolution.graph import Map, Operation, merged
+from sparseframe.layers.convolution.holdings import Holdings
 from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.convolution.tracing import Call, Trace, Untraceable, trace
 from sparseframe.layers.fused.arguments import Arguments, is_plain
 from sparseframe.layers.fused.watch import Watch
-from sparseframe.model import huggingface
 from sparseframe.model.interception import call_plainly
 from sparseframe.torch_private import is_watched, tree_leaves, tree_unflatten
 
@@ -85,11 +85,11 @@ class _Known:
     def __init__(self, module: nn.Module) -> None:
         self.replays: dict[Any, _Replay | None] = {}
         self._watch = Watch(module.modules())
-        self._configs = [vars(each.config) for each in module.modules() if huggingface.is_model(each)]
-        self._settings = list(map(dict, self._configs))
+        self._holdings = Holdings(module.modules())
 
     def state(self) -> str:
-        return self._watch.state() if self._configs == self._settings else "changed"
+        state = self._watch.state()
+        return "changed" if state == "same" and not self._holdings.are_unchanged() else state
 
 
 class _Node(NamedTuple):

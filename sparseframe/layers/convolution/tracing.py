@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import random
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
@@ -14,6 +16,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from sparseframe.layers.convolution.form import is_channels_last, memory_format
 from sparseframe.layers.convolution.functions import READERS, STARTERS
 from sparseframe.layers.convolution.graph import MAX_PIXELS, Map, Operation
+from sparseframe.layers.convolution.holdings import Holdings
 from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.fused.arguments import Arguments
 from sparseframe.model import layers
@@ -77,15 +80,14 @@ def trace(module: nn.Module, arguments: Arguments) -> Trace:
     """Raises `Untraceable` if the forward reads values, draws random numbers, or leaves anything behind."""
     copied = layers.shallow_copy(module)
     for original, own in zip(module.modules(), copied.modules(), strict=True):
-        vars(own).update({key: list(value) for key, value in vars(own).items() if type(value) is list})
         if isinstance(original, CompressedLayer):
             vars(own)["forward"] = functools.partial(_call_layer, original)
-    before = _attributes(copied)
-    random_state = torch.get_rng_state()
+    holdings = Holdings(copied.modules(), map(vars, copied.modules()))
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     tracer = _Tracer()
     with torch.inference_mode(False), torch.no_grad():
         tensors = {
-            number: tracer.marked(torch.zeros_like(leaf))
+            number: tracer.marked(leaf.new_empty_strided(leaf.shape, leaf.stride()).fill_(0))
             for number, leaf in enumerate(arguments.leaves)
             if isinstance(leaf, Tensor)
         }
@@ -94,12 +96,13 @@ def trace(module: nn.Module, arguments: Arguments) -> Trace:
             with tracer:
                 results, nesting = tree_flatten(arguments.call(copied, tensors))
         finally:
-            has_drawn = not torch.equal(random_state, torch.get_rng_state())
-            if has_drawn:
-                torch.set_rng_state(random_state)
+            is_pure = _rewind(*states)
+            if not holdings.are_unchanged():
+                holdings.restore()
+                is_pure = False
     results = [_map_of(leaf) or leaf for leaf in results]
     del tensors
-    is_pure = not has_drawn and _attributes(copied) == before and not any(each() is not None for each in tracer.tensors)
+    is_pure &= not any(each() is not None for each in tracer.tensors)
     if not is_pure or not all(isinstance(leaf, (Map, *_CONSTANTS)) for leaf in results):
         raise Untraceable
     return Trace(given, tracer.nodes, results, nesting)  # type: ignore[arg-type]
@@ -217,11 +220,12 @@ def _call_layer(layer: CompressedLayer, input: Tensor) -> Any:
     return handle_torch_function(layer, (input,), input)
 
 
-def _attributes(module: nn.Module) -> list[Any]:
-    """The identities of what its modules hold, and of what their lists and tables do."""
-
-    def identity(value: Any) -> Any:
-        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | set) else [value]
-        return list(map(id, members))
-
-    return [(key, identity(value)) for own in module.modules() for key, value in vars(own).items() if value is not None]
+def _rewind(of_torch: Tensor, of_python: Any, of_numpy: Any) -> bool:
+    """Put the random generators back in these states. Returns whether they were in them anyway."""
+    is_same = torch.equal(of_torch, torch.get_rng_state()) and of_python == random.getstate()
+    if is_same and all(map(np.array_equal, of_numpy, np.random.get_state())):
+        return True
+    torch.set_rng_state(of_torch)
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    return False

@@ -6,6 +6,7 @@ not known here, or the model's output, is frozen.
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sparseframe.model import layers
 from sparseframe.model.batch import Batch, explained, tensors_in
 from sparseframe.model.weight_view import DESCRIPTIONS, function_name
 
@@ -59,6 +61,8 @@ def trace_channels(model: nn.Module, batch: Batch) -> Coupling:
     with explained(batch), tracer:
         output = batch.run(model)
     tracer.freeze(tensors_in(output), "the model returns them")
+    if any(each.dim() > 1 and key not in tracer.rows for key, each in model.named_parameters()):
+        tracer.follow_training(model, batch)
     return tracer.coupling()
 
 
@@ -73,14 +77,25 @@ class _Tracer(TorchFunctionMode):
         self._spoilt: dict[str, str] = {}  # keys of tensors that must keep their whole shapes
         self._written: set[Entries] = set()
         self._read: set[Entries] = set()
-        self._rows: dict[str, int] = {}
+        self._is_training = False
+        self.rows: dict[str, int] = {}
 
     def coupling(self) -> Coupling:
         roots = torch.tensor(list(map(self._root, range(len(self._parents)))), dtype=torch.int64, device="cpu")
         spoilt = [(own, self._spoilt[key]) for (key, _), own in self._labels.items() if key in self._spoilt]
         frozen = {root: reason for own, reason in reversed(self._frozen + spoilt) for root in roots[own].tolist()}
         labels = {entries: roots[own] for entries, own in self._labels.items()}
-        return Coupling(labels, frozen, self._written, self._read, self._rows)
+        return Coupling(labels, frozen, self._written, self._read, self.rows)
+
+    def follow_training(self, model: nn.Module, batch: Batch) -> None:
+        """Freeze what only a call in training mode reads, such as an auxiliary head. That call may need labels."""
+        copied = layers.shallow_copy(model).train()
+        for module in copied.modules():
+            module._buffers.update({name: each.clone() for name, each in module._buffers.items() if each is not None})
+        self._keys |= {id(each): key for key, each in copied.named_buffers()}
+        self._is_training = True
+        with suppress(Exception), torch.random.fork_rng([]), self:
+            self.freeze(tensors_in(batch.run(copied)), "the model returns them in training")
 
     def freeze(self, tensors: Iterable[Tensor], reason: str) -> None:
         for tensor in tensors:
@@ -141,6 +156,8 @@ class _Tracer(TorchFunctionMode):
         if id(weight) not in self._keys or weight.dim() < 2 or (is_transposed and groups > 1):
             return None
         key = self._keys[id(weight)]
+        if self._is_training and key not in self.rows:
+            return None
         axis = 1 - weight.dim()
         inputs = self._along(given["input"], axis)
         if groups > 1 and weight.shape[1] == 1:
@@ -154,7 +171,8 @@ class _Tracer(TorchFunctionMode):
             self._written.add((key, int(is_transposed)))
         if given.get("bias") is not None:
             self._entries(given["bias"], 0, outputs)
-        self._rows[key] = self._rows.get(key, 0) + (given["input"] if is_transposed else result).numel() // len(weight)
+        rows = (given["input"] if is_transposed else result).numel() // len(weight)
+        self.rows[key] = self.rows.get(key, 0) + rows * (not self._is_training)
         return _Mark(axis, outputs)
 
     def _aligned(self, tensors: Sequence[Tensor], result: Tensor) -> _Mark | None:

@@ -167,7 +167,7 @@ def test_other_dtypes_a_lone_image_and_an_empty_batch():
 
 
 def test_bad_inputs_and_indices_are_refused():
-    layer, _ = compressed(nn.Conv2d(4, 6, 3), 0.7)
+    layer, same = compressed(nn.Conv2d(4, 6, 3), 0.7)
     for x, message in [
         (torch.ones(1, 5, 8, 8), "takes 4 channels"),
         (torch.ones(1, 4, 2, 8), "too small"),
@@ -176,10 +176,9 @@ def test_bad_inputs_and_indices_are_refused():
         with pytest.raises(sf.TensorError, match=message):
             layer(x)
     for key, value in ("indices", 200), ("order", 7), ("lengths", 100):
-        spoilt = copy.deepcopy(layer)
-        spoilt.load_state_dict(layer.state_dict() | {key: torch.full_like(getattr(layer, key), value)})
         with pytest.raises(sf.TensorError, match=key):
-            spoilt(torch.ones(1, 4, 8, 8))
+            layer.load_state_dict(layer.state_dict() | {key: torch.full_like(getattr(layer, key), value)})
+    assert_same(layer, same, torch.ones(1, 4, 8, 8))
 
 
 def test_the_report_says_what_stays_and_why():
@@ -196,3 +195,12 @@ def test_the_report_says_what_stays_and_why():
     assert notes(**INT8) == [own, "keeps float inputs, since it is depthwise", None]
     assert notes() == [own, None, "sparse would be slower with under 45% zeros"]
     assert notes(weights="int4")[2] == "convolutions have neither int4 nor groups of scales"
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_it_takes_the_state_of_a_layer_with_other_zeros(name):
+    layer, _ = compressed(nn.Conv2d(16, 16, 3), "90% in 1x4 blocks", **SETTINGS[name])
+    other, same = compressed(nn.Conv2d(16, 16, 3), "50% in 8x4 blocks", **SETTINGS[name])
+    assert layer.layout != other.layout
+    layer.load_state_dict(other.state_dict())
+    assert_same(layer, same, torch.randn(1, 16, 5, 5))

@@ -4,6 +4,7 @@ import copy
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -51,6 +52,7 @@ class Net(nn.Module):
         self.second = nn.Conv2d(4, 4, 1)
         self.calls = 0
         self.seen = []
+        self.state = SimpleNamespace(last=0, gain=torch.ones(4, 1, 1))
         self.function = function
 
     def forward(self, x):
@@ -160,6 +162,11 @@ def counting(net, x):
     return net.first(x) * net.calls
 
 
+def streaming(net, x):
+    earlier, net.state.last = net.state.last, net.first(x)
+    return earlier + net.state.last
+
+
 def noting(net, x):
     net.seen.append(net.first(x))
     return net.seen[0]
@@ -175,25 +182,29 @@ def noting(net, x):
         lambda net, x: functional.dropout(net.first(x)),
         counting,
         noting,
+        streaming,
+        lambda net, x: net.first(x) * random.random(),
     ],
 )
 def test_a_forward_that_cannot_be_repeated_runs_itself_around_fused_parts(function, programs):
     model, dense = pair(Net(function))
-    dense.seen = []
+    dense = copy.deepcopy(dense)
     for seed, x in enumerate([torch.rand(1, 4, 6, 6), -torch.rand(1, 4, 6, 6), torch.randn(1, 4, 6, 6)]):
-        results = [torch.manual_seed(seed) and each(x) for each in (model, dense)]
+        results = [random.seed(seed) or (torch.manual_seed(seed) and each(x)) for each in (model, dense)]
         torch.testing.assert_close(*results)
     assert all(len(each._steps.steps) == 4 for each in programs)  # read, columns, product and write
     assert (model.calls, len(model.seen)) == (dense.calls, len(dense.seen))
 
 
 def test_changes_hooks_and_training_take_effect():
-    model, dense = pair(Net(lambda net, x: net.second(net.first(x)) + x))
+    model, dense = pair(Net(lambda net, x: net.second(net.first(x)) * net.state.gain + x))
     x = torch.randn(2, 4, 6, 6)
     for change in [
         lambda net: None,
         lambda net: net.first[1].running_var.mul_(2),
         lambda net: net.second.bias.data.add_(1),
+        lambda net: net.state.gain.mul_(2),
+        lambda net: setattr(net.state, "gain", 3),
         lambda net: setattr(net.first[1], "eps", 0.5),
         lambda net: net.first.__setitem__(2, nn.Tanh()),
         lambda net: net.first[1].train(),
@@ -204,6 +215,13 @@ def test_changes_hooks_and_training_take_effect():
         assert_close(model(x), dense(x))
     with pytest.raises(sf.TensorError, match="takes 4 channels"):
         model(torch.ones(1, 3, 6, 6))
+
+
+def test_a_crop_is_copied_where_the_forward_copies_it():
+    model, dense = pair(Net(lambda net, x: net.first(x.contiguous().sub_(1))))
+    x = torch.ones(1, 4, 8, 8)[..., 2:6, 2:6]
+    assert_close(model(x), dense(x))
+    assert (x == 1).all()
 
 
 def test_threads_may_call_one_model_at_once():
