@@ -25,6 +25,8 @@ RESNET = "microsoft/resnet-50"
 def with_random_weights(config):
     """Its batch norms get the statistics of random pictures, so that no value dies away."""
     model = hf.AutoModelForImageClassification.from_config(config).train()
+    for parameter in model.parameters():  # an export would merge equal ones, and ONNX Runtime then fails
+        parameter.add_(torch.randn_like(parameter), alpha=1e-3)
     momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, torch.nn.BatchNorm2d)}
     for norm in momenta:
         norm.momentum = 1

@@ -101,7 +101,10 @@ class Emphasis:
         Its square would be the true weight, and leave too few tokens that count. Of many pixels, only a
         sample is not zero.
         """
-        return self._tokens.get((batch, name)) if self.outputs[name].any() else None
+        sizes = self._tokens.get((batch, name)) if self.outputs[name].any() else None
+        if sizes is None or name not in self._fewest_pixels:
+            return sizes
+        return sizes / self.outputs[name].sum().sqrt()  # those of an untrained network would underflow in a Hessian
 
     def _measure(self, model: nn.Module, data: Data, objective: Objective, progress: Progress) -> int:
         def watch(batch: Batch, name: str, x: Tensor) -> Callable[[Tensor], None]:
