@@ -23,6 +23,8 @@ from sparseframe.model.reports import Progress, tracked
 _BATCHES = 8
 _ROWS_OF_A_BATCH = 64
 _IMAGES_OF_A_BATCH = 2
+_FEWEST_VALUES = 16  # of a channel, to tell how it varies
+_FAINT = 1e-4  # of the typical variance
 _OUTLIER = 8  # times the typical channel's size
 
 
@@ -48,7 +50,9 @@ def input_errors(
             raise TensorError(f"{names[layer]}: its input holds NaN or infinity on the data")
         rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")[:count]]
         if len(rows):
-            errors.setdefault(layer, []).append(_errors(rows, layer))
+            errors.setdefault(layer, []).append(
+                (_convolution_errors if is_convolution(layer) else _errors)(rows, layer)
+            )
         return x
 
     for layer in names:
@@ -61,14 +65,21 @@ def input_errors(
     return {layer: float(torch.cat(own).mean()) for layer, own in errors.items()}
 
 
+def _convolution_errors(images: Tensor, layer: Any) -> Tensor:
+    """Each output channel counts alike, by how much it varies, since a batch norm mostly follows."""
+    weight = layer.weight.detach().float()
+    inputs = torch.cat([rounded_inputs(images, weight.shape[2:].numel()) - images, images])
+    changes, outputs = as_dense_layer(layer)._conv_forward(inputs, weight, None).flatten(2).chunk(2)  # type: ignore[operator]
+    variances = (
+        outputs.var((0, 2), correction=0) if outputs[:, 0].numel() >= _FEWEST_VALUES else outputs.square().mean((0, 2))
+    )
+    typical = variances[variances > 0].median().nan_to_num(1)
+    return (changes.square().mean(2) / (variances + _FAINT * typical)).mean(1).sqrt().clamp(max=1).cpu()  # type: ignore[no-any-return]
+
+
 def _errors(rows: Tensor, layer: Any) -> Tensor:
-    sizes = rows.square().mean((0, *range(2, rows.dim())), keepdim=True).sqrt()
+    sizes = rows.square().mean(0).sqrt()
     usual = rows.where(sizes <= _OUTLIER * sizes[sizes > 0].median().nan_to_num(0), 0)
-    if is_convolution(layer):
-        weight = layer.weight.detach().float()
-        inputs = torch.cat([rounded_inputs(rows, weight.shape[2:].numel()) - rows, usual])
-        both = as_dense_layer(layer)._conv_forward(inputs, weight, None).flatten(1)  # type: ignore[operator]
-    else:
-        both = matmul(torch.cat([torch.mul(*round_inputs(rows)) - rows, usual]), any_matrix(layer).detach().float())
+    both = matmul(torch.cat([torch.mul(*round_inputs(rows)) - rows, usual]), any_matrix(layer).detach().float())
     changes, signals = both.norm(dim=1).chunk(2)
     return (changes / signals).nan_to_num(0).clamp(max=1).cpu()  # type: ignore[no-any-return]

@@ -257,6 +257,11 @@ def test_other_precisions_are_tried_if_int8_is_slower(monkeypatch):
     assert precision_to_go_on_with(monkeypatch, [2, 1.5, 0.9], network()) == "float"
 
 
+def test_int8_that_loses_too_much_is_tried_again_with_compensation(monkeypatch):
+    monkeypatch.setattr("sparseframe.pipeline.search.search.Search._is_usable", lambda _, root: root.about != "int8")
+    assert precision_to_go_on_with(monkeypatch, [0.5, 0.6], network()) == "compensated int8"
+
+
 @pytest.mark.parametrize(("gain", "expected"), [(0, "int8 with outliers"), (1, "int8")])
 def test_outliers_are_rounded_too_if_the_output_does_not_depend_on_them(monkeypatch, gain, expected):
     spiky = network().requires_grad_(False)

@@ -29,7 +29,7 @@ from sparseframe.pipeline.resuming import kept_report, restored_report
 from sparseframe.pipeline.search import baselines
 from sparseframe.pipeline.search.candidates import Candidate, Goal, Standing
 from sparseframe.pipeline.search.journal import Journal, State
-from sparseframe.pipeline.search.judge import PRECISIONS, WITH_OUTLIERS, Judge, final_steps
+from sparseframe.pipeline.search.judge import COMPENSATED, PRECISIONS, WITH_OUTLIERS, Judge, final_steps
 from sparseframe.pipeline.search.latencies import measure_latencies
 from sparseframe.pipeline.search.margin import Answers
 from sparseframe.pipeline.search.recipes import recipes
@@ -216,9 +216,9 @@ class Search:
 
     def _try_precisions(self) -> None:
         """Up to the first that keeps the quality and is faster."""
-        has_outliers = False
+        has_outliers = is_usable = False
         for precision, (about, _) in enumerate(PRECISIONS):
-            if precision == WITH_OUTLIERS and not has_outliers:
+            if (precision == WITH_OUTLIERS and not has_outliers) or (precision == COMPENSATED and is_usable):
                 continue
             has_float_inputs = self._add_root(precision, about, lambda: self._dense, 1)
             is_usable = any(map(self._is_usable, self.state.candidates))
