@@ -15,6 +15,7 @@ nav:
       - guides/pictures.md
       - guides/speech.md
   - language-models.md
+  - convolutions.md
   - optimizing.md
   - choosing.md
   - pipelines.md

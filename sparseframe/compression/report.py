@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import attrs
 from torch import nn
 
 from sparseframe.errors import some
 from sparseframe.host.text import counted, format_bytes
+from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.fused.fusing import BlockReport
 from sparseframe.layers.linear import CompressedLinear
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
@@ -60,14 +61,18 @@ def _block_lines(blocks: Iterable[BlockReport]) -> Iterator[str]:
 
 def layer_report(candidate: Candidate, layer: CompressedLayer, notes: list[str], error: float | None) -> LayerReport:
     """`candidate` still has the layer that was replaced."""
-    is_linear = isinstance(layer, CompressedLinear) and layers.is_linear(candidate.module)
+    dense: Any = candidate.module
+    if isinstance(layer, CompressedLinear) and layers.is_linear(dense):
+        form = layer._describe(layers.matrix(dense))
+    else:
+        form = layer._describe(dense.weight.detach()) if isinstance(layer, CompressedConvolution) else layer.describe()
     precision = getattr(layer, "precision", None)
     return LayerReport(
         name=candidate.name,
         action="compressed",
         note="; ".join(notes) or None,
         sparsity=1 - layer._non_zeros() / layer.weight.numel(),
-        form=cast(Any, layer)._describe(layers.matrix(candidate.module)) if is_linear else layer.describe(),
+        form=form,
         layout=getattr(layer, "layout", layer.format.rpartition(":")[2]),
         precision=precision and str(precision),
         bytes_before=memory_bytes(candidate.module),
@@ -111,4 +116,4 @@ def speed_notes(made: Iterable[nn.Module], rows: Sequence[int] | None) -> Iterat
 def recurrence_notes(model: nn.Module, made: Collection[nn.Module]) -> Iterator[str]:
     recurrent = (each for each in model.named_modules() if isinstance(each[1], nn.RNNBase))
     if names := [name or "the model" for name, module in recurrent if any(m in made for m in module.children())]:
-        yield f"{some(names, 2)} now takes its steps in Python, which is slower than torch's loop unless it is wide."
+        yield f"{some(names, 2)} now takes its steps in Python, which may be slower than torch's own loop."

@@ -121,7 +121,10 @@ class CompressedConvolution(CompressedLayer):
 
     def describe(self) -> str:
         with torch.no_grad():
-            weight = packing.unpack(self.prepared().packed, self._form)
+            return self._describe(packing.unpack(self.prepared().packed, self._form))
+
+    def _describe(self, weight: Tensor) -> str:
+        """`describe`, by the zeros of a dense weight. Rounding may have made more."""
         pattern = recognize(weight.bool().cpu(), Axes(groups=self._form.groups)) if self.is_pruned else "dense"
         kind = dtype_name(self.values.dtype)
         return f"{pattern}, {kind}" + " with int8 inputs" * self._form.is_integer
