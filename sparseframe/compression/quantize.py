@@ -1,6 +1,7 @@
 """The function `quantize`."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import attrs
@@ -11,8 +12,9 @@ from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import prepare
 from sparseframe.errors import ConfigError, PluginError, located
 from sparseframe.host.text import counted, format_bytes
+from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.quantized import Origin, QuantizedWeight, Rewrite
-from sparseframe.model import layer_masks
+from sparseframe.model import layer_masks, layers
 from sparseframe.model.batch import explained
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, note_lines, tracked
@@ -94,10 +96,15 @@ def quantize(
                 with explained(batch):
                     batch.run(module)
 
-    with origin.blamed(), torch.inference_mode(False), torch.no_grad():
-        plan = plan_weights(model, made, include, exclude)
+    with origin.blamed(), torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         before = memory_bytes(module)
+        compressed = stack.enter_context(_dense_convolutions(module))
+        plan = plan_weights(model, made, include, exclude)
         chosen = [keys for keys, reason in plan.items() if reason is None]
+        taken = {_name(key) for keys in chosen for key in keys}
+        layers.replace(
+            module, {m: compressed[m] for n, m in module.named_modules() if m in compressed and n not in taken}
+        )
         weights = dict[_Keys, QuantizedWeight]()
         coming = iter(made.quantize(model, chosen, run))
         for keys in tracked(chosen, "quantize", progress):
@@ -123,6 +130,20 @@ def quantize(
         bytes_before=before,
         bytes_after=memory_bytes(_module(model)),
     )
+
+
+@contextmanager
+def _dense_convolutions(model: nn.Module) -> Iterator[dict[nn.Module, nn.Module]]:
+    """A rewrite knows only dense ones. It gives the compressed layer for each, which is put back on an error."""
+    own = (each for each in model.modules() if isinstance(each, CompressedConvolution))
+    dense: dict[nn.Module, nn.Module] = {each: each.to_dense() for each in own}
+    compressed = {new: old for old, new in dense.items()}
+    layers.replace(model, dense)
+    try:
+        yield compressed
+    except BaseException:
+        layers.replace(model, compressed)
+        raise
 
 
 def require_data(rewrite: Rewrite, advice: str) -> None:

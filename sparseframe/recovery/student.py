@@ -38,11 +38,9 @@ def upcast(tensor: Tensor) -> Tensor:
 def trainable_masks(model: nn.Module) -> dict[layer_masks.Slot, Tensor]:
     """Raises `ConfigError` unless the model has pruned weights, and all of them can be trained."""
     masks = layer_masks.fitting_masks(model)
-    if frozen := [name for name, m in model.named_modules() if isinstance(m, LowPrecisionLinear) and m.is_pruned]:
+    if frozen := [name for name, m in model.named_modules() if _is_rounded(m) and m.is_pruned]:
         raise ConfigError(f"the weights of {some(frozen)} are rounded and frozen: recover before compress")
-    if packed := [name for name, m in model.named_modules() if isinstance(m, CompressedConvolution) and m.is_pruned]:
-        raise ConfigError(f"{some(packed)} is a compressed convolution: recover before compress")
-    if not masks and not _shrunk(model) and not any(isinstance(module, SparseLinear) for module in model.modules()):
+    if not masks and not _shrunk(model) and not any(map(_has_trained_values, model.modules())):
         raise ConfigError(
             "the model has no masks: prune or shrink it first, or call adopt_masks if it has zeros already"
         )
@@ -70,6 +68,10 @@ class Student:
         for slot, mask in masks.items():
             if len(sharers[id(slot.weight)]) == 1 and slot.name == "weight" and slot.path:
                 self._use_kernels(slot, mask)
+        self._convolutions: dict[str, CompressedConvolution] = {}
+        for name, module in model.named_modules():
+            if isinstance(module, CompressedConvolution) and f"{name}.values" in self.trained:
+                self._use_dense(name, module)
         self._start = {key: parameter.data for key, parameter in self.trained.items()}
         self.reset()
 
@@ -100,6 +102,8 @@ class Student:
     def result(self, key: str) -> Tensor:
         """What the model's own parameter is to hold."""
         values = self.trained[key].detach()
+        if key in self._convolutions:
+            return self._convolutions[key].values_of(values.to(self._originals[key].dtype))
         layer = self._sparse.get(key)
         if layer is not None:
             values = scatter(values, flat_indices(values, *layer._structure()), layer.out_features, layer.in_features)
@@ -118,6 +122,18 @@ class Student:
                 self._originals[key].copy_(self.result(key))
 
         return [lambda key=key: write(key) for key in self.trained]  # type: ignore[misc]
+
+    def _use_dense(self, name: str, layer: CompressedConvolution) -> None:
+        """Its backward pass would make the dense weight at each step."""
+        copied = self.model.get_submodule(name)
+        assert isinstance(copied, CompressedConvolution)
+        dense = copied.to_dense().requires_grad_(False)
+        dense.register_parameter("bias", copied.bias)
+        layers.replace(self.model, {copied: dense})
+        key = f"{name}.values"
+        self._convolutions[key] = layer
+        self.trained[key] = dense.get_parameter("weight")
+        self.masks[key] = self.trained[key] != 0
 
     def _use_kernels(self, slot: layer_masks.Slot, mask: Tensor) -> None:
         dense, parent = map(self.model.get_submodule, (slot.path, slot.path.rpartition(".")[0]))
@@ -142,6 +158,14 @@ class Student:
             del self.masks[slot.key]
 
 
+def _is_rounded(module: nn.Module) -> bool:
+    return isinstance(module, LowPrecisionLinear | CompressedConvolution) and module.precision is not None
+
+
+def _has_trained_values(module: nn.Module) -> bool:
+    return isinstance(module, SparseLinear) or (isinstance(module, CompressedConvolution) and module.precision is None)
+
+
 def _density(model: nn.Module, masks: Iterable[Tensor]) -> float:
     counts = [(int(mask.count_nonzero()), mask.numel()) for mask in masks]
     counts += [(len(m.values), m.in_features * m.out_features) for m in model.modules() if isinstance(m, SparseLinear)]
@@ -161,7 +185,7 @@ def _shrunk(model: nn.Module) -> set[nn.Module]:
 
 def _companions(model: nn.Module, masked: set[nn.Module]) -> Iterable[nn.Parameter]:
     """The values of compressed layers, the biases of pruned ones, and the norms outside blocks that are all dense."""
-    pruned = masked | {module for module in model.modules() if isinstance(module, SparseLinear)}
+    pruned = masked | set(filter(_has_trained_values, model.modules()))
     dense = {module for block in find_blocks(model) if pruned.isdisjoint(block.modules()) for module in block.modules()}
     for module in model.modules():
         own = [p for p in module.parameters(recurse=False) if not is_lazy(p) and p.is_floating_point()]

@@ -202,3 +202,22 @@ def test_transformers_own_random_weights_whose_activations_die_away():
     model = hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.1)).eval()
     assert sf.shrink(model, 0.7, pictures(1, 32), batches=1).kept <= 0.7
     assert model(pictures()[0]).logits.isfinite().all()
+
+
+def test_compressed_convolutions_recover_and_keep_their_zeros():
+    dense, data = with_statistics(models.UNet()), pictures()
+    sf.prune(model := copy.deepcopy(dense), 0.6)
+    sf.compress(model)
+    zeros, before = model.mix[0].weight == 0, error(model, dense, data[0])
+    sf.recover(model, dense, data, steps=30)
+    assert isinstance(model.mix[0], sf.CompressedLayer) and torch.equal(model.mix[0].weight == 0, zeros)
+    assert error(model, dense, data[0]) < 0.9 * before
+
+
+def test_quantizing_a_table_leaves_compressed_convolutions_alone():
+    model = nn.Sequential(nn.Embedding(9, 16), nn.Conv1d(4, 4, 3))
+    sf.compress(model, weights="int8")
+    layer = model[1]
+    with pytest.raises(sf.ConfigError):
+        sf.quantize(model, include="nothing")
+    assert sf.quantize(model).model[1] is layer

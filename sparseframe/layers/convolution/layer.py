@@ -119,6 +119,10 @@ class CompressedConvolution(CompressedLayer):
             codes, self.scales.view(len(codes), int(self.precision.is_integer)), self.precision, self.is_pruned
         )
 
+    def values_of(self, weight: Tensor) -> Tensor:
+        """For a float layer: the `values` that have a dense weight's entries, where it has any."""
+        return packing.values_of(weight, self.prepared().packed, self._form)
+
     def describe(self) -> str:
         with torch.no_grad():
             return self._describe(packing.unpack(self.prepared().packed, self._form))
@@ -189,9 +193,9 @@ class CompressedConvolution(CompressedLayer):
     def _state_for(self, weight: Tensor) -> dict[str, Tensor] | None:
         if self.precision is not None:
             return super()._state_for(weight)
-        _, *indices, _ = self._tensors()
-        values = packing.values_of(weight, [self.values.detach(), *indices], self._form)
-        return {"values": values} if torch.equal(packing.unpack([values, *indices], self._form), weight) else None
+        values = self.values_of(weight)
+        fits = torch.equal(packing.unpack([values, *self._tensors()[1:-1]], self._form), weight)
+        return {"values": values} if fits else None
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         """Check the incoming weight whole, then take it: it may have other zeros, and so another layout."""
