@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from sparseframe.errors import ConfigError
+from sparseframe.layers.convolution.layer import CompressedConvolution
 from sparseframe.layers.linear import any_matrix
 from sparseframe.layers.low_precision.linear import LowPrecisionLinear
 from sparseframe.layers.sparse.linear import SparseLinear
 from sparseframe.layers.sparse_inputs.linear import ColumnLinear
 from sparseframe.model import layer_types, layers
+from sparseframe.model.compressed import as_dense_layer
 from sparseframe.model.reports import LayerReport, skip_reasons
 from sparseframe.model.selection import Candidate, Globs, select, skipped_by_default, weight_problem
 from sparseframe.pruning.activations.trial import Site
@@ -36,7 +38,7 @@ def require_some(plan: Mapping[str, Site | str]) -> None:
 
 def _reason(candidate: Candidate, special: Mapping[nn.Module, str], unseen: Collection[nn.Module]) -> str | None:
     module = candidate.module
-    is_convolution = isinstance(module, layer_types.CONVOLUTIONS)
+    is_convolution = isinstance(module, (*layer_types.CONVOLUTIONS, CompressedConvolution))
     if candidate.left_out:
         return candidate.left_out
     if isinstance(module, ColumnLinear):
@@ -49,7 +51,7 @@ def _reason(candidate: Candidate, special: Mapping[nn.Module, str], unseen: Coll
         return "MultiheadAttention reads its weight directly"
     if not candidate.asked_for and (is_convolution or module in special):
         return f"{special.get(module, 'a convolution, which would get no faster')}; name it in include to sparsify it"
-    return None if _is_sparse(module) else weight_problem(candidate.slot)
+    return None if _is_sparse(module) or isinstance(module, CompressedConvolution) else weight_problem(candidate.slot)
 
 
 def _site(candidate: Candidate) -> Site:
@@ -62,8 +64,8 @@ def _site(candidate: Candidate) -> Site:
         squares = torch.zeros(columns, dtype=torch.float64, device=module.values.device)
         squares.index_add_(0, module._flat_indices() % columns, module.values.detach().double().square())
         return Site(candidate.name, module, -1, squares.sqrt().float().cpu(), rows * columns)
-    weight = candidate.slot.weight.detach()
-    axes = candidate.axes
+    weight = module.weight.detach()
+    axes = layer_types.weights_of(as_dense_layer(module))["weight"].axes(weight)
     by_group = axes.ordered(weight).reshape(axes.groups, -1, weight.shape[axes.inputs])
     norms = torch.linalg.vector_norm(by_group, dim=1, dtype=torch.promote_types(weight.dtype, torch.float32))
     return Site(candidate.name, module, 1 - weight.dim(), norms.flatten().float().cpu(), weight.numel())

@@ -204,3 +204,11 @@ def test_it_takes_the_state_of_a_layer_with_other_zeros(name):
     assert layer.layout != other.layout
     layer.load_state_dict(other.state_dict())
     assert_same(layer, same, torch.randn(1, 16, 5, 5))
+
+
+def test_its_inputs_can_be_sparsified_as_a_dense_layers():
+    models = [nn.Sequential(each) for each in compressed(nn.Conv2d(8, 4, 3), weights="int8")]
+    x = torch.randn(4, 8, 6, 6)
+    for model in models:
+        sf.sparsify_activations(model, 0.5, data=[x], include="0")
+    torch.testing.assert_close(*(model(x) for model in models))
