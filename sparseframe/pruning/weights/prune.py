@@ -5,37 +5,36 @@ from typing import Any, ClassVar, Literal, get_args
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparseframe.calibration.augmentation import Augmenter
 from sparseframe.calibration.batch_norm import NormStatistics, batch_norms
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import MAX_BATCHES, Data, prepare
 from sparseframe.calibration.fisher import Objective
-from sparseframe.calibration.fitting import Aim
 from sparseframe.errors import ConfigError, PatternError, TensorError, located, some, suggest
 from sparseframe.host.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
 from sparseframe.host.records import READ, read_switch
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import MaskAlgorithm, Pruner
 from sparseframe.host.text import counted, format_bytes
-from sparseframe.model import layer_masks, paging, sharding, structure
+from sparseframe.model import layer_masks, sharding
 from sparseframe.model.commit import commit
 from sparseframe.model.compressed import model_sparsity
 from sparseframe.model.experts import one_by_one
-from sparseframe.model.layer_masks import Slot
 from sparseframe.model.layers import unwrapped
 from sparseframe.model.offload import Undo
 from sparseframe.model.process_group import ProcessGroup
 from sparseframe.model.reports import LayerReport, Progress, Report, memory_bytes, no_progress, note_lines
-from sparseframe.model.selection import Candidate, Globs, read_globs
+from sparseframe.model.selection import Globs, read_globs
 from sparseframe.model.steps import GIVE_DATA, Loss, Step, StepContext, globs_field
 from sparseframe.pruning.masks.algorithms import find_spec
 from sparseframe.pruning.weights.aiming import aim_for
+from sparseframe.pruning.weights.changes import change_for, correct_norms, keeps_more, layer_report
 from sparseframe.pruning.weights.planning import Plan, Rule, plan_layers
 from sparseframe.pruning.weights.pruners import BoundPruner
 from sparseframe.pruning.weights.sensitivity import sensitive_sparsities
-from sparseframe.pruning.weights.solving import UNREACHED, Solution, solve
+from sparseframe.pruning.weights.solving import UNREACHED, solve
 from sparseframe.pruning.weights.threshold import global_sparsities
 
 Scope = Literal["layer", "global", "sensitivity"]
@@ -78,23 +77,6 @@ class PruneReport(Report):
             *note_lines(self.layers),
             *(f"  {note}" for note in self.notes),
         ])  # fmt: skip
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class _Change:
-    """A mask for all slots that share a weight. The other tensors are this process's part of it."""
-
-    slots: list[Slot]
-    mask: Tensor
-    weight: Tensor
-    kept: Tensor
-    notes: tuple[str, ...]
-
-    def apply(self) -> None:
-        with torch.inference_mode():  # allows the write whichever mode the weight was made in
-            self.weight.masked_fill_(~self.kept, 0)  # multiplying would turn infinity into NaN
-        for slot in self.slots:
-            slot.set_mask(self.mask)
 
 
 def prune(
@@ -201,14 +183,14 @@ def carry_out(
         solutions = (
             solve(unwrapped(model), jobs, given, "prune", progress, notes, in_turn=True, aim=aim) if jobs else ()
         )
-        changes = {id(c.slot.weight): _change(unwrapped(model), c, each, sharers, undo) for c, each in solutions}
+        changes = {id(c.slot.weight): change_for(unwrapped(model), c, each, sharers, undo) for c, each in solutions}
         if norms is not None:
-            notes += _correct_norms(unwrapped(model), norms, changes.values(), aim, undo)
+            notes += correct_norms(unwrapped(model), norms, changes.values(), aim, undo)
         if data is not None:
             data.group.meet()  # so that no rank keeps what another takes back
     if not changes:
         raise ConfigError(f"there is no layer to prune: {some(c.name or 'the model' for c in chosen)}: {UNREACHED}")
-    loosened = {slot for change in changes.values() for slot in change.slots if _keeps_more(change.mask, slot.mask)}
+    loosened = {slot for change in changes.values() for slot in change.slots if keeps_more(change.mask, slot.mask)}
     commit([change.apply for change in changes.values()])
 
     weights = [c.slot.weight for c in chosen if id(c.slot.weight) in changes]
@@ -217,7 +199,7 @@ def carry_out(
         pattern=" and ".join(map(str, dict.fromkeys(rule.pattern for rule in chosen.values()))),
         method=next(iter(pruners.values())).method,
         scope=scope,
-        layers=tuple(_layer_report(c, v, zeros, sharers, changes, c.slot in loosened) for c, v in plan.items()),
+        layers=tuple(layer_report(c, v, zeros, sharers, changes, c.slot in loosened) for c, v in plan.items()),
         sparsity=sum(zeros.values()) / sum(weight.numel() for weight in weights),
         model_sparsity=model_sparsity(model),
         model_bytes=memory_bytes(model),
@@ -257,67 +239,6 @@ def require_data(pruner: BoundPruner, scope: str, advice: str) -> None:
     if pruner.needs_data or scope == "sensitivity":
         who = f'the pruner "{pruner.method}"' if pruner.needs_data else 'scope "sensitivity"'
         raise ConfigError(f"{who} needs calibration data: {advice}")
-
-
-def _correct_norms(
-    model: nn.Module, norms: NormStatistics, changes: Iterable[_Change], aim: Aim | None, undo: Undo
-) -> list[str]:
-    for change in changes:
-        undo.write(change.weight, change.weight.where(change.kept, 0))
-    fitted = set() if aim is None else {aim.places[name].norm for name in aim.emphasis.outputs} - {None}
-    corrected = dict(norms.corrected(model, {}, fitted))
-    for key, values in corrected.items():
-        undo.write(model.get_buffer(key), values)
-    return [f"The statistics of {counted(len(corrected) // 2 + len(fitted), 'batch norm')} were corrected on the data."]
-
-
-def _change(
-    model: nn.Module, candidate: Candidate, solution: Solution, sharers: dict[int, list[Slot]], undo: Undo
-) -> _Change:
-    """New values are written at once, and so are zeros that later blocks are calibrated behind."""
-    weight = candidate.slot.weight
-    mask = paging.beside(weight, sharding.agreed(solution.mask.to(weight.device).contiguous(), weight))
-    own = sharding.local(weight)
-    kept = sharding.local_part(mask, weight)
-    if solution.values is not None or solution.squares is not None:
-        values = own if solution.values is None else sharding.local_part(solution.values.to(weight.device), weight)
-        undo.write(own, values.where(kept, 0))
-    for key, bias in solution.bias.items():
-        undo.write(structure.tensor_at(model, key), bias.to(weight.device))
-    slots = [slot for slot in sharers[id(weight)] if not slot.is_blocked]
-    return _Change(slots=slots, mask=mask, weight=own, kept=kept, notes=solution.notes)
-
-
-def _keeps_more(mask: Tensor, earlier: Tensor | None) -> bool:
-    return earlier is not None and int(mask.count_nonzero()) > int(earlier.count_nonzero())
-
-
-def _layer_report(
-    candidate: Candidate,
-    verdict: Rule | str,
-    zeros: dict[int, int],
-    sharers: dict[int, list[Slot]],
-    changes: dict[int, _Change],
-    loosened: bool,
-) -> LayerReport:
-    weight = candidate.module._parameters.get(candidate.slot.name)
-    if weight is None or id(weight) not in zeros:
-        reason = verdict if isinstance(verdict, str) else UNREACHED
-        return LayerReport(name=candidate.name, action="skipped", note=reason)
-    others = [slot.label for slot in sharers[id(weight)] if slot != candidate.slot]
-    notes = {
-        f"its weight and mask are shared with {', '.join(others)}": others,
-        "every one of its weights is zero": zeros[id(weight)] == weight.numel(),
-        "its mask replaces one that kept fewer, so training can fill some zeros": loosened,
-        **dict.fromkeys(changes[id(weight)].notes, True),
-    }
-    return LayerReport(
-        name=candidate.name,
-        action="pruned",
-        note="; ".join(note for note, applies in notes.items() if applies) or None,
-        pattern=str(verdict.pattern) if isinstance(verdict, Rule) else None,
-        sparsity=zeros[id(weight)] / weight.numel(),
-    )
 
 
 @attrs.frozen
