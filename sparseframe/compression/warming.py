@@ -16,7 +16,6 @@ from sparseframe.layers.quantized import QuantizedWeight
 from sparseframe.model.batch import evaluating
 from sparseframe.model.compressed import CompressedLayer
 from sparseframe.model.interception import handler_of
-from sparseframe.model.layers import dtype_name
 from sparseframe.model.reports import Progress, tracked
 
 # A kernel serves one height of tile. These counts reach each height, and each way of serving many rows.
@@ -37,7 +36,7 @@ def warm_up(model: nn.Module, *, progress: Progress | None = None) -> None:
     if not uses_kernels():
         return
     convolutions = [each.prepared() for each in model.modules() if isinstance(each, CompressedConvolution)]
-    if served := [(each.form, dtype_name(each.packed.values.dtype)) for each in convolutions if each.has_kernel]:
+    if served := [(each.form, each.packed) for each in convolutions if each.has_kernel]:
         from sparseframe.layers.convolution.steps import compile_all
 
         compile_all(served)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from sparseframe.kernels import registers
 from sparseframe.kernels.compiler import Floats, subroutine
-from sparseframe.kernels.processor import HAS_VNNI, LANES, X86_LANES
+from sparseframe.kernels.processor import EXPANDS_BYTES, HAS_VNNI, LANES, X86_LANES
 from sparseframe.kernels.registers import I32, I64, Vector, operation, regroup, shuffle
 from sparseframe.kernels.vectors import load, zeros
 
@@ -28,6 +29,8 @@ _FLOAT = ir.FloatType()
 CODE_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
 LEAST_PEAK = 2.0**-119  # 127 over less would overflow
 _STRIDE = 4 * LANES
+# For each byte of a mask: each bit's rank among the ones, or else 8.
+_RANKS = bytes((mask % 2**k).bit_count() if mask >> k & 1 else 8 for mask in range(256) for k in range(8))
 
 
 @operation(lambda vector: Vector(types.float32, vector.width))
@@ -209,3 +212,36 @@ def bytes_picked(builder: Any, table: Any, positions: Any) -> Any:
             picked, builder.extract_element(table, builder.extract_element(positions, k)), k
         )
     return picked
+
+
+def expand_line(builder: Any, mask: Any, values: Any, target: Any) -> Any:
+    """Write 64 bytes: the next `values` where the `mask` has ones, and else zeros. Return where the rest starts.
+
+    It reads up to 64 values.
+    """
+    line = builder.bitcast(target, _I8.as_pointer())
+
+    def at(pointer: Any, offset: Any, kind: Any) -> Any:
+        return builder.bitcast(builder.gep(pointer, [offset]), kind.as_pointer())
+
+    def loaded(pointer: Any, offset: Any) -> Any:
+        eight = builder.load(at(pointer, offset, ir.VectorType(_I8, 8)), align=1)
+        return shuffle(builder, eight, eight.type(None), range(16))
+
+    if EXPANDS_BYTES:
+        kind = ir.VectorType(_I8, 64)
+        packed = builder.load(at(values, I64(0), kind), align=1)
+        # The form of the instruction that reads memory is slower, so this hides the load from LLVM.
+        packed = builder.asm(ir.FunctionType(kind, [kind]), "", "=v,0", [packed], False)
+        flags = builder.bitcast(mask, ir.VectorType(ir.IntType(1), 64))
+        expanded = registers.call(builder, "llvm.x86.avx512.mask.expand.v64i8", kind, packed, kind(None), flags)
+        builder.store(expanded, at(line, I64(0), kind), align=1)
+    else:
+        table = cgutils.global_constant(builder, "ranks", cgutils.make_bytearray(_RANKS))
+        ranks = builder.bitcast(table, _I8.as_pointer())
+        for first in range(0, 64, 8):
+            own = builder.and_(builder.lshr(mask, I64(first)), I64(255))
+            earlier = builder.ctpop(builder.and_(mask, I64(2**first - 1)))
+            picked = bytes_picked(builder, loaded(values, earlier), loaded(ranks, builder.mul(own, I64(8))))
+            registers.store(builder, line, I64(first), [shuffle(builder, picked, picked, range(8))])
+    return builder.gep(values, [builder.ctpop(mask)])

@@ -26,6 +26,14 @@ define i32 @probe(<64 x i8> %a, <64 x i8> %b) {
   ret i32 %sum
 }
 """
+_EXPANSION = """
+declare <64 x i8> @llvm.masked.expandload.v64i8(ptr, <64 x i1>, <64 x i8>)
+define <64 x i8> @probe(ptr %p, i64 %bits) {
+  %flags = bitcast i64 %bits to <64 x i1>
+  %line = call <64 x i8> @llvm.masked.expandload.v64i8(ptr %p, <64 x i1> %flags, <64 x i8> zeroinitializer)
+  ret <64 x i8> %line
+}
+"""
 _REGISTERS = {16: "%zmm", 8: "%ymm", 4: ""}
 
 
@@ -45,6 +53,9 @@ X86_LANES = _lanes_of(_assembly(_PRODUCT))
 
 HAS_VNNI = any("vpdpbusd" in line and _lanes_of(line) == X86_LANES for line in _assembly(_BYTE_DOT).splitlines())
 """Whether one instruction multiplies the bytes of those registers, and adds each four products to a 32-bit sum."""
+
+EXPANDS_BYTES = X86_LANES == 16 and "vpexpandb" in _assembly(_EXPANSION)
+"""Whether one instruction spreads bytes over the ones of a mask."""
 
 LANES = X86_LANES
 """The register width that kernels shape their tiles for. Every width is correct on every processor."""

@@ -17,6 +17,8 @@ Reader = Callable[..., Operation | None]
 STARTERS = {"batch_norm", "conv1d", "conv2d"}
 """The other functions are not worth reading a tensor into tiles."""
 
+_MOST_SUMMED = 2**16  # pixels
+
 
 def _copy(x: Map, **fields: Any) -> Operation:
     return Operation(kind="copy", sources=(x,), target=Map(x.shape, x.is_channels_last), **fields)
@@ -158,6 +160,14 @@ def _average_pool(
     return Operation(kind="depthwise", weight=by_channel(1 / taps, input.channels, taps), **fields)
 
 
+def _mean(rank: int, input: Map, output_size: Any) -> Operation | None:
+    """Adaptive pooling to one pixel, unless there are so many that sums in one pass would lose precision."""
+    if len(input.shape) != 2 + rank or _for_axes(output_size, rank) != (1,) * rank or input.pixels > _MOST_SUMMED:
+        return None
+    target = Map((*input.shape[:2], *[1] * rank))
+    return Operation(kind="sum", sources=(input,), target=target, scale=by_channel(1 / input.pixels, input.channels))
+
+
 def _depthwise(
     input: Map, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Operation | None:
@@ -191,6 +201,8 @@ READERS: dict[str, Reader] = {
     "max_pool1d": functools.partial(_max_pool, 1),
     "max_pool2d": functools.partial(_max_pool, 2),
     "avg_pool2d": _average_pool,
+    "adaptive_avg_pool1d": functools.partial(_mean, 1),
+    "adaptive_avg_pool2d": functools.partial(_mean, 2),
     "conv1d": _depthwise,
     "conv2d": _depthwise,
 }

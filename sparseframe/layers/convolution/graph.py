@@ -58,11 +58,11 @@ class Activation(NamedTuple):
 class Operation:
     """Its result is multiplied by the `scale` and moved by the `shift`, gets the `residual`, and is activated.
 
-    A "copy" puts its `sources` one after another. The `weight` of a "convolution" is a `Weight`, and that of a
-    "depthwise" one is (channels, taps). Tensors have the spare rows.
+    A "copy" puts its `sources` one after another, and a "sum" is over each image's pixels. The `weight` of a
+    "convolution" is a `Weight`, and that of a "depthwise" one is (channels, taps). Tensors have the spare rows.
     """
 
-    kind: Literal["copy", "convolution", "depthwise", "maximum", "padding"]
+    kind: Literal["copy", "convolution", "depthwise", "maximum", "padding", "sum"]
     sources: tuple[Map, ...]
     target: Map
     windows: Windows = attrs.Factory(Windows)

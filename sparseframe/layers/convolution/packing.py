@@ -10,6 +10,8 @@ slice is a run of steps, each with a value for each of its outputs: one weight, 
 - depthwise: the values are the dense weight, and there are no indices.
 
 `lengths` has each slice's count of steps, and `order` its outputs. One past the last output fills up a slice.
+
+If many weights in the words are zeros, as at 2:4, they are left out, and the `masks` have a bit for each weight.
 """
 
 import math
@@ -30,6 +32,7 @@ SCATTERED_COSTS = {False: 1.4, True: 1.2}  # of a value, beside one that is shar
 
 _PANEL = 192  # units
 _SPARE = 64  # values after the last, which kernels may read
+_MASKS_PAY = 0.8  # if they leave no more than that share of the values' bytes
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -38,6 +41,7 @@ class Packed(NamedTuple):
     indices: Tensor
     lengths: Tensor
     order: Tensor
+    masks: Tensor
 
 
 class Sizes(NamedTuple):
@@ -69,7 +73,7 @@ def pack(weight: Tensor, form: Form) -> Packed:
     """From the dense weight or its codes, on the CPU."""
     if form.layout == "depthwise":
         none = weight.new_empty(0, dtype=torch.uint8)
-        return Packed(weight.flatten().clone(), none, none.clone(), none.int())
+        return Packed(weight.flatten().clone(), none, none.clone(), none.int(), none.clone())
     words = _words(weight, form)
     blocks, height, panel = words.shape
     size = SLICES[form.layout]
@@ -95,12 +99,15 @@ def pack(weight: Tensor, form: Form) -> Packed:
         np.where(order < in_group, firsts + order, form.outputs).astype(np.int32),
     )
     values = torch.from_numpy(np.concatenate([steps[is_step].ravel(), np.zeros(_SPARE, steps.dtype)]))
-    return Packed(values.view(weight.dtype).clone(), *(torch.from_numpy(each.ravel()).clone() for each in arrays))
+    indices, lengths, order = (torch.from_numpy(each.ravel()).clone() for each in arrays)
+    values, masks = _masked(values.view(weight.dtype), form)
+    return Packed(values, indices, lengths, order, masks)
 
 
 def unpack(packed: Sequence[Tensor], form: Form) -> Tensor:
     """The dense weight or its codes. Gradients flow to the values that are not zero."""
-    values = packed[0].view(torch.int32) if form.is_integer else packed[0]
+    values = _expanded(packed)
+    values = values.view(torch.int32) if form.is_integer else values
     values = values.where(values != 0, 0)
     if form.layout == "depthwise":
         return values.view(form.shape)
@@ -122,12 +129,8 @@ def values_of(weight: Tensor, packed: Sequence[Tensor], form: Form) -> Tensor:
 
 def check(packed: Packed, form: Form) -> None:
     """Raise `TensorError` unless the kernels can read it safely."""
-    dtypes = (
-        packed.values.dtype if form.precision is None else form.precision.dtype,
-        torch.uint8,
-        torch.uint8,
-        torch.int32,
-    )
+    of_values = packed.values.dtype if form.precision is None else form.precision.dtype
+    dtypes = of_values, torch.uint8, torch.uint8, torch.int32, torch.uint8
     for name, tensor, dtype in zip(packed._fields, packed, dtypes, strict=True):
         if (tensor.dtype, tensor.dim(), tensor.device) != (
             dtype,
@@ -135,14 +138,17 @@ def check(packed: Packed, form: Form) -> None:
             packed.values.device,
         ) or not tensor.is_contiguous():
             raise TensorError(f"its {name} must be a contiguous 1-D {dtype} tensor on {packed.values.device}")
-    counts = [math.prod(form.shape), 0, 0, 0]
+    counts = [math.prod(form.shape), 0, 0, 0, 0]
     if form.layout != "depthwise":
         sizes, size, steps = Sizes.of(form), SLICES[form.layout], int(packed.lengths.sum())
         slices = form.groups * sizes.panels * sizes.slices
         indices = steps if form.layout == "shared" else steps * size
-        counts = [(steps * size + _SPARE) * (4 if form.is_integer else 1), indices, slices, slices * size]
+        values = (steps * size + _SPARE) * (4 if form.is_integer else 1)
+        counts = [values, indices, slices, slices * size, 0]
+        if len(packed.masks) and form.is_integer:
+            counts[0], counts[-1] = int(_flags(packed.masks).count_nonzero()) + _SPARE, values // 8
     if list(map(len, packed)) != counts:
-        raise TensorError(f"its values, indices, lengths and order must have the sizes {counts}")
+        raise TensorError(f"its values, indices, lengths, order and masks must have the sizes {counts}")
     if form.layout == "depthwise":
         return
     slots = torch.arange(sizes.slices * size, device=packed.order.device)
@@ -153,6 +159,23 @@ def check(packed: Packed, form: Form) -> None:
         raise TensorError("its order must name each output once for each panel")
     if (packed.lengths > sizes.panel).any() or (_units(packed, form)[1] >= sizes.units).any():
         raise TensorError("its indices must stay within its inputs")
+
+
+def _masked(values: Tensor, form: Form) -> tuple[Tensor, Tensor]:
+    """The values to hold, and their masks."""
+    flags = values != 0
+    if not form.is_integer or flags.count_nonzero() + len(flags) / 8 >= _MASKS_PAY * (len(flags) - 4 * _SPARE):
+        return values.clone(), values.new_empty(0, dtype=torch.uint8)
+    return pad(values[flags], (0, _SPARE)), torch.from_numpy(np.packbits(flags.numpy(), bitorder="little")).clone()
+
+
+def _flags(masks: Tensor) -> Tensor:
+    return (masks[:, None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1).bool().flatten()
+
+
+def _expanded(packed: Sequence[Tensor]) -> Tensor:
+    values, *_, masks = packed
+    return values.new_zeros(8 * len(masks)).masked_scatter(_flags(masks), values) if len(masks) else values
 
 
 def _words(weight: Tensor, form: Form) -> np.ndarray[Any, Any]:
@@ -170,7 +193,7 @@ def _words(weight: Tensor, form: Form) -> np.ndarray[Any, Any]:
 
 def _units(packed: Sequence[Tensor], form: Form) -> tuple[Tensor, Tensor]:
     """The slice of each step, and the one or several units that it reads."""
-    _, indices, lengths, _ = packed
+    _, indices, lengths, *_ = packed
     sizes = Sizes.of(form)
     indices = indices.view(-1, 1 if form.layout == "shared" else SLICES[form.layout])
     slices = torch.repeat_interleave(lengths.long(), output_size=len(indices))

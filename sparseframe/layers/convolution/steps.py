@@ -12,24 +12,30 @@ from sparseframe.layers.convolution.form import Form
 from sparseframe.layers.convolution.graph import SPARE_ROWS, Activation, Map, Operation, Windows, by_channel
 from sparseframe.layers.convolution.kernels import product, rowwise, windows
 from sparseframe.layers.convolution.kernels.runner import WIDTH, runner
-from sparseframe.layers.convolution.packing import Sizes
+from sparseframe.layers.convolution.packing import Packed, Sizes
 from sparseframe.layers.convolution.schedule import Buffer, Step
 from sparseframe.model.layers import dtype_name
 
 
-def compile_all(layers: Iterable[tuple[Form, str]]) -> None:
-    """Every kernel that layers of these forms and dtypes of values, and the modules around them can need."""
-    for form, dtype in layers:
+def compile_all(layers: Iterable[tuple[Form, Packed]]) -> None:
+    """Every kernel that these layers, and the modules around them can need."""
+    for form, packed in layers:
         for moves_signs in {False, form.is_integer and SATURATES} if form.layout != "depthwise" else ():
-            product.product(form.layout, dtype, form.is_integer, moves_signs)
+            _product(form, packed, moves_signs)
     for first, second in itertools.product((False, True), repeat=2):
         rowwise.transfer(first, second)
         windows.depthwise(first, first and second)
         windows.columns(first)
     for name in "leaky_relu", "hardswish", "silu", "gelu", "gelu_tanh":
         rowwise.activation(name)
-    for kernel in rowwise.scaling, rowwise.pixel_peaks, rowwise.image_peaks, rowwise.rounding, runner:
+    for kernel in rowwise.scaling, rowwise.pixel_peaks, rowwise.image_peaks, rowwise.image_sums, rowwise.rounding:
         kernel()
+    runner()
+
+
+def _product(form: Form, packed: Packed, moves_signs: bool) -> Any:
+    dtype = dtype_name(packed.values.dtype)
+    return product.product(form.layout, dtype, form.is_integer, len(packed.masks) > 0, moves_signs)
 
 
 class Steps:
@@ -64,6 +70,8 @@ class Steps:
             firsts = itertools.accumulate((each.channels for each in operation.sources), initial=0)
             for source, first in zip(operation.sources, firsts, strict=False):
                 self._add_last(operation, rowwise.scaling(), self._tiles[source], (first, source.channels))
+        elif operation.kind == "sum":
+            self._add_sum(operation)
         else:
             self._add_depthwise(operation)
 
@@ -96,6 +104,13 @@ class Steps:
         self._add_operation(copy)
         return self._tiles[copy.target]
 
+    def _add_sum(self, operation: Operation) -> None:
+        x = self._tiles[operation.sources[0]]
+        channels = operation.target.channels
+        sums = Buffer(channels, 1)
+        self.steps.append(Step(rowwise.image_sums(), x, sums, None, (channels, x.rows, x.pixels), [x]))
+        self._add_last(operation, rowwise.scaling(), sums, (0, channels))
+
     def _add_depthwise(self, operation: Operation) -> None:
         source = self._tiles[operation.sources[0]]
         channels = operation.target.channels
@@ -122,7 +137,7 @@ class Steps:
             x = self._add_rounding(x, source.channels, None) if form.is_integer else x
 
         moves_signs = form.is_integer and SATURATES and source not in self._unsigned
-        kernel = product.product(form.layout, dtype_name(weight.packed.values.dtype), form.is_integer, moves_signs)
+        kernel = _product(form, weight.packed, moves_signs)
         partial_at = product.scratch_floats(0, 1, sizes.panel)
         needed = product.scratch_floats(form.outputs + 1, sizes.panels, sizes.panel)
         self.scratch_floats = max(self.scratch_floats, needed)
@@ -132,7 +147,7 @@ class Steps:
         )
 
     def _add_rounding(self, x: Buffer, channels: int, peaks: Buffer | None) -> Buffer:
-        codes = Buffer(1 + -(-channels // 4), x.pixels)
+        codes = Buffer((peaks is None) + -(-channels // 4), x.pixels)
         arguments = channels, 0 if peaks is None else x.pixels
         self.steps.append(Step(rowwise.rounding(), x, codes, peaks, arguments, [peaks] if peaks else ()))
         return codes

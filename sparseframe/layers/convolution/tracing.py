@@ -32,7 +32,7 @@ _MAY_DO_NOTHING = {"dropout", "dropout1d", "dropout2d", *_CASTS}
 _REPEATABLE = {
     *READERS,
     *_CASTS,
-    *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d", "avg_pool1d"),
+    *("adaptive_max_pool1d", "adaptive_max_pool2d", "avg_pool1d"),
     *("interpolate", "pixel_shuffle", "pixel_unshuffle", "conv_transpose1d", "conv_transpose2d", "linear", "matmul"),
     *(
         "layer_norm",

@@ -25,13 +25,14 @@ from sparseframe.model.steps import Step
 PRECISIONS: Sequence[tuple[str, Compress]] = (
     ("int8", Compress(weights="int8", activations="int8", compensate=False)),
     ("int8 with outliers", Compress(weights="int8", activations="int8", compensate=False, max_input_error=1)),
-    ("compensated int8", Compress(weights="int8", activations="int8", max_input_error=0.03)),
+    ("compensated int8", Compress(weights="int8", activations="int8")),
+    ("compensated int8 with more float inputs", Compress(weights="int8", activations="int8", max_input_error=0.03)),
     ("int8 weights", Compress(weights="int8")),
     ("float", Compress()),
 )
 
 WITH_OUTLIERS = 1  # the precision that also rounds the inputs which the first leaves as floats
-COMPENSATED = 2  # the one that is as slow as the first, and loses less
+COMPENSATED = 2, 3  # those that are no faster than the first, and lose less
 
 _ERRORS_IN_INTERVAL = 2 * 1.96
 

@@ -218,7 +218,7 @@ class Search:
         """Up to the first that keeps the quality and is faster."""
         has_outliers = is_usable = False
         for precision, (about, _) in enumerate(PRECISIONS):
-            if (precision == WITH_OUTLIERS and not has_outliers) or (precision == COMPENSATED and is_usable):
+            if (precision == WITH_OUTLIERS and not has_outliers) or (precision in COMPENSATED and is_usable):
                 continue
             has_float_inputs = self._add_root(precision, about, lambda: self._dense, 1)
             is_usable = any(map(self._is_usable, self.state.candidates))

@@ -148,7 +148,10 @@ def test_it_is_saved_copied_and_exported_whole(name, tmp_path):
         assert sf.export(model, tmp_path / "onnx", format="onnx", example=x).output_error < 0.01
 
 
-@pytest.mark.parametrize(("pattern", "settings"), [("85% in 1x4 blocks", INT8), (None, INT8), (0.85, {}), ("2:4", {})])
+@pytest.mark.parametrize(
+    ("pattern", "settings"),
+    [*((each, INT8) for each in ("85% in 1x4 blocks", None, "2:4", 0.5, 0.85)), (0.85, {}), ("2:4", {})],
+)
 def test_it_takes_little_more_memory_than_its_checkpoint(pattern, settings, tmp_path):
     model = nn.Sequential(compressed(nn.Conv2d(128, 128, 3), pattern, **settings)[0])
     assert memory_bytes(model) < 1.3 * sf.save(model, tmp_path).weight_bytes
@@ -179,6 +182,12 @@ def test_bad_inputs_and_indices_are_refused():
         with pytest.raises(sf.TensorError, match=key):
             layer.load_state_dict(layer.state_dict() | {key: torch.full_like(getattr(layer, key), value)})
     assert_same(layer, same, torch.ones(1, 4, 8, 8))
+
+
+def test_masks_that_ask_for_more_values_than_there_are_are_refused():
+    layer, _ = compressed(nn.Conv2d(32, 32, 3), "2:4", **INT8)
+    with pytest.raises(sf.TensorError, match="masks"):
+        layer.load_state_dict(layer.state_dict() | {"masks": layer.masks | 1})
 
 
 def test_the_report_says_what_stays_and_why():

@@ -86,6 +86,7 @@ class Drawn(nn.Module):
             torch.add,
             torch.Tensor.add_,
             lambda a, b: a * b.mean((2, 3), keepdim=True).sigmoid(),
+            lambda a, b: a + functional.adaptive_avg_pool2d(b, 1).relu(),
             lambda a, b: self.joined(torch.cat([a, b], 1)),
             lambda a, b: self.gain * a + 1,
             lambda a, b: a[:, :, :, :],
@@ -142,9 +143,10 @@ def test_a_classifier_also_from_its_checkpoint(family, programs, tmp_path):
 
 @torch.no_grad()
 def assert_int8_resnet():
-    """It has signed and unsigned codes, both layouts, strides and pooling. torch's reference runs layer by layer."""
+    """It has signed and unsigned codes, both layouts, masks, strides and pooling. torch runs it layer by layer."""
     model, x = with_statistics(resnet()), torch.randn(5, 3, 40, 40)
     sf.prune(model, "75% in 1x4 blocks", include="*.stages.1")
+    sf.prune(model, "2:4", include="*.stages.0")
     sf.compress(model, weights="int8", activations="int8", exclude="classifier")
     fused = model.resnet(x)[0]
     with mock.patch.dict(os.environ, SPARSEFRAME_KERNELS="torch"):
@@ -155,6 +157,15 @@ def test_int8_inputs_round_as_they_do_layer_by_layer(monkeypatch):
     assert_int8_resnet()
     monkeypatch.setattr("sparseframe.layers.convolution.program._CHUNK_FLOATS", 20_000)
     assert_int8_resnet()
+
+
+@pytest.mark.parametrize("shape", [(70, 4, 1), (3, 4, 50), (1, 4, 64)])
+def test_a_mean_is_over_one_images_pixels(shape, programs):
+    model, dense = pair(nn.Sequential(nn.Conv1d(4, 5, 1), nn.AdaptiveAvgPool1d(1), nn.Conv1d(5, 3, 1)))
+    x = torch.randn(shape)
+    x[1:2] = torch.nan
+    torch.testing.assert_close(model(x), dense(x), equal_nan=True)
+    assert len(programs) == 1
 
 
 def counting(net, x):

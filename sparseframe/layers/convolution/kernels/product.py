@@ -22,11 +22,13 @@ from sparseframe.kernels import (
     repeat,
     retyped,
     store,
+    subroutine,
     times,
     widen,
     zeros,
 )
 from sparseframe.kernels.arithmetic import broadcast
+from sparseframe.kernels.low_precision import expand_line
 from sparseframe.kernels.registers import I64, Vector, operation
 from sparseframe.layers.convolution.kernels.rowwise import clamped
 from sparseframe.layers.convolution.kernels.runner import WIDTH
@@ -52,8 +54,26 @@ def _numbered_copies(builder: Any, pointer: Any, numbers: Any, count: int) -> An
     return [each for each in copies for _ in range(WIDTH // LANES)]
 
 
+@operation(lambda masks, words, values, target: values)
+def _expand_words(builder: Any, masks: Any, words: Any, values: Any, target: Any) -> Any:
+    """Write a cache line, with no more than so many `words` of values. Return where the rest starts."""
+    mask = builder.load(builder.bitcast(masks, I64.as_pointer()), align=1)
+    own = builder.lshr(I64(-1), builder.sub(I64(64), builder.mul(words, I64(4))))
+    return expand_line(builder, builder.and_(mask, own), values, target)
+
+
+@subroutine
+def _expand(masks: Bytes, values: Any, target: Floats, words: int) -> Any:
+    """Returns where the next values start."""
+    prefetch(masks, _BYTES_AHEAD // 4)
+    for at in range(0, words, _LINE):
+        prefetch(values, _BYTES_AHEAD)
+        values = _expand_words(advance(masks, at >> 1), min(words - at, _LINE), values, advance(target, at))
+    return values
+
+
 @step_kernel
-def product(layout: str, dtype: str, is_integer: bool, moves_signs: bool) -> Callable[..., None]:
+def product(layout: str, dtype: str, is_integer: bool, is_masked: bool, moves_signs: bool) -> Callable[..., None]:
     """`other` is the residual, if it `adds` one. If it `is_integer`, the source has a row of steps, and then quads.
 
     Where products saturate, codes that may be negative need a kernel that `moves_signs`.
@@ -66,9 +86,10 @@ def product(layout: str, dtype: str, is_integer: bool, moves_signs: bool) -> Cal
     rows_at_once = 1 if is_shared else together
     copies = together // rows_at_once
     is_widened = not is_integer and dtype != "float32"
-    values_type = _Integers if is_integer else POINTERS[dtype]
+    is_copied = is_widened or is_masked  # a slice's values, to the scratch memory
+    values_type = _Integers if is_integer and not is_masked else POINTERS[dtype]
     sums_type = _Integers if is_integer else Floats
-    ahead = _BYTES_AHEAD // (4 if is_integer else {"float32": 4, "bfloat16": 2, "int8": 1}[dtype])
+    ahead = _BYTES_AHEAD // (4 if is_integer and not is_masked else {"float32": 4, "bfloat16": 2, "int8": 1}[dtype])
 
     def multiply(
         tile: int,
@@ -85,6 +106,7 @@ def product(layout: str, dtype: str, is_integer: bool, moves_signs: bool) -> Cal
         indices: Bytes,
         lengths: Bytes,
         order: _Integers,  # type: ignore[valid-type]
+        masks: Bytes,
         offsets: sums_type,  # type: ignore[valid-type]
         groups: int,
         units: int,
@@ -109,16 +131,19 @@ def product(layout: str, dtype: str, is_integer: bool, moves_signs: bool) -> Cal
                         for at in range(0, count * outputs, LANES):
                             prefetch(values, at + ahead)
                             store(scratch, at, widen(load(values, at, LANES)))
+                    if is_masked:
+                        values = _expand(masks, values, scratch, count * outputs)
+                        masks = advance(masks, count * outputs // 2)
                     for first in range(0, outputs, together):
                         numbers = advance(order, first)
                         if first_unit:
                             sums = numbered_rows(partial, numbers, together, WIDTH, WIDTH)
                         else:
                             sums = _numbered_copies(offsets, numbers, together) if is_integer else zeros(size)
-                        weights = advance(scratch, first) if is_widened else advance(values, first)
+                        weights = retyped(advance(scratch, first), offsets) if is_copied else advance(values, first)
                         where = advance(indices, 0 if is_shared else first)
                         for _ in range(count):
-                            if not is_widened:
+                            if not is_copied:
                                 prefetch(weights, ahead)
                             inputs = repeat(gather(rows, where, rows_at_once, WIDTH), copies)
                             factors = broadcast(weights, 1, together, WIDTH)
@@ -140,7 +165,7 @@ def product(layout: str, dtype: str, is_integer: bool, moves_signs: bool) -> Cal
                         if adds:
                             results = add(results, numbered_rows(other, numbers, together, WIDTH, WIDTH))
                         store_rows(target, numbers, together, WIDTH, clamped(results, limits[0], limits[1]))
-                    values = advance(values, count * outputs)
+                    values = advance(values, 0 if is_masked else count * outputs)
                     indices = advance(indices, count * indices_per_step)
                     order = advance(order, outputs)
                 lengths = advance(lengths, slices)

@@ -24,7 +24,7 @@ from sparseframe.kernels import (
     transpose_strip,
     zeros,
 )
-from sparseframe.kernels.arithmetic import filled, gelu, times_sigmoid
+from sparseframe.kernels.arithmetic import filled, folded, from_lane, gelu, sum_of_lanes, times_sigmoid
 from sparseframe.kernels.low_precision import larger_sizes
 from sparseframe.kernels.registers import operation
 from sparseframe.layers.convolution.kernels.runner import WIDTH
@@ -192,6 +192,35 @@ def image_peaks() -> Callable[..., None]:
     return find_image_peaks
 
 
+@step_kernel
+def image_sums() -> Callable[..., None]:
+    """From all tiles of `rows` rows, to a lane for each image."""
+
+    def find_image_sums(
+        tile: int,
+        images: int,
+        source: Floats,
+        target: Floats,
+        other: Floats,
+        scratch: Floats,
+        channels: int,
+        rows: int,
+        pixels: int,
+    ) -> None:
+        for channel in range(channels):
+            row = advance(target, channel * WIDTH)
+            store(row, 0, zeros(WIDTH))
+            for lane in range(min(WIDTH, images - tile * WIDTH)):
+                first = (tile * WIDTH + lane) * pixels
+                sums = zeros(WIDTH)
+                for start in range(first & -WIDTH, first + pixels, WIDTH):
+                    own = from_lane(first - start, load(source, start * rows + channel * WIDTH, WIDTH), zeros(WIDTH))
+                    sums = add(sums, from_lane(first + pixels - start, zeros(WIDTH), own))
+                row[lane] = sum_of_lanes(folded(sums))
+
+    return find_image_sums
+
+
 @subroutine
 def peaks_by_lane(peaks: Floats, tile: int, images: int, pixels: int, scratch: Floats) -> Any:
     """That of each lane's image."""
@@ -208,7 +237,7 @@ def peaks_by_lane(peaks: Floats, tile: int, images: int, pixels: int, scratch: F
 
 @step_kernel
 def rounding() -> Callable[..., None]:
-    """Writes a row of steps, and then quads. They go by each pixel's peak, or if `pixels` are given, by its image's."""
+    """Writes a row of each pixel's step, and then quads. If `pixels` are given, only quads, by their image's peak."""
 
     def round_pixels(
         tile: int,
@@ -221,9 +250,11 @@ def rounding() -> Callable[..., None]:
         pixels: int,
     ) -> None:
         peaks = peaks_by_lane(other, tile, images, pixels, scratch) if pixels else _peaks(source, channels)
-        store(target, 0, steps_for(peaks))
+        if not pixels:
+            store(target, 0, steps_for(peaks))
+            target = advance(target, WIDTH)
         factors = factors_for(peaks)
         for channel in range(0, channels, 4):
-            store(target, (1 + channel // 4) * WIDTH, quads(advance(source, channel * WIDTH), factors, CODE_BIAS))
+            store(target, channel // 4 * WIDTH, quads(advance(source, channel * WIDTH), factors, CODE_BIAS))
 
     return round_pixels

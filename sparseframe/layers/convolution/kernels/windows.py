@@ -1,7 +1,8 @@
 """The steps that read other pixels than their own: the columns of a convolution, depthwise ones, and max pooling.
 
-For one position of the kernel, a register of outputs reads pixels that lie near each other. A window is two aligned
-registers of the source, and says which of their lanes goes where. One window serves a stride of 1, and more serve any.
+For one position of the kernel, a register of outputs reads pixels that lie near each other. A window is two registers
+of the source, and says which of their lanes goes where. One window serves a stride of 1, and more serve any. The
+registers are aligned, unless the source has a single row: then its pixels follow each other across the tiles.
 """
 
 import math
@@ -43,11 +44,12 @@ _TILE, _SOURCE, _TARGET, _KERNEL, _STRIDE, _DILATION, _PADDING = 0, *range(1, 13
 
 # A window in the scratch memory: a register of positions, the offsets of its two registers, and its tap. A negative
 # position is a lane that it leaves out. Before the windows lie each register's count of them, and three spare ones.
-_FIRST, _SECOND, _TAP = LANES // 2, LANES // 2 + 1, LANES // 2 + 2
-_WINDOW = LANES // 2 + 8  # int64
+_FIRST, _SECOND, _TAP, _ALIKE = range(LANES // 2, LANES // 2 + 4)
+_WINDOW = 16  # int64
+_SEARCHED = 32  # windows, for those that are alike
 _WINDOWS = 32
 _PARTS = WIDTH // LANES
-_LANE_BITS, _PART_BITS = LANES.bit_length() - 1, _PARTS.bit_length() - 1
+_WIDTH_BITS = WIDTH.bit_length() - 1
 _LINE = 16  # floats
 _OUTSIDE = -(2**30)
 
@@ -105,16 +107,12 @@ def _positions(builder: Any, window: Any) -> Any:
 
 @operation(lambda first, second, positions, others: others)
 def _picked(builder: Any, first: Any, second: Any, positions: Any, others: Any) -> Any:
-    """Return a window's pixels for as many rows as `others` has registers. Those give the lanes that it leaves out."""
+    """Return a window's pixels, with a register for each row. The `others` give the lanes that it leaves out."""
     (where,) = positions
     is_taken = builder.icmp_signed(">=", where, _WORDS(None))
-    pairs = (
-        [registers.load(builder, each, I64(row * WIDTH), LANES)[0] for each in (first, second)]
-        for row in range(len(others))
-    )
     return [
         builder.select(is_taken, registers.permute(builder, pair, where), other)
-        for pair, other in zip(pairs, others, strict=True)
+        for *pair, other in zip(first, second, others, strict=True)
     ]
 
 
@@ -129,9 +127,10 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 @subroutine
 def _list_windows(tile: int, images: int, shape: Offsets, found: Offsets) -> int:
-    """Each tap has at least one, and they come in order. Returns the last register that any starts at."""
+    """Each tap has at least one, and they come in order. Returns the last pixel that any starts at."""
     height, width = shape[_SOURCE], shape[_SOURCE + 1]
-    last = (images * height * width - 1) // LANES
+    last = ((images * height * width - 1) | WIDTH - 1) + 1 - 2 * LANES
+    alignment = -1 if shape[_TILE] == WIDTH else -LANES
     places = _as_integers(advance(found, 8))
     ys, xs = advance(places, LANES), advance(places, 2 * LANES)
     image, pixel = divmod(tile * WIDTH, shape[_TARGET] * shape[_TARGET + 1])
@@ -159,12 +158,12 @@ def _list_windows(tile: int, images: int, shape: Offsets, found: Offsets) -> int
                 shift = down * width + right
                 waiting = in_rows & _within(xs, right, width)
                 while True:
-                    register = (places[_first_lane(waiting)] + shift) >> _LANE_BITS if waiting else 0
-                    furthest = max(furthest, register)
-                    taken = waiting & _within(places, shift - register * LANES, 2 * LANES)
-                    _store_positions(window, places, shift - register * LANES, taken)
-                    window[_FIRST] = _offset_of(register, shape[_TILE])
-                    window[_SECOND] = _offset_of(min(register + 1, last), shape[_TILE])
+                    start = min(places[_first_lane(waiting)] + shift & alignment, last) if waiting else 0
+                    furthest = max(furthest, start)
+                    taken = waiting & _within(places, shift - start, 2 * LANES)
+                    _store_positions(window, places, shift - start, taken)
+                    window[_FIRST] = _offset_of(start, shape[_TILE])
+                    window[_SECOND] = _offset_of(start + LANES, shape[_TILE])
                     window[_TAP] = tap
                     window = advance(window, _WINDOW)
                     count += 1
@@ -177,15 +176,34 @@ def _list_windows(tile: int, images: int, shape: Offsets, found: Offsets) -> int
 
 
 @subroutine
-def _offset_of(register: int, tile_floats: int) -> int:
-    return (register >> _PART_BITS) * tile_floats + (register & _PARTS - 1) * LANES
+def _offset_of(pixel: int, tile_floats: int) -> int:
+    return (pixel >> _WIDTH_BITS) * tile_floats + (pixel & WIDTH - 1)
+
+
+@subroutine
+def _group_windows(found: Offsets) -> None:
+    """Put those that read the same registers next to each other, and note in the first how many they are."""
+    window = advance(found, _WINDOWS)
+    for part in range(_PARTS):
+        done = 0
+        while done < found[part]:
+            size = 1
+            for later in range(1, min(found[part] - done, _SEARCHED)):
+                if window[later * _WINDOW + _FIRST] == window[_FIRST]:
+                    ahead = load(window, later * _WINDOW, _WINDOW)
+                    store(window, later * _WINDOW, load(window, size * _WINDOW, _WINDOW))
+                    store(window, size * _WINDOW, ahead)
+                    size += 1
+            window[_ALIKE] = size
+            window = advance(window, size * _WINDOW)
+            done += size
 
 
 @step_kernel
 def columns(is_single: bool) -> Callable[..., None]:
     """Writes the `rows` of each group for each tap in turn. A picture's codes are a `single` row.
 
-    If there are `codes`, both sides start with a row of steps, and `other` has each image's peak.
+    If they are `codes`, the target starts with a row of steps, and `other` has each image's peak.
     """
 
     def write_columns(
@@ -213,13 +231,12 @@ def columns(is_single: bool) -> Callable[..., None]:
             earlier = -1
             for _ in range(found[part]):
                 positions, tap = _positions(window), window[_TAP]
-                first = advance(source, codes * WIDTH + window[_FIRST])
-                second = advance(source, codes * WIDTH + window[_SECOND])
+                first, second = advance(source, window[_FIRST]), advance(source, window[_SECOND])
                 for group in range(1 if is_single else groups):
                     own = advance(target, (codes + (group * taps + tap) * rows) * WIDTH + part * LANES)
                     for at in range(0, WIDTH if is_single else rows * WIDTH, WIDTH):
                         others = load(own, at, LANES) if tap == earlier else padding
-                        store(own, at, _picked(advance(first, at), advance(second, at), positions, others))
+                        store(own, at, _picked(load(first, at, LANES), load(second, at, LANES), positions, others))
                     first, second = advance(first, rows * WIDTH), advance(second, rows * WIDTH)
                 earlier = tap
                 window = advance(window, _WINDOW)
@@ -260,7 +277,8 @@ def depthwise(takes_maximum: bool, is_unsigned: bool) -> Callable[..., None]:
         found = retyped(scratch, shape)
         taps = shape[_KERNEL] * shape[_KERNEL + 1]
         padding = filled(-math.inf, size) if takes_maximum and not is_unsigned else zeros(size)
-        furthest = _list_windows(tile, images, shape, found) // _PARTS  # the next tile will read those after it
+        furthest = _list_windows(tile, images, shape, found) // WIDTH  # the next tile will read those after it
+        _group_windows(found)
         for channel in range(0, channels, together):
             rows = advance(source, channel * WIDTH)
             for later in range(furthest + 1, furthest + 1 + shape[_STRIDE] * shape[_STRIDE + 1]):
@@ -269,15 +287,19 @@ def depthwise(takes_maximum: bool, is_unsigned: bool) -> Callable[..., None]:
             window = advance(found, _WINDOWS)
             for part in range(_PARTS):
                 sums = padding
-                for _ in range(found[part]):
-                    first, second = advance(rows, window[_FIRST]), advance(rows, window[_SECOND])
-                    pixels = _picked(first, second, _positions(window), padding)
-                    if takes_maximum:
-                        sums = larger_sizes(sums, pixels) if is_unsigned else _larger(sums, pixels)
-                    else:
-                        own = advance(weights, channel * taps + window[_TAP])
-                        sums = fma(pixels, broadcast(own, taps, together, LANES), sums)
-                    window = advance(window, _WINDOW)
+                left = found[part]
+                while left:
+                    first = load_rows(advance(rows, window[_FIRST]), WIDTH, together, LANES)
+                    second = load_rows(advance(rows, window[_SECOND]), WIDTH, together, LANES)
+                    left -= window[_ALIKE]
+                    for _ in range(window[_ALIKE]):
+                        pixels = _picked(first, second, _positions(window), padding)
+                        if takes_maximum:
+                            sums = larger_sizes(sums, pixels) if is_unsigned else _larger(sums, pixels)
+                        else:
+                            own = advance(weights, channel * taps + window[_TAP])
+                            sums = fma(pixels, broadcast(own, taps, together, LANES), sums)
+                        window = advance(window, _WINDOW)
                 own_scales = broadcast(advance(scales, channel), 1, together, LANES)
                 results = fma(sums, own_scales, broadcast(advance(shifts, channel), 1, together, LANES))
                 at = channel * WIDTH + part * LANES

@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from sparseframe.kernels import registers
+from sparseframe.kernels.low_precision import expand_line
 from sparseframe.kernels.processor import TARGET
 from sparseframe.kernels.registers import I32, I64, operation
 
@@ -26,7 +27,6 @@ _ASK_FOR_REGISTERS = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATUR
 _SHAPES = bytes([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [16] * 8 + [0] * 8)  # eight registers at their full size
 _BYTE = ir.IntType(8)
 _BYTES = ir.VectorType(_BYTE, 64)
-_FLOATS = ir.VectorType(ir.FloatType(), LINE)
 
 HAS_AMX = (
     sys.platform == "linux"
@@ -84,13 +84,7 @@ def expand(builder: Any, masks: Any, values: Any, target: Any) -> Any:
     """Write 32 lines, with the next bytes of `values` where their `masks` have ones. Return where the rest starts."""
     for row in range(ROWS):
         mask = builder.load(builder.gep(masks, [I64(row)]))
-        packed = builder.load(builder.bitcast(values, _BYTES.as_pointer()), align=1)
-        # The form of the instruction that reads memory is slower, so this hides the load from LLVM.
-        packed = builder.asm(ir.FunctionType(_BYTES, [_BYTES]), "", "=v,0", [packed], False)
-        flags = builder.bitcast(mask, ir.VectorType(ir.IntType(1), 64))
-        line = registers.call(builder, "llvm.x86.avx512.mask.expand.v64i8", _BYTES, packed, _BYTES(None), flags)
-        registers.store(builder, target, I64(row * LINE), [builder.bitcast(line, _FLOATS)])
-        values = builder.gep(values, [builder.ctpop(mask)])
+        values = expand_line(builder, mask, values, builder.gep(target, [I64(row * LINE)]))
     return values
 
 
