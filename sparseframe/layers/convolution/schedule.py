@@ -10,7 +10,7 @@ import numpy as np
 from sparseframe.layers.convolution.kernels import runner
 from sparseframe.layers.convolution.kernels.runner import WIDTH
 
-_TASKS_PER_THREAD = 8  # in a stage
+_TASKS_PER_THREAD = 4  # in a stage
 
 
 @attrs.frozen(eq=False)
