@@ -23,6 +23,7 @@ from numba import types
 from sparseframe.kernels.compiler import Offsets, compile_kernel
 from sparseframe.kernels.registers import operation
 from sparseframe.kernels.vectors import advance
+from sparseframe.kernels.waiting import take_number
 from sparseframe.torch_private import extension_file
 
 # The threads share an array of int64: these fields, then the kernel's own arguments.
@@ -140,11 +141,6 @@ class Scratch(threading.local):
         return self._address
 
 
-@operation(lambda counter: types.int64)
-def _take_number(builder: Any, counter: Any) -> Any:
-    return builder.atomic_rmw("add", counter, counter.type.pointee(1), "monotonic")
-
-
 @operation(lambda *_: types.void)
 def call_body(builder: Any, function: Any, task: Any, scratch: Any, arguments: Any, count: int) -> None:
     # Addresses and 64-bit integers are passed alike in every 64-bit calling convention.
@@ -156,9 +152,9 @@ def call_body(builder: Any, function: Any, task: Any, scratch: Any, arguments: A
 @functools.cache
 def _compile_worker(argument_count: int) -> Any:
     def work(job: Offsets) -> None:
-        scratch = job[_SCRATCH] + _take_number(advance(job, _NEXT_WORKER)) * job[_SCRATCH_BYTES]
+        scratch = job[_SCRATCH] + take_number(advance(job, _NEXT_WORKER)) * job[_SCRATCH_BYTES]
         while True:
-            task = _take_number(advance(job, _NEXT_TASK))
+            task = take_number(advance(job, _NEXT_TASK))
             if task >= job[_TASKS]:
                 break
             call_body(job[_FUNCTION], task, scratch, advance(job, _ARGUMENTS), argument_count)

@@ -10,8 +10,6 @@ import numpy as np
 from sparseframe.layers.convolution.kernels import runner
 from sparseframe.layers.convolution.kernels.runner import WIDTH
 
-_TASKS_PER_THREAD = 4  # in a stage
-
 
 @attrs.frozen(eq=False)
 class Buffer:
@@ -85,15 +83,9 @@ class Schedule:
             row[: len(own)] = own
         return table
 
-    def task_table(self, images: int, threads: int) -> np.ndarray[Any, Any]:
-        rows: list[tuple[int, ...]] = []
-        for _, own in itertools.groupby(range(len(self._steps)), self._stage_of.__getitem__):
-            first, *rest = own
-            pixels = self._steps[first].target.pixels
-            parts = min(tiles_of(images, pixels), _TASKS_PER_THREAD * threads if threads > 1 else 1)
-            done = len(rows)
-            rows += [(first, first + 1 + len(rest), pixels, part, parts, done) for part in range(parts)]
-        return np.array(rows, np.int64)
+    def stage_table(self) -> np.ndarray[Any, Any]:
+        runs = (list(own) for _, own in itertools.groupby(range(len(self._steps)), self._stage_of.__getitem__))
+        return np.array([(own[0], own[-1] + 1, self._steps[own[0]].target.pixels) for own in runs], np.int64)
 
     def _overwritten(self) -> dict[Buffer, Buffer]:
         """The targets that take the place of their residual, which nothing reads any more, with that place's owner."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from sparseframe.kernels.threads import Scratch, thread_count
+from sparseframe.kernels.waiting import YIELD
 from sparseframe.layers.fused.kernels import attention, runner, tables
 from sparseframe.layers.fused.plan import Operands
 from sparseframe.layers.fused.program import Program
@@ -56,7 +57,7 @@ def _run(program: Program, tokens: Tokens, threads: int, ends: list[int], operan
     kept_bytes = row_bytes * program.kept_rows
     kept = _memory.reserve(kept_bytes + row_bytes * program.passing_rows * shares_tiles)
     memory = kept, program.kept_rows, (kept + kept_bytes) * shares_tiles, program.passing_rows
-    work = program.table.ctypes.data, tasks.ctypes.data, runner.YIELD, last_width
+    work = program.table.ctypes.data, tasks.ctypes.data, YIELD, last_width
     call = array("q", (*ends, *tokens.fields, *memory, *work))
     call.extend([0] * (tables.OPERANDS - len(call)) + operands)
 

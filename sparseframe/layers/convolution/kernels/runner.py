@@ -8,7 +8,8 @@ from numba import types
 
 from sparseframe.kernels import Floats, Kernel, Offsets, advance, subroutine
 from sparseframe.kernels.registers import I64, operation
-from sparseframe.layers.fused.kernels.runner import count_done, floats_at, wait_until
+from sparseframe.kernels.waiting import acquire, count_done, take_number, wait_until
+from sparseframe.layers.fused.kernels.runner import floats_at
 from sparseframe.layers.fused.kernels.tables import WIDEST
 
 WIDTH = WIDEST  # pixels of a tile
@@ -22,10 +23,11 @@ OWN = 1 + 3 * BUFFER_FIELDS
 MOST_ARGUMENTS = 16  # every step gets that many, and C lets it ignore the last ones
 STEP_FIELDS = OWN + MOST_ARGUMENTS
 
-# A task: a run of steps, the pixels of an image there, its share of the tiles, and the tasks that must be done first.
-FIRST_STEP, END_STEP, PIXELS, PART, PARTS, WAITS_FOR, TASK_FIELDS = range(7)
+# A stage: a run of steps, and the pixels of an image there.
+FIRST_STEP, END_STEP, PIXELS, STAGE_FIELDS = range(4)
 
-# A call: its count of finished tasks on a cache line of its own, and then the address of each space.
+# A call: its count of finished tiles on a cache line of its own, and the address of each space. After those, each
+# share has the count of its tiles that were taken, for each stage.
 DONE, SPACES = 8, 16
 
 
@@ -40,17 +42,32 @@ def _call_step(
 
 
 @subroutine
-def _buffer(fields: Offsets, call: Offsets, passing: Floats, kept: Floats, tile: int, first_image: int) -> Floats:
+def _buffer(fields: Offsets, spaces: tuple[Floats, Floats, Offsets], tile: int, first_image: int) -> Floats:
+    passing, kept, call = spaces
     space = fields[SPACE]
     start = passing if space == PASSING else kept if space == KEPT else floats_at(call[SPACES + space])
     return advance(start, fields[OFFSET] + tile * fields[PER_TILE] + first_image * fields[PER_IMAGE])
 
 
+@subroutine
+def _run_tile(
+    steps: Offsets, stage: Offsets, spaces: Any, tile: int, first_image: int, images: int, scratch: Floats
+) -> None:
+    for at in range(stage[FIRST_STEP], stage[END_STEP]):
+        step = advance(steps, at * STEP_FIELDS)
+        source = _buffer(advance(step, 1), spaces, tile, first_image)
+        target = _buffer(advance(step, 1 + BUFFER_FIELDS), spaces, tile, first_image)
+        other = _buffer(advance(step, 1 + 2 * BUFFER_FIELDS), spaces, tile, first_image)
+        _call_step(step, tile, images, source, target, other, scratch)
+
+
 @functools.cache
 def runner() -> Kernel:
-    """Threads either share the tasks of one chunk of images, or each does all of its `own_tasks` for a chunk alone.
+    """Threads either work on `shares` of one chunk of images, or without any, each takes a chunk alone.
 
-    A thread's memory is the steps' scratch, then the passing buffers, and then the kept ones if it works alone.
+    A thread starts each stage with the same share, whose pixels are in its cache, and then helps with the others. So
+    any number of threads gets through them. Its memory is the steps' scratch, then the passing buffers, and then the
+    kept ones if it works alone.
     """
 
     def run_convolutions(
@@ -61,33 +78,40 @@ def runner() -> Kernel:
         end_image: int,
         chunk: int,
         steps: Offsets,
-        tasks: Offsets,
-        own_tasks: int,
+        stages: Offsets,
+        stage_count: int,
+        shares: int,
+        taken_at: int,
         passing_at: int,
         kept_at: int,
         let_others_run: int,
     ) -> None:
-        passing = advance(scratch, passing_at)
-        if own_tasks:
-            first_task, end_task = 0, own_tasks
-            first_image += number * chunk
-            kept = advance(scratch, kept_at)
-        else:
-            first_task, end_task = number, number + 1
-            kept = floats_at(call[SPACES + KEPT])
-            wait_until(advance(call, DONE), tasks[number * TASK_FIELDS + WAITS_FOR], let_others_run)
+        kept = floats_at(call[SPACES + KEPT]) if shares else advance(scratch, kept_at)
+        spaces = advance(scratch, passing_at), kept, call
+        first_image += 0 if shares else number * chunk
         images = min(chunk, end_image - first_image)
 
-        for task_number in range(first_task, end_task):
-            task = advance(tasks, task_number * TASK_FIELDS)
-            tiles = (images * task[PIXELS] + WIDTH - 1) // WIDTH
-            for tile in range(tiles * task[PART] // task[PARTS], tiles * (task[PART] + 1) // task[PARTS]):
-                for at in range(task[FIRST_STEP], task[END_STEP]):
-                    step = advance(steps, at * STEP_FIELDS)
-                    source = _buffer(advance(step, 1), call, passing, kept, tile, first_image)
-                    target = _buffer(advance(step, 1 + BUFFER_FIELDS), call, passing, kept, tile, first_image)
-                    other = _buffer(advance(step, 1 + 2 * BUFFER_FIELDS), call, passing, kept, tile, first_image)
-                    _call_step(step, tile, images, source, target, other, scratch)
-        count_done(advance(call, DONE))
+        so_far = 0
+        for position in range(stage_count):
+            stage = advance(stages, position * STAGE_FIELDS)
+            tiles = (images * stage[PIXELS] + WIDTH - 1) // WIDTH
+            if not shares:
+                for tile in range(tiles):
+                    _run_tile(steps, stage, spaces, tile, first_image, images, scratch)
+                continue
+            finished = 0
+            for turn in range(number, number + shares):
+                share = turn % shares
+                taken = advance(call, taken_at + share * stage_count + position)
+                first, end = tiles * share // shares, tiles * (share + 1) // shares
+                while first + acquire(taken) < end:
+                    tile = first + take_number(taken)
+                    if tile >= end:
+                        break
+                    _run_tile(steps, stage, spaces, tile, first_image, images, scratch)
+                    finished += 1
+            so_far += tiles
+            count_done(advance(call, DONE), finished)
+            wait_until(advance(call, DONE), so_far, let_others_run)
 
     return Kernel(run_convolutions)

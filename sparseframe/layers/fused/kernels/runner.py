@@ -1,8 +1,6 @@
 """Runs a program's steps on torch's threads."""
 
-import ctypes
 import functools
-import os
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +11,9 @@ from numba.core.datamodel import default_manager
 
 from sparseframe.kernels import Floats, Kernel, Offsets, advance, subroutine
 from sparseframe.kernels.compiler import compile_kernel
-from sparseframe.kernels.registers import I64, operation
+from sparseframe.kernels.registers import operation
+from sparseframe.kernels.waiting import count_done, wait_until
 from sparseframe.layers.fused.kernels import tables
-
-YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0 if os.name == "posix" else 0
-
-_SPINS = 20_000  # after which a thread lets others run: the one that it waits for may have no core
 
 
 def step_kernel(build: Callable[..., Callable[..., None]]) -> Callable[..., Any]:
@@ -77,30 +72,6 @@ def number_at(builder: Any, pointer: Any, offset: Any) -> Any:
     return builder.bitcast(builder.load(builder.gep(pointer, [offset])), ir.DoubleType())
 
 
-@operation(lambda counter: types.int64)
-def _acquire(builder: Any, counter: Any) -> Any:
-    return builder.load_atomic(counter, "acquire", 8)
-
-
-@operation(lambda counter: types.void)
-def count_done(builder: Any, counter: Any) -> None:
-    builder.atomic_rmw("add", counter, I64(1), "release")
-
-
-@operation(lambda function: types.void)
-def _call_plain(builder: Any, function: Any) -> None:
-    builder.call(builder.inttoptr(function, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
-
-
-@subroutine
-def wait_until(done: Offsets, count: int, let_others_run: int) -> None:
-    spins = 0
-    while _acquire(done) < count:
-        spins += 1
-        if spins > _SPINS and let_others_run:
-            _call_plain(let_others_run)
-
-
 @operation(lambda *_: types.void)
 def _call_step(
     builder: Any, function: Any, source: Any, target: Any, own: Any, call: Any, task: Any, tile: Any, scratch: Any
@@ -145,6 +116,6 @@ def runner() -> Kernel:
                     target = advance(kept if step[tables.TARGET_IS_KEPT] else passed, step[tables.TARGET] * width)
                     _call_step(step[variant], source, target, advance(step, tables.OWN), call, task, tile, scratch)
             first = end
-        count_done(done)
+        count_done(done, 1)
 
     return Kernel(run_steps)

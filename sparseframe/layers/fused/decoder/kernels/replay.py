@@ -8,7 +8,8 @@ import numpy as np
 
 from sparseframe.kernels import Kernel, Offsets, advance
 from sparseframe.kernels.threads import Launch, call_body
-from sparseframe.layers.fused.kernels.runner import YIELD, count_done, table_at, wait_until
+from sparseframe.kernels.waiting import YIELD, count_done, wait_until
+from sparseframe.layers.fused.kernels.runner import table_at
 
 _FUNCTION, _NUMBER, _WAITS_FOR, _ARGUMENTS, _FIELDS = range(5)
 _MOST_ARGUMENTS = 20  # every function gets that many, and C lets it ignore the last ones
@@ -45,6 +46,6 @@ def _runner() -> Kernel:
         task = advance(tasks, number * _FIELDS)
         wait_until(done, task[_WAITS_FOR], let_others_run)
         call_body(task[_FUNCTION], task[_NUMBER], scratch, table_at(task[_ARGUMENTS]), _MOST_ARGUMENTS)
-        count_done(done)
+        count_done(done, 1)
 
     return Kernel(replay)
