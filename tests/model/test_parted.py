@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import pickle
 
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import sparseframe as sf
 from sparseframe.model.reports import memory_bytes
+from support import TESTS, Mixed
 
 
 def pair(module):
@@ -142,3 +144,10 @@ def test_falcon(tmp_path):
     assert {layer.action for layer in sf.compress(model, weights="int8").layers} == {"compressed"}
     sf.save(model, tmp_path)
     assert (sf.load(tmp_path)(tokens).logits - expected).norm() < 0.02 * expected.norm()
+
+
+@torch.no_grad()
+def test_format_8():
+    folder = TESTS / "checkpoints/version_8_parted"
+    found = sf.load(folder, Mixed()).eval()(torch.arange(8192.0).sin().view(1, 8, 32, 32)[..., :4, :4])
+    torch.testing.assert_close(found.flatten(), torch.tensor(json.loads((folder / "expected.json").read_text())))

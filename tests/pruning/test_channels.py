@@ -1,6 +1,7 @@
 """Shrinking and pruning convolutional networks."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from convolutional_models import unit, with_statistics
 from sparseframe.calibration.windows import transposed_windows
 from sparseframe.model import layer_types
 from sparseframe.model.batch import tensors_in
+from support import TESTS
 
 
 @pytest.fixture(autouse=True)
@@ -221,3 +223,11 @@ def test_quantizing_a_table_leaves_compressed_convolutions_alone():
     with pytest.raises(sf.ConfigError):
         sf.quantize(model, include="nothing")
     assert sf.quantize(model).model[1] is layer
+
+
+def test_format_8():
+    """It has lost channels, and has convolutions in int8, bfloat16 and float32."""
+    folder = TESTS / "checkpoints/version_8_convolutions"
+    expected = torch.tensor(json.loads((folder / "expected.json").read_text()))
+    found = sf.load(folder).resnet(torch.arange(3072.0).sin().view(1, 3, 32, 32)).pooler_output.flatten()
+    assert (found - expected).norm() < 0.005 * expected.norm()
