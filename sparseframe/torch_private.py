@@ -69,6 +69,8 @@ tensor_without_memory = _find("torch:Tensor._make_wrapper_subclass", None)
 integer_matmul = _find("torch:_int_mm", None)
 onednn_linear: Any = _find("torch:ops.mkldnn._linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
 onednn_prepack: Any = onednn_linear and _find("torch:ops.mkldnn._reorder_linear_weight", None)
+onednn_int8_linear: Any = onednn_linear and _find("torch:ops.onednn.qlinear_pointwise", None)
+onednn_int8_prepack: Any = onednn_int8_linear and _find("torch:ops.onednn.qlinear_prepack", None)
 
 redispatch = _find("torch.overrides:redispatch_function", None)  # public, but recent
 global_hooks = [

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.model import layers
-from sparseframe.torch_private import onednn_linear, onednn_prepack
+from sparseframe.torch_private import onednn_int8_linear, onednn_int8_prepack, onednn_linear, onednn_prepack
 
 
 class OneDnnLinear(nn.Module):
@@ -24,6 +24,25 @@ class OneDnnLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return onednn_linear(input, self.packed, self.bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+class OneDnnInt8Linear(nn.Module):
+    """What torch's dynamic int8 layer does, on plain tensors. Inputs get seven bits, so that no product saturates."""
+
+    def __init__(self, linear: Any) -> None:
+        super().__init__()
+        self.bias = None if linear.bias is None else linear.bias.detach()
+        weight, self.scales = _with_scales(linear)
+        self.zeros = torch.zeros_like(self.scales, dtype=torch.int64)
+        self.packed = onednn_int8_prepack((weight / self.scales[:, None]).round().to(torch.int8), None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        least, most = map(float, input.aminmax())
+        step = (max(most, 0) - min(least, 0)) / 127 or 1.0
+        zero = round(-min(least, 0) / step)
+        codes = input.mul(1 / step).add_(zero + 0.5).to(torch.uint8)
+        weight = self.packed, self.scales, self.zeros, self.bias
+        return onednn_int8_linear(codes, step, zero, *weight, 1.0, 0, torch.float32, "none", [], "")  # type: ignore[no-any-return]
 
 
 def with_onednn(model: nn.Module, run: Callable[[nn.Module], object]) -> nn.Module | None:
@@ -50,20 +69,10 @@ def with_onednn(model: nn.Module, run: Callable[[nn.Module], object]) -> nn.Modu
 
 
 def with_dynamic_int8(model: nn.Module) -> nn.Module | None:
-    """A copy of a float32 `model` with torch's dynamic int8 layers, or None once torch has removed them."""
-    try:
-        from torch.ao.nn.quantized.dynamic import Linear
-    except ImportError:
+    """A copy of a float32 `model` with torch's dynamic int8 layers, or without those, with oneDNN's. Else None."""
+    quantized = _torchs_int8() or (onednn_int8_prepack and OneDnnInt8Linear)
+    if not quantized:
         return None
-
-    def quantized(layer: Any) -> nn.Module:
-        weight = layers.matrix(layer).detach().contiguous()
-        scales = (weight.abs().amax(1) / 127).clamp(min=1e-12).double()
-        result: Any = Linear(weight.shape[1], len(weight), layer.bias is not None)
-        codes = torch.quantize_per_channel(weight, scales, torch.zeros(len(weight), dtype=torch.int64), 0, torch.qint8)
-        result.set_weight_bias(codes, None if layer.bias is None else layer.bias.detach())
-        return result  # type: ignore[no-any-return]
-
     copied = layers.shallow_copy(model)
     read_directly = {module.out_proj for module in copied.modules() if isinstance(module, nn.MultiheadAttention)}
     with warnings.catch_warnings(action="ignore"):
@@ -87,6 +96,29 @@ def median_seconds(calls: Mapping[str, Callable[[], object]], budget: float, lea
             times[name].append(time.perf_counter() - start)
         rounds += 1
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def _torchs_int8() -> Callable[[Any], nn.Module] | None:
+    """torch is going to drop its quantized tensors, and these layers."""
+    try:
+        from torch import qint8
+        from torch.ao.nn.quantized.dynamic import Linear
+    except ImportError:
+        return None
+
+    def quantized(layer: Any) -> nn.Module:
+        weight, scales = _with_scales(layer)
+        result: Any = Linear(weight.shape[1], len(weight), layer.bias is not None)
+        codes = torch.quantize_per_channel(weight, scales.double(), torch.zeros_like(scales).long(), 0, qint8)
+        result.set_weight_bias(codes, None if layer.bias is None else layer.bias.detach())
+        return result  # type: ignore[no-any-return]
+
+    return quantized
+
+
+def _with_scales(layer: Any) -> tuple[Tensor, Tensor]:
+    weight = layers.matrix(layer).detach().contiguous()
+    return weight, (weight.abs().amax(1) / 127).clamp(min=1e-12)
 
 
 def _qualifies(layer: Any) -> bool:

@@ -8,7 +8,7 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -62,7 +62,7 @@ def from_pretrained(
     Runs no remote code, invents no weights, and takes no codes for weights. With more bytes than `paged_above`, its
     weights are paged.
     """
-    with explained(f'cannot load "{name}"'), quiet(), _paging(paged_above):
+    with explained(f'cannot load "{name}"'), quiet(), _only_reading(), _paging(paged_above):
         config = _config(name, commit)
         if config.model_type == "timm_wrapper":
             require("timm", "a model of timm")
@@ -83,6 +83,11 @@ def from_pretrained(
             "The weights beside them may be codes that need them, so convert the model to plain floats first"
         )
     return model, unused
+
+
+def _only_reading() -> AbstractContextManager[object]:
+    """transformers would fetch compiled kernels for some quantized models, and ask the Hub to convert pickled ones."""
+    return mock.patch.dict(os.environ, USE_HUB_KERNELS="NO", DISABLE_SAFETENSORS_CONVERSION="1")
 
 
 @contextmanager

@@ -104,8 +104,9 @@ class ProcessGroup:
 
 
 def _all_reduce(tensor: Tensor) -> Tensor:
-    on_gpu = distributed.get_backend() == "nccl"
-    moved = tensor.to(torch.cuda.current_device()) if on_gpu else tensor
+    """A group that the program has started may serve only its GPUs, and gloo does not serve Apple's."""
+    served = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
+    moved = tensor if tensor.device.type in served else tensor.to(served[0])
     distributed.all_reduce(moved)
     return tensor.copy_(moved)
 
@@ -127,7 +128,8 @@ def launched() -> Iterator[ProcessGroup]:
     if not is_launched or distributed.is_initialized():
         yield ProcessGroup.current()
         return
-    distributed.init_process_group(timeout=timedelta(days=1))  # the others wait while rank 0 saves and measures
+    # Left to itself, a build for CUDA takes NCCL alone. The others wait long while rank 0 saves and measures.
+    distributed.init_process_group("gloo", timeout=timedelta(days=1))
     try:
         yield ProcessGroup.current()
     finally:

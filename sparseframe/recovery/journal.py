@@ -59,9 +59,11 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _read(path: Path) -> Entry | None:
+    """It maps nothing, since Windows cannot replace a file that is mapped."""
     if not path.exists():
         return None
-    with located(path), file_errors("cannot resume from it, so delete it"), safe_open(path, "pt") as file:
+    advice = "cannot resume from it, so delete it"
+    with located(path), file_errors(advice), safe_open(path, "pt", backend="pread") as file:
         return file.get_tensors(), json.loads(file.metadata()["facts"])
 
 

@@ -3,6 +3,7 @@ import functools
 import itertools
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from sparseframe.calibration import comparison
 from sparseframe.calibration.comparison import divergence
 from sparseframe.calibration.data import digest
 from sparseframe.model.fast_matmul import FastMatmuls
+from sparseframe.model.process_group import ProcessGroup
 from sparseframe.recovery import budget, distillation, student
+from sparseframe.recovery.journal import Journal
 from support import Mixed, mlp, run, snapshot
 
 
@@ -187,6 +190,14 @@ steps = [
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_saved_progress_is_not_mapped_since_windows_could_not_replace_it(tmp_path):
+    journal = Journal(tmp_path, "0" * 16, ProcessGroup())
+    journal.write("state", {"x": torch.ones(2**16)})
+    tensors, _ = journal.read("state")
+    assert tensors["x"].sum() == 2**16 and str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
 def test_a_killed_pipeline_of_two_stages_resumes(tmp_path):
     tiny_models.gpt2().save_pretrained(tmp_path / "model")
     tiny_models.tokenizer().save_pretrained(tmp_path / "model")
