@@ -1,9 +1,10 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+ARM_TESTS ?= tests/kernels/every_kernel.py
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint docs wheel check benchmarks
+.PHONY: demo test test-arm lint docs wheel check benchmarks
 
 demo: $(READY)
 	$(BIN)/sparseframe optimize distilbert/distilbert-base-uncased-finetuned-sst-2-english --max-loss 1 --minutes 6 \
@@ -12,6 +13,9 @@ demo: $(READY)
 
 test: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-arm: $(READY)
+	OMP_WAIT_POLICY=passive TORCH='$(TORCH)' .ci/arm $(ARM_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

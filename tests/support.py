@@ -120,7 +120,7 @@ def run(*arguments, path=(), cwd=None, **variables):
 def run_script(source, *arguments, **options):
     """Run source code in a new process, and return what it printed."""
     result = run("-c", textwrap.dedent(source), *arguments, **options)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.strip()
 
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from sparseframe.kernels import registers
-from sparseframe.kernels.processor import LANES
+from sparseframe.kernels.processor import IS_ARM, LANES
 from sparseframe.kernels.registers import I32, I64, Vector, operation
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -36,6 +36,15 @@ def broadcast(builder: Any, pointer: Any, stride: Any, count: int, width: int) -
     kind = ir.VectorType(pointer.type.pointee, LANES)
     values = [builder.load(builder.gep(pointer, [builder.mul(stride, I64(k))])) for k in range(count)]
     return [part for value in values for part in [registers.everywhere(builder, value, kind)] * (width // LANES)]
+
+
+@operation(lambda pointer, count, width: Vector(pointer.dtype, count * width))
+def factors_at(builder: Any, pointer: Any, count: int, width: int) -> Any:
+    """Return the `broadcast` of values that follow each other, for a product. NEON multiplies by a register's lane."""
+    run = math.gcd(count, LANES) if IS_ARM else 1
+    parts = [registers.load(builder, pointer, I64(first), run)[0] for first in range(0, count, run)]
+    copies = [registers.shuffle(builder, part, part, [lane] * LANES) for part in parts for lane in range(run)]
+    return [part for part in copies for _ in range(width // LANES)]
 
 
 @operation(lambda a, b: a)

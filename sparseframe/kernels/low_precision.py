@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from sparseframe.kernels import registers
 from sparseframe.kernels.compiler import Floats, subroutine
-from sparseframe.kernels.processor import EXPANDS_BYTES, HAS_VNNI, LANES, X86_LANES
+from sparseframe.kernels.processor import EXPANDS_BYTES, HAS_DOTPROD, HAS_VNNI, IS_ARM, LANES, X86_LANES
 from sparseframe.kernels.registers import I32, I64, Vector, operation, regroup, shuffle
 from sparseframe.kernels.vectors import load, zeros
 
@@ -20,7 +20,10 @@ from sparseframe.kernels.vectors import load, zeros
 # cannot at 2 * 128 * 127, so there the weight's size is the unsigned byte, and its sign moves to the input.
 SATURATES = X86_LANES >= 8 and not HAS_VNNI
 
-CODE_BIAS = 0 if SATURATES else 128
+BYTE_BIAS = 0 if IS_ARM else 128
+"""What `byte_dot` wants added to each input code: x86 multiplies unsigned by signed bytes, and NEON signed ones."""
+
+CODE_BIAS = 0 if SATURATES else BYTE_BIAS
 """What `dot_codes` wants added to each input code. Its sums are too large by this times the sum of the weights."""
 
 _I8 = ir.IntType(8)
@@ -83,8 +86,8 @@ def dot_picked(builder: Any, sums: Any, table: Any, positions: Any, weights: Any
         count = where.type.count
         is_negative = builder.icmp_signed("<", factors, factors.type(None))
         where = builder.and_(where, where.type([7] * count))
-        where = builder.select(is_negative, builder.add(where, where.type([8] * count)), where)
-        decoded.append((where, _signed_like(builder, factors, factors)))
+        with_signs = builder.select(is_negative, builder.add(where, where.type([8] * count)), where)
+        decoded.append((where, factors) if IS_ARM else (with_signs, _signed_like(builder, factors, factors)))
     results = []
     for k, total in enumerate(_native(builder, sums)):
         row = _as(builder, registers.load(builder, table, I64(k // len(decoded) * 4), 4)[0], _I8)
@@ -170,6 +173,8 @@ def _signed_like(builder: Any, codes: Any, signs: Any) -> Any:
 def _dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     kind = sums.type
     lanes = sums.type.count
+    if IS_ARM:
+        return _signed_dot(builder, sums, unsigned, signed)
     if SATURATES:
         halves = ir.VectorType(_I16, 2 * lanes)
         names = (
@@ -189,8 +194,24 @@ def _dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
     return sums
 
 
+def _signed_dot(builder: Any, sums: Any, first: Any, second: Any) -> Any:
+    lanes = sums.type.count
+    if HAS_DOTPROD and lanes > 1:
+        return registers.call(
+            builder, f"llvm.aarch64.neon.sdot.v{lanes}i32.v{4 * lanes}i8", sums.type, sums, first, second
+        )
+    terms = builder.mul(*(builder.sext(each, ir.VectorType(_I16, 4 * lanes)) for each in (first, second)))
+    terms = builder.sext(terms, ir.VectorType(I32, 4 * lanes))
+    for count in 4 * lanes, 2 * lanes:
+        terms = builder.add(*(shuffle(builder, terms, terms, range(k, count, 2)) for k in (0, 1)))
+    return builder.add(sums, terms)
+
+
 def byte_dot(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
-    """A register of sums plus the dot products of four bytes. If it `SATURATES`, each two must fit 16 bits."""
+    """A register of sums plus the dot products of four bytes. If it `SATURATES`, each two must fit 16 bits.
+
+    The `unsigned` ones have `BYTE_BIAS` added, so on ARM they are signed too.
+    """
     bytes_ = [regroup(builder, [each], min(each.type.count, 4 * X86_LANES)) for each in (unsigned, signed)]
     parts = [_dot(builder, *triple) for triple in zip(_native(builder, [sums]), *bytes_, strict=True)]
     return regroup(builder, parts, sums.type.count)[0]
@@ -206,6 +227,8 @@ def bytes_picked(builder: Any, table: Any, positions: Any) -> Any:
         name = "llvm.x86.avx512.pshuf.b.512" if count == 64 else "llvm.x86.avx2.pshuf.b"
         return registers.call(builder, name, positions.type, table, positions)
     positions = builder.and_(positions, positions.type([15] * count))
+    if IS_ARM and count == 16:
+        return registers.look_up(builder, [table], positions)
     picked = positions.type(ir.Undefined)
     for k in map(I32, range(count)):
         picked = builder.insert_element(

@@ -57,5 +57,15 @@ HAS_VNNI = any("vpdpbusd" in line and _lanes_of(line) == X86_LANES for line in _
 EXPANDS_BYTES = X86_LANES == 16 and "vpexpandb" in _assembly(_EXPANSION)
 """Whether one instruction spreads bytes over the ones of a mask."""
 
+IS_ARM = TARGET[0].startswith(("aarch64", "arm64"))
+
+HAS_DOTPROD = IS_ARM and "sdot" in _assembly(_BYTE_DOT.replace("zext", "sext"))
+"""Whether NEON has that instruction for signed bytes."""
+
+HAS_I8MM = HAS_DOTPROD and "usdot" in _assembly(_BYTE_DOT)
+"""Whether it also multiplies matrices of 2 x 8 bytes."""
+
+REGISTERS = 32 if IS_ARM or X86_LANES == 16 else 16
+
 LANES = X86_LANES
 """The register width that kernels shape their tiles for. Every width is correct on every processor."""

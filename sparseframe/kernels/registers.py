@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from sparseframe.kernels.processor import LANES, X86_LANES
+from sparseframe.kernels.processor import IS_ARM, LANES, X86_LANES
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
@@ -110,6 +110,11 @@ def permute(builder: Any, row: list[Any], positions: Any) -> Any:
     count = positions.type.count
     if width == 32 and count == 16 <= X86_LANES:
         return call(builder, "llvm.x86.avx512.vpermi2var.ps.512", row[0].type, row[0], positions, row[1])
+    if IS_ARM and count == row[0].type.count == 4 and len(row) <= 4:
+        firsts = builder.mul(builder.and_(positions, positions.type([width - 1] * 4)), positions.type([0x04040404] * 4))
+        return builder.bitcast(
+            look_up(builder, row, builder.add(firsts, positions.type([0x03020100] * 4))), row[0].type
+        )
     if len(row) > 1:
         low, high = (permute(builder, half, positions) for half in (row[: len(row) // 2], row[len(row) // 2 :]))
         in_high = builder.and_(positions, positions.type([width // 2] * count))
@@ -132,10 +137,17 @@ def permute(builder: Any, row: list[Any], positions: Any) -> Any:
     return picked
 
 
+def look_up(builder: Any, table: list[Any], positions: Any) -> Any:
+    """With NEON: the bytes of up to four registers, at the bytes of `positions`."""
+    kind = ir.VectorType(ir.IntType(8), 16)
+    operands = (builder.bitcast(each, kind) for each in (*table, positions))
+    return call(builder, f"llvm.aarch64.neon.tbl{len(table)}.v16i8", kind, *operands)
+
+
 def upcast_half(builder: Any, bits: Any) -> Any:
     """The float for the 16 bits of a float16."""
     single = ir.FloatType()
-    if X86_LANES >= 8:
+    if IS_ARM or X86_LANES >= 8:
         return builder.fpext(builder.bitcast(bits, ir.HalfType()), single)
     # Without the instruction LLVM would call a library function, which Numba does not link.
     size = builder.zext(builder.and_(bits, bits.type(0x7FFF)), I32)

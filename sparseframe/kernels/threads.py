@@ -20,14 +20,14 @@ import torch
 from llvmlite import ir
 from numba import types
 
+from sparseframe import openmp
 from sparseframe.kernels.compiler import Offsets, compile_kernel
 from sparseframe.kernels.registers import operation
 from sparseframe.kernels.vectors import advance
 from sparseframe.kernels.waiting import take_number
-from sparseframe.torch_private import extension_file
 
 # The threads share an array of int64: these fields, then the kernel's own arguments.
-_NEXT_TASK, _NEXT_WORKER, _TASKS, _FUNCTION, _SCRATCH_BYTES, _SCRATCH, _ARGUMENTS = range(7)
+_NEXT_TASK, _NEXT_WORKER, _WORKERS, _TASKS, _FUNCTION, _SCRATCH_BYTES, _SCRATCH, _ARGUMENTS = range(8)
 
 
 class Kernel:
@@ -45,7 +45,6 @@ class Kernel:
         """
         self._argument_count = len(inspect.signature(body).parameters) - 2
         self._compiled = compile_kernel(body)
-        self._worker = _compile_worker(self._argument_count)
 
     def job(
         self, tasks: int, threads: int, scratch_floats: int, last_arguments: Sequence[int] = ()
@@ -62,10 +61,11 @@ class Kernel:
         threads = max(1, min(threads, tasks))
         varying = self._argument_count - len(last_arguments)
         needed = stride * threads
-        worker = self._worker.address
-        blank = array("q", (0, 0, tasks, self._compiled.address, stride, 0, *[0] * varying, *last_arguments))
+        runtime = openmp.RUNTIME
+        worker = _compile_worker(self._argument_count, runtime.argument if runtime else 0).address
+        blank = array("q", (0, 0, threads, tasks, self._compiled.address, stride, 0, *[0] * varying, *last_arguments))
         fill = struct.Struct(f"{1 + varying}q").pack_into
-        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker)
+        work = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(worker)
 
         def run(*arguments: int) -> None:
             if _recorder.launches is not None:
@@ -74,12 +74,13 @@ class Kernel:
                 return
             shared = blank[:]
             fill(shared, 8 * _SCRATCH, _local.reserve(needed), *arguments)
+            address = shared.buffer_info()[0]
             if threads == 1:
-                work(shared.buffer_info()[0])
-            elif _gomp_parallel:
-                _gomp_parallel(worker, shared.buffer_info()[0], threads, 0)
+                work(address, None, address)
+            elif runtime:
+                runtime.run(worker, address)
             else:
-                _run_in_pool(functools.partial(work, shared.buffer_info()[0]), threads)
+                _run_in_pool(functools.partial(work, address, None, address), threads)
 
         run.kernel = self  # type: ignore[attr-defined]  # the machine code lives only as long as its owner
         return run
@@ -122,8 +123,8 @@ def _run_in_pool(work: Callable[[], None], threads: int) -> None:
 
 
 def thread_count() -> int:
-    """Return the threads that a kernel may use: torch's count, or one in a forked child, where OpenMP would hang."""
-    return 1 if _forked else torch.get_num_threads()
+    """Return the threads that a kernel may use, which is torch's count."""
+    return torch.get_num_threads()
 
 
 class Scratch(threading.local):
@@ -150,10 +151,14 @@ def call_body(builder: Any, function: Any, task: Any, scratch: Any, arguments: A
 
 
 @functools.cache
-def _compile_worker(argument_count: int) -> Any:
-    def work(job: Offsets) -> None:
-        scratch = job[_SCRATCH] + take_number(advance(job, _NEXT_WORKER)) * job[_SCRATCH_BYTES]
-        while True:
+def _compile_worker(argument_count: int, job_argument: int) -> Any:
+    """The job is its first or its third argument. Threads beyond the job's count leave at once."""
+
+    def work(first: Offsets, second: Offsets, third: Offsets) -> None:
+        job = third if job_argument else first
+        number = take_number(advance(job, _NEXT_WORKER))
+        scratch = job[_SCRATCH] + number * job[_SCRATCH_BYTES]
+        while number < job[_WORKERS]:
             task = take_number(advance(job, _NEXT_TASK))
             if task >= job[_TASKS]:
                 break
@@ -162,28 +167,12 @@ def _compile_worker(argument_count: int) -> Any:
     return compile_kernel(work)
 
 
-def _find_gomp_parallel() -> Callable[[int, int, int, int], None] | None:
-    """The entry to the OpenMP runtime that torch has loaded, if that one speaks GNU's interface."""
-    function = getattr(ctypes.CDLL(extension_file), "GOMP_parallel", None)
-    if function is not None:
-        function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-        function.restype = None
-    return function
-
-
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="sparseframe")
 
 
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
 _local = Scratch()
 _recorder = _Recorder()
-_gomp_parallel = _find_gomp_parallel()
-_forked = False
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(after_in_child=_pool.cache_clear)

@@ -10,7 +10,8 @@ from numba import types
 from sparseframe.kernels.compiler import Offsets, subroutine
 from sparseframe.kernels.registers import I64, operation
 
-YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0 if os.name == "posix" else 0
+_yield = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+YIELD = ctypes.cast(_yield, ctypes.c_void_p).value or 0
 """The address of the function that lets other threads run. Cached code cannot hold it, so it is an argument."""
 
 _SPINS = 20_000  # after which a thread lets others run: the one that it waits for may have no core
@@ -41,5 +42,5 @@ def wait_until(done: Offsets, count: int, let_others_run: int) -> None:
     spins = 0
     while acquire(done) < count:
         spins += 1
-        if spins > _SPINS and let_others_run:
+        if spins > _SPINS:
             _call_plain(let_others_run)

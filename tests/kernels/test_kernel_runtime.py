@@ -1,6 +1,7 @@
 """Threads, forks and the disk cache."""
 
 import ctypes
+import ctypes.util
 import errno
 import mmap
 import runpy
@@ -15,8 +16,8 @@ import torch
 
 import sparseframe as sf
 import sparseframe_layouts
+from sparseframe import openmp
 from sparseframe.kernels import Kernel
-from sparseframe.kernels import threads as kernel_threads
 from support import assert_linear, pruned_linear, run_script
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -37,7 +38,7 @@ def call():
 def test_python_threads_share_a_layer(pool, threads, monkeypatch):
     threads(2)
     if pool:
-        monkeypatch.setattr(kernel_threads, "_gomp_parallel", None)
+        monkeypatch.setattr(openmp, "RUNTIME", None)
     dense = pruned_linear(300, 400, 0.8)
     layer = sf.SparseLinear.from_dense(dense, "csr")
     inputs = [torch.randn(rows, 400) for rows in [1, 7, 64, 130] * 20]
@@ -98,6 +99,59 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert run_script(LAYER + source).split() == ["6", "0"]
+
+
+@linux_only
+def test_a_worker_that_is_forked_after_a_load_has_all_threads(tmp_path):
+    """As under gunicorn --preload. At the first fork, the parent has run torch's threads, and no kernel."""
+    model = torch.nn.Sequential(pruned_linear(512, 512, 0.9), torch.nn.GELU())
+    sf.compress(model)
+    sf.save(model, tmp_path)
+    source = """
+        import os, signal, sys, torch, sparseframe as sf
+
+        torch.set_num_threads(3)
+        model = sf.load(sys.argv[1], torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()))
+        x = torch.randn(256, 512).tanh()
+        for _ in range(2):
+            if os.fork() == 0:
+                signal.alarm(60)
+                torch.testing.assert_close(model(x), model[1](model[0].to_dense()(x)))
+                os._exit(torch.get_num_threads())
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+            model(x)
+    """
+    assert run_script(source, tmp_path).split() == ["3", "3"]
+
+
+@linux_only
+def test_calls_create_no_threads(threads):
+    threads(16)
+    model = torch.nn.Sequential(*(pruned_linear(*shape, 0.8) for shape in [(1024, 512), (512, 1024), (2048, 512)]))
+    sf.compress(model, layout="csr", fuse=False)
+    seen = []
+    for _ in range(4):
+        x = torch.randn(2, 512)
+        for layer in model:
+            x = layer(x)
+            torch.ones(2**20).sum()
+            seen.append({path.name for path in Path("/proc/self/task").iterdir()})
+    assert set().union(*seen[3:]) <= seen[2]
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's OpenMP runtime")
+def test_the_interface_that_windows_has():
+    source = """
+import ctypes.util
+from sparseframe import openmp
+
+runtime, calls = openmp.llvm_runtime(ctypes.CDLL(ctypes.util.find_library("omp"))), []
+openmp.RUNTIME = runtime._replace(run=lambda *arguments: calls.append(runtime.run(*arguments)))
+torch.set_num_threads(2)
+call()
+print(len(calls))
+"""
+    assert run_script(LAYER + source) == "1"
 
 
 @linux_only

@@ -63,6 +63,7 @@ def _prepare(packed: sf.PackedWeight, dtype: str, has_groups: bool, scales: Sequ
 
 def _costs(shape: Sequence[int], geometry: Geometry, lanes: int, upcast: float = 0) -> CostModel:
     once, per_row = _AVX512_PERMUTING_CYCLES if lanes == 16 else _PERMUTING_CYCLES[geometry.m]
+    once, per_row = (2 * once, 2 * per_row) if lanes == 4 else (once, per_row)
     tiles = _AVX512_TILE_CYCLES if lanes == 16 else _TILE_CYCLES
     cycles = {height: once + per_row * height for height in range(1, TALLEST_PERMUTING_TILE + 1)}
     cycles |= {height: cost for height, cost in tiles.items() if height % lanes == 0 and height <= 8 * lanes}

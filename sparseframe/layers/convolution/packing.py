@@ -127,6 +127,19 @@ def values_of(weight: Tensor, packed: Sequence[Tensor], form: Form) -> Tensor:
     return found.where(packed[0] != 0, 0)
 
 
+def addresses(packed: Packed, form: Form, firsts: Sequence[int]) -> np.ndarray[Any, Any]:
+    """Where each tensor goes on, by each of these `firsts` among a panel's slices, and by group and panel."""
+    size = SLICES[form.layout]
+    slices = np.add.outer(firsts, np.arange(0, len(packed.lengths), Sizes.of(form).slices))
+    steps = np.concatenate([[0], packed.lengths.numpy().cumsum(dtype=np.int64)])[slices]
+    weights = steps * size * (4 if form.is_integer else 1)
+    values = weights
+    if len(packed.masks):
+        values = np.concatenate([[0], np.bitwise_count(packed.masks.numpy()).cumsum(dtype=np.int64)])[weights // 8]
+    offsets = values, steps * (1 if form.layout == "shared" else size), slices, slices * size, weights // 8
+    return np.stack([t.data_ptr() + t.element_size() * own for t, own in zip(packed, offsets, strict=True)], -1)
+
+
 def check(packed: Packed, form: Form) -> None:
     """Raise `TensorError` unless the kernels can read it safely."""
     of_values = packed.values.dtype if form.precision is None else form.precision.dtype

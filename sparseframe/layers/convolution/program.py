@@ -12,7 +12,7 @@ from sparseframe.kernels.waiting import YIELD
 from sparseframe.layers.convolution.form import memory_format
 from sparseframe.layers.convolution.graph import Map, Operation
 from sparseframe.layers.convolution.kernels import runner
-from sparseframe.layers.convolution.schedule import Schedule
+from sparseframe.layers.convolution.schedule import Schedule, tiles_of
 from sparseframe.layers.convolution.steps import Steps
 
 _CHUNK_FLOATS = 2**21  # that the images which go through all steps together may keep; then they stay in the L3 cache
@@ -25,13 +25,13 @@ _memory = Scratch()
 
 
 class _Job(NamedTuple):
-    """One `run` takes so many `images`, and reads the table of `steps`."""
+    """One `run` takes so many `images`, and has the addresses of what is `alive`."""
 
     run: Callable[..., None]
     images: int
     shared_floats: int
     counters: bytes
-    steps: object
+    alive: object
 
 
 class Program:
@@ -40,12 +40,12 @@ class Program:
     def __init__(self, operations: Sequence[Operation], given: Sequence[Map], wanted: Sequence[Map]) -> None:
         self._given = given
         self._wanted = wanted
-        self._steps = Steps(operations, given, wanted)
+        self._operations = operations
+        self._steps = Steps(operations, given, wanted, 1, 1)
         self._schedule = schedule = Schedule(self._steps.steps)
         pixels = max(step.target.pixels for step in self._steps.steps)
         for_an_image = max(1, schedule.kept_places(runner.WIDTH)[1] // runner.WIDTH)
         self._chunk = max(1, min(_CHUNK_FLOATS // for_an_image, _CHUNK_PIXELS // pixels))
-        self._stages = schedule.stage_table()
         self._jobs: dict[tuple[int, int], _Job] = {}
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
@@ -69,23 +69,27 @@ class Program:
 
     def _job(self, images: int, threads: int) -> _Job:
         """Threads that each take whole images never wait, and pass nothing between cores."""
-        schedule = self._schedule
+        steps, schedule = self._steps, self._schedule
         is_even = not images % threads or images > 4 * threads
         is_shared = not is_even or schedule.kept_places(self._chunk)[1] > _OWN_FLOATS
         chunks = -(-images // self._chunk)
         chunk = -(-images // (chunks if is_shared else chunks + -chunks % threads))
+        pixels = (each.target.pixels for each in self._operations if each.kind == "convolution")
+        if is_shared and any(tiles_of(chunk, own) < threads for own in pixels):
+            steps = Steps(self._operations, self._given, self._wanted, chunk, threads)
+            schedule = Schedule(steps.steps)
         kept, floats = schedule.kept_places(chunk)
-        steps = schedule.step_table(kept)
+        table, stages = schedule.step_table(kept), schedule.stage_table()
         taken_at = runner.SPACES + runner.FIRST_TENSOR + len(self._given) + len(self._wanted)
-        passing_at = self._steps.scratch_floats + -self._steps.scratch_floats % _LINE
+        passing_at = steps.scratch_floats + -steps.scratch_floats % _LINE
         kept_at = passing_at + schedule.passing_floats
-        tables = steps.ctypes.data, self._stages.ctypes.data, len(self._stages)
+        tables = table.ctypes.data, stages.ctypes.data, len(stages)
         arguments = chunk, *tables, threads * is_shared, taken_at, passing_at, kept_at, YIELD
         if is_shared:
             run = runner.runner().job(threads, threads, kept_at, arguments)
-            return _Job(run, chunk, floats, bytes(8 * threads * len(self._stages)), steps)
+            return _Job(run, chunk, floats, bytes(8 * threads * len(stages)), (steps, table, stages))
         run = runner.runner().job(-(-images // chunk), threads, kept_at + floats, arguments)
-        return _Job(run, images, 0, b"", steps)
+        return _Job(run, images, 0, b"", (table, stages))
 
 
 def empty(shape: Sequence[int], channels_last: bool) -> Tensor:

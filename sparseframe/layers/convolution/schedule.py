@@ -1,7 +1,7 @@
 """Cuts a program's steps into stages, and gives its buffers their places."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -25,7 +25,10 @@ class Buffer:
 
 @attrs.frozen(eq=False)
 class Step:
-    """It gets its own tile of each buffer, but all of those that it reads `whole`. A residual `may_be_target`."""
+    """It gets its own tile of each buffer, but all of those that it reads `whole`. A residual `may_be_target`.
+
+    A step that `is_part` makes some rows of its target, side by side with those for the others.
+    """
 
     kernel: Any
     source: Buffer
@@ -34,6 +37,7 @@ class Step:
     arguments: Sequence[int] = ()
     whole: Collection[Buffer] = ()
     may_be_target: bool = False
+    is_part: bool = False
 
     @property
     def buffers(self) -> tuple[Buffer, Buffer, Buffer]:
@@ -84,8 +88,12 @@ class Schedule:
         return table
 
     def stage_table(self) -> np.ndarray[Any, Any]:
-        runs = (list(own) for _, own in itertools.groupby(range(len(self._steps)), self._stage_of.__getitem__))
-        return np.array([(own[0], own[-1] + 1, self._steps[own[0]].target.pixels) for own in runs], np.int64)
+        rows = []
+        for _, own in itertools.groupby(range(len(self._steps)), self._stage_of.__getitem__):
+            first, *rest = own
+            step, count = self._steps[first], 1 + len(rest)
+            rows.append((first, *((count, 1) if step.is_part else (1, count)), step.target.pixels))
+        return np.array(rows, np.int64)
 
     def _overwritten(self) -> dict[Buffer, Buffer]:
         """The targets that take the place of their residual, which nothing reads any more, with that place's owner."""
@@ -101,11 +109,13 @@ class Schedule:
         return homes
 
 
-def _stages(steps: Iterable[Step]) -> list[int]:
+def _stages(steps: Sequence[Step]) -> list[int]:
     numbers: list[int] = []
     written: list[Buffer] = []
-    for step in steps:
+    for last, step in zip([None, *steps], steps, strict=False):
         goes_on = bool(written) and written[0].pixels == step.target.pixels and not set(written) & set(step.whole)
+        if last is not None and (last.is_part or step.is_part):
+            goes_on = last.is_part and step.is_part and last.target is step.target
         numbers.append(numbers[-1] + (not goes_on) if numbers else 0)
         written = [*written, step.target] if goes_on else [step.target]
     return numbers

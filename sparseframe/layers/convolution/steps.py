@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from sparseframe.kernels.low_precision import SATURATES
@@ -12,8 +13,8 @@ from sparseframe.layers.convolution.form import Form
 from sparseframe.layers.convolution.graph import SPARE_ROWS, Activation, Map, Operation, Windows, by_channel
 from sparseframe.layers.convolution.kernels import product, rowwise, windows
 from sparseframe.layers.convolution.kernels.runner import WIDTH, runner
-from sparseframe.layers.convolution.packing import Packed, Sizes
-from sparseframe.layers.convolution.schedule import Buffer, Step
+from sparseframe.layers.convolution.packing import BAND, SLICES, Packed, Sizes, addresses
+from sparseframe.layers.convolution.schedule import Buffer, Step, tiles_of
 from sparseframe.model.layers import dtype_name
 
 
@@ -39,9 +40,16 @@ def _product(form: Form, packed: Packed, moves_signs: bool) -> Any:
 
 
 class Steps:
-    """The `steps` read the `given` tensors, and write the `wanted` ones, which are numbered after those."""
+    """The `steps` read the `given` tensors, and write the `wanted` ones, which are numbered after those.
 
-    def __init__(self, operations: Sequence[Operation], given: Sequence[Map], wanted: Sequence[Map]) -> None:
+    A matmul is cut into parts by its outputs, if so many `images` have fewer tiles than there are `threads`.
+    """
+
+    def __init__(
+        self, operations: Sequence[Operation], given: Sequence[Map], wanted: Sequence[Map], images: int, threads: int
+    ) -> None:
+        self._images = images
+        self._threads = threads
         self.steps: list[Step] = []
         self.scratch_floats = WIDTH
         self._alive: list[Any] = [operations]  # all that the steps have the address of
@@ -141,10 +149,22 @@ class Steps:
         partial_at = product.scratch_floats(0, 1, sizes.panel)
         needed = product.scratch_floats(form.outputs + 1, sizes.panels, sizes.panel)
         self.scratch_floats = max(self.scratch_floats, needed)
-        tensors = (each.data_ptr() for each in (*weight.packed, weight.offsets))
-        self._add_last(
-            operation, kernel, x, (*tensors, form.groups, sizes.units, sizes.panel, sizes.slices, partial_at)
-        )
+        runs = self._runs_of_slices(operation)
+        self._alive.append(starts := addresses(weight.packed, form, [run.start for run in runs]))
+        for run, own in zip(runs, starts, strict=True):
+            tensors = own.ctypes.data, 0, weight.offsets.data_ptr()
+            arguments = *tensors, form.groups, sizes.units, sizes.panel, len(run), partial_at
+            self._add_last(operation, kernel, x, arguments)
+            self.steps[-1] = attrs.evolve(self.steps[-1], is_part=len(runs) > 1)
+
+    def _runs_of_slices(self, operation: Operation) -> list[range]:
+        """Whole bands, for each part."""
+        form = operation.weight.form
+        slices, in_band = Sizes.of(form).slices, BAND // SLICES[form.layout]
+        bands, tiles = -(-slices // in_band), tiles_of(self._images, operation.target.pixels)
+        parts = min(bands, -(-2 * self._threads // tiles)) if tiles < self._threads else 1
+        ends = (min(slices, bands * k // parts * in_band) for k in range(parts + 1))
+        return [range(*pair) for pair in itertools.pairwise(ends)]
 
     def _add_rounding(self, x: Buffer, channels: int, peaks: Buffer | None) -> Buffer:
         codes = Buffer((peaks is None) + -(-channels // 4), x.pixels)

@@ -1,7 +1,7 @@
 """Packs a weight for the fused matmul.
 
 The inputs are cut into panels that fit the L1 cache, and the outputs into slices of a few. A slice of a panel is a run
-of steps. Each step has one value for each output: a float, or a word of four int8 weights. Vectors have four forms:
+of steps. Each step has one value for each output: a float, or a word of four int8 weights. Vectors have five forms:
 
 - shared: a step has one index, and all of the slice's outputs read that row. It suits tall blocks.
 - dense: the same with twice the outputs, where there are the registers for that.
@@ -9,6 +9,7 @@ of steps. Each step has one value for each output: a float, or a word of four in
   padding and the loop's end is predicted. With floats, loads are the limit, so a slice may start with paired steps,
   in which the second half of its outputs reads the same rows as the first.
 - picked, for int8: a step has one index of eight inputs, and each output picks any four of them. It suits 2:4.
+- matrix, for ARM's i8mm: the same with all eight weights, which takes no longer than four in the shared form.
 
 AMX has two more, for int8. A step is 64 inputs of each of 32 outputs, and a slice starts at a cache line:
 
@@ -26,19 +27,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseframe.kernels.low_precision import SATURATES
+from sparseframe.kernels import thread_count
+from sparseframe.kernels.low_precision import BYTE_BIAS, SATURATES
+from sparseframe.kernels.processor import HAS_I8MM, IS_ARM
 from sparseframe.layers.fused.kernels.amx import HAS_AMX
-from sparseframe.layers.fused.kernels.tables import AMX_PANEL, BAND, INDEX_UNIT, PANEL, SLICES
+from sparseframe.layers.fused.kernels.tables import AMX_PANEL, INDEX_UNIT, NARROW_BAND, PANEL, SLICES, WIDE_BAND
 
 Array = np.ndarray[Any, Any]
 
 # The time of one output's share of a step, beside that in the shared form.
 _DENSE = 0.96
 _SCATTERED_FLOAT = 1.4
-_SCATTERED_INTEGER = 1.15
+_SCATTERED_INTEGER = 1.6 if IS_ARM else 1.15
 _PICKED = 1.35 if SATURATES else 1.9
 _PAIRS_PAY = 0.2  # for their second loop, once that share of the steps is paired
 _AMX_BEATS = 0.125  # vectors, once that share of the quads is stored
+_FEW_THREADS = 3  # for which wide bands are enough; they leave less padding
 _MASKS_PAY = 0.6  # while no more than that share of the weights is stored
 
 # For each byte of flags: the positions of those that are set, and then the others, as eight bytes.
@@ -69,6 +73,7 @@ class Packed:
     inputs: int
     outputs: int
     panel: int
+    band: int
     arrays: tuple[Array, ...]
 
     @property
@@ -78,7 +83,7 @@ class Packed:
     @property
     def order(self) -> str:
         """That in which it reads int8 codes."""
-        return "lines" if self.is_for_amx else "octets" if self.form == "picked" else "quads"
+        return "lines" if self.is_for_amx else "octets" if self.form in ("picked", "matrix") else "quads"
 
     def arguments(self) -> list[int]:
         """The first ones of the kernel."""
@@ -106,16 +111,20 @@ def pack(matrix: Matrix) -> Packed:
 
     rows = np.broadcast_to(np.arange(values.shape[1]), values.shape[:2])
     paired = np.zeros(values.shape[:2], np.int32)
+    band = NARROW_BAND
     if form in ("whole", "masked"):
         lengths, indices, steps = _for_amx(values, form == "masked")
     elif form == "picked":
         lengths, indices, steps = _picked(values)
+    elif form == "matrix":
+        lengths, indices, (steps,) = _shared(SLICES[form], values.view(np.int64), np.arange(0, panel // 4, 2))
     else:
         words, units = _quads(values) if matrix.is_integer else (values, np.arange(panel))
         if form in ("dense", "shared"):
             lengths, indices, (steps,) = _shared(SLICES[form], words, units)
         else:
-            rows = _by_length(words)
+            band = WIDE_BAND if thread_count() <= _FEW_THREADS else NARROW_BAND
+            rows = _by_length(words, band)
             words = words[np.arange(len(words))[:, None], rows]
             if not matrix.is_integer:
                 paired, words, units = _paired(words, units)
@@ -131,9 +140,8 @@ def pack(matrix: Matrix) -> Packed:
     )
     outputs, inputs = matrix.values.shape
     panel += -panel % 64 * (form in ("whole", "masked"))
-    return Packed(
-        dtype=dtype, form=form, inputs=inputs, outputs=outputs, panel=panel, arrays=tuple(map(_aligned, arrays))
-    )
+    sizes = {"inputs": inputs, "outputs": outputs, "panel": panel, "band": band}
+    return Packed(dtype=dtype, form=form, **sizes, arrays=tuple(map(_aligned, arrays)))
 
 
 def _aligned(array: Array) -> Array:
@@ -171,7 +179,9 @@ def _fastest_form(values: Array, is_integer: bool) -> str:
     }
     if SLICES["dense"] > SLICES["shared"]:
         costs["dense"] = _DENSE * filled(SLICES["dense"])
-    if is_integer:
+    if is_integer and HAS_I8MM:
+        costs["matrix"] = 4 * float(np.count_nonzero(_sliced(values.view(np.int64), 4).any(2)))
+    if is_integer and not IS_ARM:  # whose shuffle takes as long as the dot product that it saves
         costs["picked"] = 4 * _PICKED * float(((_sliced(_counts(values), 4).max(2) + 3) // 4).sum())
     return min(costs, key=costs.__getitem__)
 
@@ -201,10 +211,10 @@ def _shared(size: int, words: Array, units: Array, *more: Array) -> tuple[Array,
     return is_stored.sum(2), indices, [_sliced(each, size).swapaxes(2, 3)[is_stored] for each in (words, *more)]
 
 
-def _by_length(words: Array) -> Array:
+def _by_length(words: Array, band: int) -> Array:
     """Each panel's order of outputs."""
     counts = np.count_nonzero(words, axis=2)
-    return np.argsort(counts + np.arange(words.shape[1]) // BAND * (words.shape[2] + 1), axis=1, kind="stable")
+    return np.argsort(counts + np.arange(words.shape[1]) // band * (words.shape[2] + 1), axis=1, kind="stable")
 
 
 def _paired(values: Array, units: Array) -> tuple[Array, Array, Array]:
@@ -291,6 +301,6 @@ def _heads(matrix: Matrix, values: Array, first_inputs: Array, rows: Array, pair
     groups = first_inputs // (matrix.group_size or matrix.values.shape[1]) * (matrix.scales.shape[1] > 1)
     scales = np.pad(matrix.scales.numpy().T[groups], spare)
     biases = np.pad(matrix.bias.numpy()[None], ((0, len(values) - 1), spare[1]))
-    offsets = np.take_along_axis(-128 * values.sum(2, dtype=np.int32), rows, 1) if matrix.is_integer else paired
+    offsets = np.take_along_axis(-BYTE_BIAS * values.sum(2, dtype=np.int32), rows, 1) if matrix.is_integer else paired
     fields = [np.take_along_axis(field.view(np.int32), rows, 1) for field in (scales, biases)]
     return np.stack([field.reshape(-1, size) for field in (rows.astype(np.int32), offsets, *fields)], 1)

@@ -192,7 +192,7 @@ class Program:
                 self.scratch_floats = max(self.scratch_floats, amx_matmul.SCRATCH_FLOATS)
                 self._add(amx_matmul.amx_matmul, (weight.form == "masked",), *fields, takes_group=True)
             else:
-                self._add(matmul.matmul, (weight.dtype, weight.form), *fields)
+                self._add(matmul.matmul, (weight.dtype, weight.form), *fields, band=weight.band)
         self._alive += weights
 
     def _codes(self, x: Buffer, weight: Packed) -> Buffer:

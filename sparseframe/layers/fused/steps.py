@@ -31,6 +31,7 @@ class Step:
     reads_other_tiles: bool = False
     takes_group: bool = False
     is_for_first_tokens: bool = False
+    band: int = tables.NARROW_BAND
 
 
 def table_of(steps: Sequence[Step]) -> Array:
@@ -65,7 +66,8 @@ def tasks_for(steps: Sequence[Step], whole_tiles: int, last_width: int, threads:
     rows: list[tuple[int, ...]] = []
     for first, end in itertools.pairwise([0, *filter(starts_stage, range(1, len(steps))), len(steps)]):
         parts = threads if shares and steps[first].sharing != "none" else 1
+        band = max(step.band for step in steps[first:end])
         done = len(rows)
         for tile, end_tile in groups(steps[first:end]):
-            rows += [(first, end, tile, end_tile - tile, part, parts, done) for part in range(parts)]
+            rows += [(first, end, tile, end_tile - tile, part, parts, band, done) for part in range(parts)]
     return np.array(rows, np.int64), shares

@@ -27,6 +27,7 @@ _WEIGHTS_PER_TASK = 2**16
 _OUTPUTS_PER_ROUNDING = 128
 _CALL_CYCLES = 7_000
 _CYCLES_PER_BYTE = 0.25
+_NEON_CYCLES = 1 / 64  # for a weight and a row
 _ROUNDING = 1.5  # cycles for each input, before torch's integer matmul
 _SCALING = 4  # cycles for each output, after it
 
@@ -50,6 +51,8 @@ class DenseLayout(OwnLayout):
         def per_weight(count: int) -> float:
             if self._is_integer(count, weight.shape[1]):
                 return 0.35 + count * (0.15 / self.lanes + _ROUNDING / weight.shape[0] + _SCALING / weight.shape[1])
+            if self.has_dotprod and self._is_tiled(count):
+                return _CYCLES_PER_BYTE + count * _NEON_CYCLES
             return (1 + 1.1 * count) / self.lanes if count <= _FEW_ROWS else 1.2 + 0.7 * count / self.lanes
 
         size = weight.shape.numel()
@@ -100,8 +103,12 @@ class DenseLayout(OwnLayout):
         return bool(HAS_INTEGER_MATMUL and suits and rows > _FEW_INTEGER_ROWS)
 
     def _is_tiled(self, rows: int) -> bool:
-        """`estimate` leaves this way out, since its copy of the weight would undo the gain in memory from pruning."""
-        return bool(self.precision.activations) and self.lanes >= 8 and rows > _FEW_ROWS
+        """Its copy of the weight undoes the gain in memory from pruning, so on x86 `estimate` leaves this way out.
+
+        NEON takes twice as long for 2:4 as for a dense weight.
+        """
+        is_worth_it = rows > _FEW_INTEGER_ROWS if self.has_dotprod else self.lanes >= 8 and rows > _FEW_ROWS
+        return bool(self.precision.activations) and is_worth_it
 
 
 def few_rows_job(

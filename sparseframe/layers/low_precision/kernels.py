@@ -33,12 +33,14 @@ from sparseframe.kernels import (
     zeros,
 )
 from sparseframe.kernels.arithmetic import filled, folded, minus
+from sparseframe.kernels.processor import IS_ARM, REGISTERS
 from sparseframe.kernels.registers import I32, operation
 
-TALLEST = 4 if LANES == 16 else 2
+TALLEST = REGISTERS // 8
 ROW_STEP = 4 * LANES
 
 _TOGETHER = 4  # outputs
+_CHAINED = 8 * LANES  # words that NEON takes at once, since a single sum would wait for each dot product
 _SQUARE = LANES * LANES
 _BYTES_AHEAD = 1024
 _Codes = POINTERS["int8"]
@@ -190,6 +192,7 @@ def dense_row(dtype: str, rounds: bool) -> Kernel:
         first = task * span
         codes = advance(scratch, DENSE_SCRATCH)
         step = round_row(x, inputs, retyped(codes, values), CODE_BIAS) if rounds else 1.0
+        chained = inputs // 4 & -_CHAINED if IS_ARM else 0
         biases = as_words(advance(scratch, _SQUARE))
         for lane in range(LANES):
             biases[lane] = CODE_BIAS * 0x01010101
@@ -198,13 +201,18 @@ def dense_row(dtype: str, rounds: bool) -> Kernel:
             for k in range(LANES):
                 weights = advance(values, (o + k) * inputs)
                 if rounds:
+                    chains = integer_zeros(_CHAINED)
+                    for at in range(0, chained, _CHAINED):
+                        chains = dot_codes(
+                            chains, load(as_words(codes), at, _CHAINED), load(as_words(weights), at, _CHAINED)
+                        )
                     products, excess = integer_zeros(LANES), integer_zeros(LANES)
-                    for at in range(0, inputs // 4, LANES):
+                    for at in range(chained, inputs // 4, LANES):
                         words = load(as_words(weights), at, LANES)
                         products = dot_codes(products, load(as_words(codes), at, LANES), words)
                         if CODE_BIAS:
                             excess = dot_codes(excess, load(biases, 0, LANES), words)
-                    store(scratch, k * LANES, minus(widen(products), widen(excess)))
+                    store(scratch, k * LANES, add(minus(widen(products), widen(excess)), folded(widen(chains))))
                 else:
                     sums = zeros(ROW_STEP)
                     for at in range(0, inputs, ROW_STEP):

@@ -156,13 +156,14 @@ class NarrowLayout(Layout):
 
     If it is a subclass of that layout, it must pack alike, since it then also serves a `SparseLinear` in bfloat16.
     A kernel that does not say that it `rounds_inputs` gets them rounded already, if the precision asks for that.
-    `lanes`, the floats in a register, and `has_vnni` describe this processor, for `estimate`.
+    `lanes`, the floats in a register, `has_vnni` and ARM's `has_dotprod` describe this processor, for `estimate`.
     """
 
     name: ClassVar[str]
     rounds_inputs: ClassVar[bool] = False
     lanes: ClassVar[int] = 16 if _FEATURES.get("avx512_bw") else 8 if _FEATURES.get("avx2") else 4
     has_vnni: ClassVar[bool] = bool(_FEATURES.get("avx512_vnni") or _FEATURES.get("avx_vnni"))
+    has_dotprod: ClassVar[bool] = bool(_FEATURES.get("dot"))
 
     def __init__(self, precision: Precision) -> None:
         """Make the kernel for one precision.

@@ -22,8 +22,9 @@ def onnx_runtime(dense: nn.Module, batch: Batch) -> Callable[[], object]:
 
     It raises if the model does not export.
     """
-    from sparseframe.kernels.processor import HAS_VNNI
+    from sparseframe.kernels.processor import HAS_VNNI, IS_ARM
 
+    has_eight_bits = HAS_VNNI or IS_ARM  # or its products saturate
     writing.require_libraries()
     traced = examples.traced_batch(dense, batch, None)
     inputs = graph.input_names(dense, traced)
@@ -35,11 +36,11 @@ def onnx_runtime(dense: nn.Module, batch: Batch) -> Callable[[], object]:
             map(torch.numel, dense.parameters())
         )
         if not is_static:
-            quantize(program.model, 127 if HAS_VNNI else 64)  # or its products saturate
+            quantize(program.model, 127 if has_eight_bits else 64)
         program.save(path, external_data=not is_static)
         del program
         if is_static:
-            _quantize_statically(path, dict(zip(inputs, given.tensors, strict=True)), has_eight_bits=HAS_VNNI)
+            _quantize_statically(path, dict(zip(inputs, given.tensors, strict=True)), has_eight_bits=has_eight_bits)
         session = writing.session(path)
     first = next(iter(graph.results(dense, given.run(dense)).values()))
     found = next(iter(writing.run(session, inputs, given)))

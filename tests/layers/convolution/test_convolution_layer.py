@@ -98,6 +98,16 @@ def test_many_panels_and_the_largest_codes(pattern):
     assert_same(*compressed(dense, pattern, **INT8), torch.randn(2, 200, 7, 7).sign())
 
 
+@pytest.mark.parametrize(("pattern", "name"), [("2:4", "int8"), (0.7, "int8"), (None, "int8"), (0.7, "floats")])
+def test_many_threads_share_the_outputs_of_few_pixels(pattern, name, threads):
+    layer, same = compressed(nn.Conv2d(200, 600, 3, groups=2), pattern, **SETTINGS[name])
+    x = torch.randn(1, 200, 9, 9)
+    threads(1)
+    expected = assert_same(layer, same, x)
+    threads(5)
+    assert torch.equal(assert_same(layer, same, x), expected)
+
+
 def test_an_image_does_not_depend_on_the_others_in_its_batch():
     layer, _ = compressed(nn.Conv2d(8, 8, 3, padding=1), **INT8)
     x = torch.randn(40, 8, 3, 3) * torch.logspace(-6, 6, 40)[:, None, None, None]

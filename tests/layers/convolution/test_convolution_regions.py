@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import sparseframe as sf
 from convolutional_models import convnext, mobilenet, regnet, resnet, with_statistics
+from sparseframe.layers.convolution.kernels import runner
 from sparseframe.layers.convolution.program import Program
 from sparseframe.model.compressed import densified
 
@@ -57,6 +58,11 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
 
 
 class Drawn(nn.Module):
@@ -233,6 +239,15 @@ def test_a_crop_is_copied_where_the_forward_copies_it():
     x = torch.ones(1, 4, 8, 8)[..., 2:6, 2:6]
     assert_close(model(x), dense(x))
     assert (x == 1).all()
+
+
+def test_many_threads_each_get_a_task_of_a_small_picture(threads, programs):
+    model, dense = pair(nn.Sequential(nn.Conv2d(8, 512, 1), nn.ReLU(), Residual(nn.Conv2d(512, 512, 3, padding=1))))
+    x = torch.randn(1, 8, 7, 7)
+    threads(16)
+    assert_close(model(x), dense(x))
+    (job,) = programs[0]._jobs.values()
+    assert [parts for parts in job.alive[-1][:, runner.PARTS] if parts > 1] == [8, 8]  # of each tile
 
 
 def test_threads_may_call_one_model_at_once():

@@ -11,14 +11,17 @@ from torch.nn import functional
 import sparseframe as sf
 from layers.fused.blocks import Block, Encoder, assert_close, padding, pair, stirred
 from sparseframe.kernels import LANES
+from sparseframe.kernels.processor import HAS_I8MM, IS_ARM
 from sparseframe.layers.fused import packing
 from sparseframe.layers.fused.execution import execute
+from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.amx import HAS_AMX
 from sparseframe.layers.fused.program import Program
 
 INT8 = {"weights": "int8", "activations": "int8"}
 PATTERNS = [None, "2:4", "60%", "95%", "75% in 1x4 blocks", "90% in 1x4 blocks", "50% in 4x4 blocks"]
-FOR_VECTORS = {"shared", "scattered", "picked"} | ({"dense"} if LANES == 16 else set())
+_HAS_FORM = {"shared": True, "scattered": True, "picked": not IS_ARM, "dense": LANES == 16, "matrix": HAS_I8MM}
+FOR_VECTORS = {form for form, has in _HAS_FORM.items() if has}
 
 
 def assert_exact_matmul(codes, tokens, group_size=None):
@@ -85,6 +88,16 @@ def test_the_forms_for_vectors_are_exact_too(monkeypatch):
     monkeypatch.setattr(packing, "HAS_AMX", False)
     forms = {assert_exact_matmul(random_codes(132, 1000, pattern), [5, 70]) for pattern in PATTERNS}
     assert forms == FOR_VECTORS
+
+
+@pytest.mark.parametrize("pattern", [None, "90% in 1x4 blocks"])
+def test_sixteen_threads_each_get_outputs_of_a_short_query(pattern, threads):
+    threads(16)
+    codes = random_codes(768, 1024, pattern)
+    assert_exact_matmul(codes, [9])
+    matrix = packing.Matrix(values=codes, scales=torch.ones(768, 1), bias=torch.zeros(768), is_integer=True)
+    tasks, _ = Program.of_matmul(packing.pack(matrix)).tasks(0, tables.WIDTHS[-1], 16)
+    assert tasks[:, tables.PARTS].max() == 16 <= 768 // tasks[:, tables.BAND].max()
 
 
 @pytest.mark.parametrize("group_size", [16, 64, 128, 2048])

@@ -70,7 +70,7 @@ class QuadLayout(CsrPacking, sf.NarrowLayout):
         return (sums * scales.double()).sum(1).float()
 
     def _costs(self, shape: Sequence[int], stored: float, lanes: int) -> CostModel:
-        per_row = 0 if self.has_vnni else _CYCLES_WITHOUT_VNNI / lanes * (4 if lanes == 4 else 1)
+        per_row = 0 if self.has_vnni or self.has_dotprod else _CYCLES_WITHOUT_VNNI / lanes * (4 if lanes == 4 else 1)
         cycles = {height: max(cost, per_row * height) for height, cost in _LOAD_CYCLES.items() if height <= 4 * lanes}
         return CostModel(shape, stored, cycles)
 

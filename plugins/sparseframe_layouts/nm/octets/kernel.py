@@ -19,7 +19,8 @@ def scratch_floats(inputs: int, height: int, span: int) -> int:
 
 @functools.cache
 def matmul(height: int) -> sk.Kernel:
-    width = height * LANES
+    together = BLOCK if LANES == 4 and height == 1 else LANES  # outputs
+    width = height * together
 
     def octet_matmul(
         task: int,
@@ -49,7 +50,7 @@ def matmul(height: int) -> sk.Kernel:
             for octet in range(2 * pairs):
                 sk.store(table, 4 * (octet * height + r), sk.with_negatives(sk.load(codes, 2 * octet, 2)))
 
-        for o in range(first, first + count, LANES):
+        for o in range(first, first + count, together):
             block, lane = divmod(o, BLOCK)
             clear(y_tile, width)
             for start in range(0, pairs, run):
@@ -58,22 +59,24 @@ def matmul(height: int) -> sk.Kernel:
                     at = (block * pairs + pair) * BLOCK
                     pair_table = sk.advance(table, 8 * pair * height)
                     sk.prefetch(positions, at + _AHEAD)
-                    where = sk.load(positions, at + lane, LANES)
+                    where = sk.load(positions, at + lane, together)
                     for octet in range(2):
                         sk.prefetch(values, 2 * (at + _AHEAD) + octet * BLOCK)
-                        weights = sk.load(values, 2 * at + octet * BLOCK + lane, LANES)
+                        weights = sk.load(values, 2 * at + octet * BLOCK + lane, together)
                         sums = sk.dot_picked(sums, sk.advance(pair_table, 4 * octet * height), where, weights)
                         where = sk.shift_right(where, 4)
-                factors = sk.repeat(sk.load(scales, (16 * start >> group_shift) * stride + o, LANES), height)
+                factors = sk.repeat(sk.load(scales, (16 * start >> group_shift) * stride + o, together), height)
                 sk.store(y_tile, 0, sk.fma(sk.widen(sums), factors, sk.load(y_tile, 0, width)))
             for r in range(live):
                 row = sk.advance(y, (top + r) * outputs + o)
-                if o + LANES <= outputs:
-                    x_scale = sk.spread(sk.load(x_scales, r, 1), LANES)
-                    sk.store(row, 0, sk.fma(sk.load(y_tile, r * LANES, LANES), x_scale, sk.load(bias, o, LANES)))
+                if o + together <= outputs:
+                    x_scale = sk.spread(sk.load(x_scales, r, 1), together)
+                    sk.store(
+                        row, 0, sk.fma(sk.load(y_tile, r * together, together), x_scale, sk.load(bias, o, together))
+                    )
                     sk.prefetch(row, 2 * BLOCK)
                 else:
                     for k in range(outputs - o):
-                        row[k] = y_tile[r * LANES + k] * x_scales[r] + bias[o + k]
+                        row[k] = y_tile[r * together + k] * x_scales[r] + bias[o + k]
 
     return sk.Kernel(octet_matmul)

@@ -14,6 +14,7 @@ from sparseframe_layouts.schedule import CostModel, Forward, prepare_matmul, sca
 _DECODING_CYCLES = 3.0  # for a register of weights, once
 _CYCLES = 2.4  # for a register of weights and a row
 _VNNI_CYCLES = 0.9
+_NEON_CYCLES = 1.0
 _PORTABLE_CYCLES = 20.0
 
 
@@ -57,8 +58,9 @@ class OctetLayout(sf.NarrowLayout):
 
     def _costs(self, shape: Sequence[int], lanes: int) -> CostModel:
         per_row = _PORTABLE_CYCLES if lanes == 4 else _VNNI_CYCLES if self.has_vnni else _CYCLES
+        once, per_row = (0.2, _NEON_CYCLES) if self.has_dotprod else (_DECODING_CYCLES, per_row)
         heights = [height for height in (1, 2, 4, 8, 16) if height <= max(8, lanes)]
-        cycles = {height: (_DECODING_CYCLES + per_row * height) / (4 * lanes) for height in heights}
+        cycles = {height: (once + per_row * height) / (4 * lanes) for height in heights}
         return CostModel(shape, _stored(shape), cycles)
 
 

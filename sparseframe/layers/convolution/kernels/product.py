@@ -11,6 +11,7 @@ from sparseframe.kernels import (
     POINTERS,
     Bytes,
     Floats,
+    Offsets,
     add,
     advance,
     dot_codes,
@@ -27,16 +28,19 @@ from sparseframe.kernels import (
     widen,
     zeros,
 )
-from sparseframe.kernels.arithmetic import broadcast
+from sparseframe.kernels.arithmetic import factors_at
 from sparseframe.kernels.low_precision import expand_line
+from sparseframe.kernels.processor import REGISTERS
 from sparseframe.kernels.registers import I64, Vector, operation
 from sparseframe.layers.convolution.kernels.rowwise import clamped
 from sparseframe.layers.convolution.kernels.runner import WIDTH
-from sparseframe.layers.convolution.packing import BAND, SLICES
+from sparseframe.layers.convolution.packing import BAND, SLICES, Packed
 from sparseframe.layers.fused.kernels.codes import dot_quads, numbered_rows, store_rows
-from sparseframe.layers.fused.kernels.runner import step_kernel
+from sparseframe.layers.fused.kernels.runner import pointer_to, step_kernel
 
 _Integers = types.CPointer(types.int32)
+_integers_at, _bytes_at = pointer_to(_Integers), pointer_to(Bytes)
+_STARTS = len(Packed._fields)
 _BYTES_AHEAD = 2048
 _LINE = 16  # floats
 
@@ -76,10 +80,11 @@ def _expand(masks: Bytes, values: Any, target: Floats, words: int) -> Any:
 def product(layout: str, dtype: str, is_integer: bool, is_masked: bool, moves_signs: bool) -> Callable[..., None]:
     """`other` is the residual, if it `adds` one. If it `is_integer`, the source has a row of steps, and then quads.
 
+    It makes so many `slices` of each group, and the `starts` are from `packing.addresses`. `like` is only a type.
     Where products saturate, codes that may be negative need a kernel that `moves_signs`.
     """
     outputs = SLICES[layout]
-    together = outputs if LANES == 16 else 2  # whose sums are in registers
+    together = outputs if LANES == 16 else REGISTERS // 8  # whose sums are in registers
     size = together * WIDTH
     is_shared = layout == "shared"
     indices_per_step = 1 if is_shared else outputs
@@ -102,11 +107,8 @@ def product(layout: str, dtype: str, is_integer: bool, is_masked: bool, moves_si
         shifts: Floats,
         limits: Floats,
         adds: int,
-        values: values_type,  # type: ignore[valid-type]
-        indices: Bytes,
-        lengths: Bytes,
-        order: _Integers,  # type: ignore[valid-type]
-        masks: Bytes,
+        starts: Offsets,
+        like: values_type,  # type: ignore[valid-type]
         offsets: sums_type,  # type: ignore[valid-type]
         groups: int,
         units: int,
@@ -119,12 +121,17 @@ def product(layout: str, dtype: str, is_integer: bool, is_masked: bool, moves_si
             for first_unit in range(0, units, panel):
                 rows = retyped(advance(source, (is_integer + group * units + first_unit) * WIDTH), offsets)
                 is_last = first_unit + panel >= units
+                values = retyped(_bytes_at(starts[0]), like)
+                indices, lengths = _bytes_at(starts[1]), _bytes_at(starts[2])
+                order, masks = _integers_at(starts[3]), _bytes_at(starts[4])
+                first_output = order[0] & -BAND
+                starts = advance(starts, _STARTS)
                 for number in range(slices):
                     count = np.int64(lengths[number])
                     prefetch(order, _BYTES_AHEAD // 16)
                     prefetch(indices, _BYTES_AHEAD // 4)
                     if is_last:  # the rows of the next band, or else of the next tile
-                        later = ((group * slices + number) * outputs + BAND) * WIDTH
+                        later = (first_output + number * outputs + BAND) * WIDTH
                         for line in range(0, outputs * WIDTH, _LINE):
                             prefetch(other if adds else target, later + line)
                     if is_widened:
@@ -146,7 +153,7 @@ def product(layout: str, dtype: str, is_integer: bool, is_masked: bool, moves_si
                             if not is_copied:
                                 prefetch(weights, ahead)
                             inputs = repeat(gather(rows, where, rows_at_once, WIDTH), copies)
-                            factors = broadcast(weights, 1, together, WIDTH)
+                            factors = factors_at(weights, together, WIDTH)
                             if moves_signs:
                                 sums = dot_codes(sums, inputs, factors)
                             elif is_integer:
@@ -168,6 +175,5 @@ def product(layout: str, dtype: str, is_integer: bool, is_masked: bool, moves_si
                     values = advance(values, 0 if is_masked else count * outputs)
                     indices = advance(indices, count * indices_per_step)
                     order = advance(order, outputs)
-                lengths = advance(lengths, slices)
 
     return multiply

@@ -23,11 +23,12 @@ OWN = 1 + 3 * BUFFER_FIELDS
 MOST_ARGUMENTS = 16  # every step gets that many, and C lets it ignore the last ones
 STEP_FIELDS = OWN + MOST_ARGUMENTS
 
-# A stage: a run of steps, and the pixels of an image there.
-FIRST_STEP, END_STEP, PIXELS, STAGE_FIELDS = range(4)
+# A stage: its first step, the count of its parts and of the steps in each, and the pixels of an image there. Each part
+# of each tile is a task.
+FIRST_STEP, PARTS, STEPS, PIXELS, STAGE_FIELDS = range(5)
 
-# A call: its count of finished tiles on a cache line of its own, and the address of each space. After those, each
-# share has the count of its tiles that were taken, for each stage.
+# A call: its count of finished tasks on a cache line of its own, and the address of each space. After those, each
+# share has the count of its tasks that were taken, for each stage.
 DONE, SPACES = 8, 16
 
 
@@ -50,10 +51,12 @@ def _buffer(fields: Offsets, spaces: tuple[Floats, Floats, Offsets], tile: int, 
 
 
 @subroutine
-def _run_tile(
-    steps: Offsets, stage: Offsets, spaces: Any, tile: int, first_image: int, images: int, scratch: Floats
+def _run_task(
+    steps: Offsets, stage: Offsets, spaces: Any, task: int, first_image: int, images: int, scratch: Floats
 ) -> None:
-    for at in range(stage[FIRST_STEP], stage[END_STEP]):
+    part, tile = divmod(task, (images * stage[PIXELS] + WIDTH - 1) // WIDTH)
+    first = stage[FIRST_STEP] + part * stage[STEPS]
+    for at in range(first, first + stage[STEPS]):
         step = advance(steps, at * STEP_FIELDS)
         source = _buffer(advance(step, 1), spaces, tile, first_image)
         target = _buffer(advance(step, 1 + BUFFER_FIELDS), spaces, tile, first_image)
@@ -94,23 +97,23 @@ def runner() -> Kernel:
         so_far = 0
         for position in range(stage_count):
             stage = advance(stages, position * STAGE_FIELDS)
-            tiles = (images * stage[PIXELS] + WIDTH - 1) // WIDTH
+            tasks = (images * stage[PIXELS] + WIDTH - 1) // WIDTH * stage[PARTS]
             if not shares:
-                for tile in range(tiles):
-                    _run_tile(steps, stage, spaces, tile, first_image, images, scratch)
+                for task in range(tasks):
+                    _run_task(steps, stage, spaces, task, first_image, images, scratch)
                 continue
             finished = 0
             for turn in range(number, number + shares):
                 share = turn % shares
                 taken = advance(call, taken_at + share * stage_count + position)
-                first, end = tiles * share // shares, tiles * (share + 1) // shares
+                first, end = tasks * share // shares, tasks * (share + 1) // shares
                 while first + acquire(taken) < end:
-                    tile = first + take_number(taken)
-                    if tile >= end:
+                    task = first + take_number(taken)
+                    if task >= end:
                         break
-                    _run_tile(steps, stage, spaces, tile, first_image, images, scratch)
+                    _run_task(steps, stage, spaces, task, first_image, images, scratch)
                     finished += 1
-            so_far += tiles
+            so_far += tasks
             count_done(advance(call, DONE), finished)
             wait_until(advance(call, DONE), so_far, let_others_run)
 

@@ -21,6 +21,7 @@ from sparseframe.kernels import (
 from sparseframe.kernels.arithmetic import (
     broadcast,
     divided,
+    factors_at,
     filled,
     from_lane,
     minus,
@@ -28,6 +29,7 @@ from sparseframe.kernels.arithmetic import (
     rough_power_of_two,
 )
 from sparseframe.kernels.compiler import subroutine
+from sparseframe.kernels.processor import REGISTERS
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.bfloat16 import bfloat16_pairs, finite_bfloat16, outer_of_pairs
 from sparseframe.layers.fused.kernels.runner import floats_at, number_at, step_kernel, table_at, width_of
@@ -36,7 +38,7 @@ from sparseframe.layers.fused.plan import MASKED
 
 LOG2_E = math.log2(math.e)
 _LANE = tables.WIDEST - 1  # the bits of a token's number within its tile
-_SUMS = 24 if LANES == 16 else 12  # registers
+_SUMS = 3 * REGISTERS // 4  # registers
 
 MOST_TOGETHER = 8
 """How many keys, or rows of values, may be read past the last one."""
@@ -134,7 +136,7 @@ def attention(width: int, in_pairs: bool) -> Callable[..., None]:
                             if WAITS_FOR_MEMORY:  # this head's values
                                 for row in range(step * k, step * k + step):
                                     prefetch(rows, (value_row - key_row + row) * stride + at - in_pairs * (at & _LANE))
-                            factors = broadcast(advance(rows, k * stride + at), 1, together, LANES)
+                            factors = factors_at(advance(rows, k * stride + at), together, LANES)
                             query = load(queries, k * width, width)
                             sums = outer_of_pairs(factors, query, sums) if in_pairs else outer(factors, query, sums)
                         store(scores, at * width, sums)

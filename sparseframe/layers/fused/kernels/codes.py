@@ -1,7 +1,8 @@
 """Operations on a tile's int8 codes, and on the weights that they are multiplied with.
 
-Codes are stored with 128 added. A row of quads has four features of each token in a lane. Two rows of octets have
-eight features of each token in two lanes, so that a shuffle can pick four of them for each of four outputs.
+Codes are stored with `BYTE_BIAS` added. A row of quads has four features of each token in a lane. Two rows of octets
+have eight features of each token in two lanes, so that a shuffle can pick four of them for each of four outputs. A
+register of them is also a matrix for i8mm.
 """
 
 from typing import Any
@@ -124,6 +125,23 @@ def dot_octets(builder: Any, sums: Any, codes: Any, words: Any) -> Any:
             picked = bytes_picked(builder, builder.bitcast(part, _BYTES), positions)
             results.append(byte_dot(builder, sums[len(results)], picked, weights))
     return results
+
+
+@operation(lambda sums, codes, words: sums)
+def dot_matrices(builder: Any, sums: Any, codes: Any, words: Any) -> Any:
+    """Return `sums` plus the products of octets with the `words` of four outputs. A register is two by two tokens."""
+    factors = [builder.bitcast(each, _BYTES) for each in registers.load(builder, words, I64(0), 8)]
+    pairs = [(weights, builder.bitcast(part, _BYTES)) for weights in factors for part in codes]
+    name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+    return [registers.call(builder, name, _WORDS, total, *pair) for total, pair in zip(sums, pairs, strict=True)]
+
+
+@operation(lambda sums: sums)
+def from_matrices(builder: Any, sums: Any) -> Any:
+    """Return the sums that `dot_matrices` has made, with one row for each of the four outputs."""
+    halves = sums[: len(sums) // 2], sums[len(sums) // 2 :]
+    orders = (0, 1, 4, 5), (2, 3, 6, 7)
+    return [shuffle(builder, *own[k : k + 2], o) for own in halves for o in orders for k in range(0, len(own), 2)]
 
 
 @operation(lambda sums, offsets: sums)

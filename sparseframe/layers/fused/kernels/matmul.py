@@ -24,12 +24,14 @@ from sparseframe.kernels import (
     widen,
     zeros,
 )
-from sparseframe.kernels.arithmetic import broadcast, gelu, relu, times_sigmoid
+from sparseframe.kernels.arithmetic import broadcast, factors_at, gelu, relu, times_sigmoid
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.codes import (
     by_output,
+    dot_matrices,
     dot_octets,
     dot_quads,
+    from_matrices,
     indexed_rows,
     numbered_rows,
     plus_integers,
@@ -70,13 +72,14 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
     """With int8, the source's first row holds each token's step, and the codes follow."""
     is_integer = dtype == "int8"
     is_picked = form == "picked"
+    is_matrix = form == "matrix"
     has_pairs = form == "scattered" and not is_integer
     outputs = SLICES[form]
     pairs = outputs // 2
     span = min(width, _SUMS * LANES // outputs) if is_picked else width  # tokens
     size = outputs * span
     indices_per_step = outputs if form == "scattered" else 1
-    values_per_step = 6 if is_picked else outputs
+    values_per_step = 6 if is_picked else 2 * outputs if is_matrix else outputs
     copies = outputs // indices_per_step
     octet_span = 2 * span
     values_at = _VALUES_AT[dtype]
@@ -109,7 +112,7 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
                             weights = advance(values, at * outputs)
                             prefetch(weights, ahead)
                             shared = indexed_rows(rows, advance(indices, at * outputs), pairs, width, width)
-                            sums = fma(repeat(shared, 2), widen(broadcast(weights, 1, outputs, width)), sums)
+                            sums = fma(repeat(shared, 2), widen(factors_at(weights, outputs, width)), sums)
                         start += heads[head + outputs]
                     for at in range(start, np.int64(starts[number + 1])):
                         where = advance(indices, at * indices_per_step)
@@ -119,15 +122,19 @@ def matmul(width: int, dtype: str, form: str) -> Callable[..., None]:
                         if is_picked:
                             codes = indexed_rows(advance(rows, 2 * token), where, 1, width, octet_span)
                             sums = dot_octets(sums, codes, weights)
+                        elif is_matrix:
+                            sums = dot_matrices(sums, indexed_rows(rows, where, 1, width, octet_span), weights)
                         else:
                             inputs = repeat(indexed_rows(rows, where, indices_per_step, width, width), copies)
                             if is_integer:
-                                sums = dot_quads(sums, inputs, broadcast(weights, 1, outputs, width))
+                                sums = dot_quads(sums, inputs, factors_at(weights, outputs, width))
                             else:
-                                sums = fma(inputs, widen(broadcast(weights, 1, outputs, width)), sums)
+                                sums = fma(inputs, widen(factors_at(weights, outputs, width)), sums)
 
                     if is_picked:
                         sums = by_output(sums)
+                    if is_matrix:
+                        sums = from_matrices(sums)
                     if is_integer:
                         sums = plus_integers(sums, broadcast(advance(heads, head + outputs), 1, outputs, span))
                         products = times(widen(sums), repeat(load(source, token, span), outputs))

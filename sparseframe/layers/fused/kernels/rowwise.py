@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from sparseframe.kernels import Floats, Offsets, add, advance, fma, load, store, subroutine, times, zeros
 from sparseframe.kernels.arithmetic import divided, filled, minus, square_root
-from sparseframe.kernels.low_precision import larger_sizes
+from sparseframe.kernels.low_precision import BYTE_BIAS, larger_sizes
 from sparseframe.layers.fused.kernels import tables
 from sparseframe.layers.fused.kernels.amx import store_lines
 from sparseframe.layers.fused.kernels.codes import factors_for, octets, quads, steps_for
@@ -105,8 +105,8 @@ def rounding(width: int, order: str) -> Callable[..., None]:
         store(target, 0, steps_for(peaks))
         factors = factors_for(peaks)
         for feature in range(0, features, 8):
-            first = quads(advance(source, feature * width), factors, 128)
-            second = quads(advance(source, (feature + 4) * width), factors, 128)
+            first = quads(advance(source, feature * width), factors, BYTE_BIAS)
+            second = quads(advance(source, (feature + 4) * width), factors, BYTE_BIAS)
             codes = advance(target, (1 + feature // 4) * width)
             if as_lines:
                 lines = advance(target, width + feature // 4 * _LINE)

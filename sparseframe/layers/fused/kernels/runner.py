@@ -56,9 +56,9 @@ def _has_first_token(call: Offsets, tile: int) -> bool:
 @subroutine
 def share_of(outputs: int, task: Offsets) -> tuple[int, int]:
     """The first of the task's outputs, and the end. Steps that share by this can follow each other without a wait."""
-    part, parts = task[tables.PART], task[tables.PARTS]
-    bands = (outputs + tables.BAND - 1) // tables.BAND
-    return min(outputs, bands * part // parts * tables.BAND), min(outputs, bands * (part + 1) // parts * tables.BAND)
+    part, parts, band = task[tables.PART], task[tables.PARTS], task[tables.BAND]
+    bands = (outputs + band - 1) // band
+    return min(outputs, bands * part // parts * band), min(outputs, bands * (part + 1) // parts * band)
 
 
 def bits_of(number: float) -> int:

@@ -1,23 +1,25 @@
 """The tables of int64 that Python fills in and the kernels read, and the sizes that both go by."""
 
 from sparseframe.kernels import LANES
+from sparseframe.kernels.processor import REGISTERS
 
 WIDTHS = tuple(width for width in (4 * LANES, 2 * LANES, LANES) if width <= 32)
 """The tokens in a tile. 768 int8 features of 32 tokens fill three quarters of a small L1 cache."""
 
 WIDEST = WIDTHS[0]
 SLICES = {
-    "dense": 8 if LANES == 16 else 2,
-    "shared": 4 if LANES == 16 else 2,
-    "scattered": 4 if LANES == 16 else 2,
+    "dense": 8 if LANES == 16 else REGISTERS // 8,
+    "shared": REGISTERS // 8,
+    "scattered": REGISTERS // 8,
     "picked": 4,
+    "matrix": 4,
     "whole": 32,
     "masked": 32,
 }
 """For each form of a packed weight, the outputs whose sums are in registers together."""
 
 WAITS_FOR_MEMORY = LANES == 16  # even in a wide tile; with narrower vectors the count of instructions is the limit
-BAND = 128  # outputs, in whole numbers of which threads share a matmul
+NARROW_BAND, WIDE_BAND = 32, 128  # outputs, in whole numbers of which threads share a matmul
 PANEL = 192  # rows of the input that a pass of a matmul reads, each of one float or four codes for each token
 AMX_PANEL = 1024  # inputs, for which a slice's weights fit the L1 cache
 GROUP = 8  # tiles that AMX multiplies with each weight that it has fetched
@@ -37,8 +39,8 @@ ADDS, WRITES_KEPT, GATE, ACTIVATION = range(9, 13)
 # A norm's own arguments. The epsilon is the bits of a float64.
 FEATURES, CENTRES, EPSILON, NORM_WEIGHT, NORM_BIAS, NORM_ADDS = range(6)
 
-# A task: a run of steps, a run of tiles, its share of each step, and how many tasks must be done before it starts.
-FIRST_STEP, END_STEP, FIRST_TILE, TILES, PART, PARTS, WAITS_FOR, TASK_FIELDS = range(8)
+# A task: a run of steps, a run of tiles, its share of each step's bands, and how many tasks must be done first.
+FIRST_STEP, END_STEP, FIRST_TILE, TILES, PART, PARTS, BAND, WAITS_FOR, TASK_FIELDS = range(9)
 
 # A call. The input and the output are each an address, and then the strides of a sequence and of a position.
 INPUT = 0
@@ -54,7 +56,7 @@ PASSING = 13  # zero if each thread has that memory in its scratch
 PASSING_ROWS = 14
 STEPS = 15
 TASKS = 16
-YIELD = 17  # a C function that lets another thread run, or zero
+YIELD = 17  # a C function that lets another thread run
 LAST_WIDTH = 18  # that of the last tile, which alone can be narrow
 DONE = 28  # on a cache line of its own
 OPERANDS = 40

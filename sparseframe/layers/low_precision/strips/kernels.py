@@ -32,6 +32,7 @@ from sparseframe.kernels import (
 from sparseframe.kernels.arithmetic import broadcast, filled
 from sparseframe.kernels.low_precision import LEAST_PEAK
 from sparseframe.layers.low_precision.strips.operations import (
+    LARGEST_CODE,
     add_lines,
     as_shorts,
     dot_picked_step,
@@ -81,7 +82,7 @@ def rounder(run: int) -> Kernel:
     ) -> None:
         runs = (inputs + run - 1) // run
         whole = inputs // run
-        largest = np.float32(127 if as_int8 else 32767)
+        largest = np.float32(127 if as_int8 else LARGEST_CODE)
         least = np.float32(LEAST_PEAK if as_int8 else 512 * LEAST_PEAK)
         steps_at = runs * run // 2
         for row in range(task * span, (task + 1) * span):

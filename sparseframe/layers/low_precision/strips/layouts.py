@@ -17,6 +17,7 @@ from sparseframe.layers.sparse.layout import PackedWeight
 
 _CALL_CYCLES = 10_000
 _CYCLES_PER_BYTE = 0.25
+_NEON_PICKING = 2  # times the dense kernel's time, since only that one has dot products there
 _JUMP_BYTES = 2048  # that a sweep reads in the time that is lost where an input's weights begin
 
 
@@ -91,7 +92,7 @@ class PickedLayout(ShortsLayout):
     def estimate(self, weight: Tensor, rows: Sequence[int]) -> list[float]:
         if (self._padded(weight).view(-1, 4).ne(0).sum(1, dtype=torch.int8) > 2).any():
             raise PatternError("it is not 2:4")
-        return super().estimate(weight, rows)
+        return [cycles * (_NEON_PICKING if self.has_dotprod else 1) for cycles in super().estimate(weight, rows)]
 
     def _values(self, codes: Tensor) -> Tensor:
         padded = self._padded(codes)

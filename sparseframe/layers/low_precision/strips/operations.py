@@ -6,8 +6,8 @@ from llvmlite import ir
 from numba import types
 
 from sparseframe.kernels import registers
-from sparseframe.kernels.low_precision import CODE_ROUNDER, bytes_picked
-from sparseframe.kernels.processor import HAS_VNNI, LANES, X86_LANES
+from sparseframe.kernels.low_precision import CODE_ROUNDER, byte_dot, bytes_picked
+from sparseframe.kernels.processor import HAS_DOTPROD, HAS_VNNI, IS_ARM, LANES, X86_LANES
 from sparseframe.kernels.registers import I32, I64, everywhere, operation, regroup, shuffle
 from sparseframe.layers.low_precision.strips.sizes import LINE, STEP, STRIP
 
@@ -20,11 +20,16 @@ _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _PARTS = STRIP // LANES
 _PAIR_SUMS = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}
 
+LARGEST_CODE = 127 * 257 if HAS_DOTPROD else 2**15 - 1
+"""NEON takes a code as two signed bytes."""
+
 
 @operation(lambda sums, *_: sums)
 def dot_step(builder: Any, sums: Any, weights: Any, codes: Any, stride: Any, bits: int) -> Any:
     """Return a strip of `sums` for each row of `codes`, plus the products of one step."""
     sums = list(sums)
+    if HAS_DOTPROD and bits < 16:
+        return _dot_step_in_bytes(builder, sums, weights, codes, stride, bits)
     for word in range(STEP * bits // 32):
         parts = registers.load(builder, weights, I64(word * STRIP), STRIP)
         if bits == 8:  # the first and the third weight make a pair of fields, so the second takes the third's place
@@ -112,6 +117,33 @@ def store_shorts(builder: Any, pointer: Any, offset: Any, values: Any) -> None:
     registers.store(builder, builder.bitcast(pointer, _I16.as_pointer()), offset, shorts)
 
 
+def _dot_step_in_bytes(builder: Any, sums: list[Any], weights: Any, codes: Any, stride: Any, bits: int) -> list[Any]:
+    """The codes' high and low bytes each get a dot product. Four bits are taken as the high ones of a byte."""
+    order = range(STEP) if bits == 8 else [first + k for first in (0, 8) for k in (0, 4, 1, 5, 2, 6, 3, 7)]
+    planes = []
+    for row in range(len(sums) // _PARTS):
+        shorts = _whole(builder, builder.bitcast(_row(builder, codes, stride, row), _I16.as_pointer()), I64(0), STEP)
+        highs = builder.ashr(builder.add(shorts, shorts.type([128] * STEP)), shorts.type([8] * STEP))
+        both = (builder.trunc(each, _BYTES) for each in (highs, shorts))
+        planes.append([builder.bitcast(shuffle(builder, each, each, order), _WORDS) for each in both])
+    for part in range(_PARTS):
+        words = (registers.load(builder, weights, I64(k * STRIP + part * LANES), LANES)[0] for k in range(bits // 2))
+        quads = [builder.bitcast(each, _BYTES) for each in words]
+        if bits == 4:
+            pairs = ((builder.shl(each, _BYTES([4] * 16)), builder.and_(each, _BYTES([-16] * 16))) for each in quads)
+            quads = [half for pair in pairs for half in pair]
+        for row, both in enumerate(planes):
+            at = row * _PARTS + part
+            totals = [_WORDS(None), sums[at] if bits == 8 else _WORDS(None)]
+            for number, quad in enumerate(quads):
+                inputs = (builder.bitcast(shuffle(builder, each, each, [number] * LANES), _BYTES) for each in both)
+                totals = [byte_dot(builder, total, quad, own) for total, own in zip(totals, inputs, strict=True)]
+            high, low = totals
+            low = low if bits == 8 else builder.add(sums[at], builder.ashr(low, _WORDS([4] * LANES)))
+            sums[at] = builder.add(low, builder.shl(high, _WORDS([bits] * LANES)))
+    return sums
+
+
 def _sizes(builder: Any, floats: Any) -> Any:
     return builder.and_(builder.bitcast(floats, _WORDS), _WORDS([2**31 - 1] * LANES))
 
@@ -165,6 +197,11 @@ def _dot(builder: Any, sums: Any, first: Any, second: Any) -> Any:
             parts.append(registers.call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", total.type, total, *words))
         elif lanes in _PAIR_SUMS:
             parts.append(builder.add(total, registers.call(builder, _PAIR_SUMS[lanes], total.type, *pair)))
+        elif IS_ARM:  # which then multiplies and adds in one instruction, by a lane
+            for k in 0, 1:
+                halves = (shuffle(builder, each, each, range(k, 2 * lanes, 2)) for each in pair)
+                total = builder.add(total, builder.mul(*(builder.sext(each, total.type) for each in halves)))
+            parts.append(total)
         else:
             products = builder.mul(*(builder.sext(each, ir.VectorType(I32, 2 * lanes)) for each in pair))
             halves = (shuffle(builder, products, products, range(k, 2 * lanes, 2)) for k in (0, 1))
