@@ -25,7 +25,7 @@ def obs(weight: Tensor, statistics: sf.Statistics, size: int) -> Tensor:
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(statistics.hessian[0] / norms / norms[:, None])).contiguous()
     columns = (weight * norms).T.contiguous()
     left = torch.arange(len(columns) // size, device=weight.device)
-    scores = torch.empty(len(left), dtype=torch.float64, device=weight.device)
+    scores = torch.empty(len(left), dtype=torch.float64, device="cpu")
     loss = 0.0
     while len(left):
         blocks = inverse.view(len(left), size, len(left), size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
@@ -35,7 +35,7 @@ def obs(weight: Tensor, statistics: sf.Statistics, size: int) -> Tensor:
         order = costs.argsort(stable=True)
         going = order[:at_once]
         staying = order[at_once:].sort().values
-        scores[left[going]] = loss + costs[going].double().cumsum(0)
+        scores[left[going].cpu()] = loss + costs[going].cpu().double().cumsum(0)
         loss += float(costs[going].sum())
         gone, kept = (
             (each[:, None] * size + torch.arange(size, device=each.device)).flatten() for each in (going, staying)

@@ -13,7 +13,7 @@ from numba import uint64
 from torch import Tensor
 
 import sparseframe.kernels as sk
-from sparseframe.kernels import LANES, Bytes, Floats, Kernel, Offsets, Words, advance, load, prefetch, spread, zeros
+from sparseframe.kernels import LANES, Bytes, Floats, Kernel, Offsets, Words, advance, load, spread, zeros
 from sparseframe_quantization.bags import MODES, Bags
 from sparseframe_quantization.rows import code_bytes, row_bytes
 
@@ -131,12 +131,12 @@ def _kernel(
                     for position in range(k, stop):
                         later = indices[position + ahead]
                         if is_pruned:
-                            prefetch(mapping, indices[position + 2 * ahead])
+                            sk.prefetch_far(mapping, indices[position + 2 * ahead])
                             later = mapping[later] + 0 if 0 <= later < row_count else 0
                             later = later if later < stored else 0
                         for line in range(0, tile, 64):
-                            prefetch(rows, later * stride + first + line)
-                        prefetch(rows, later * stride + stride - 1)
+                            sk.prefetch_far(rows, later * stride + first + line)
+                        sk.prefetch_far(rows, later * stride + stride - 1)
 
                         index = indices[position]
                         if has_padding and index == padding:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data, spread_sample
+from sparseframe.calibration.devices import on_device
 from sparseframe.errors import TensorError
 from sparseframe.model import layers
 from sparseframe.model.batch import explained
@@ -45,7 +46,7 @@ class NormStatistics:
         self._group = data.group
         self._progress = progress
         self._running = {
-            name: (norm.running_mean.double().clone(), norm.running_var.double() + getattr(norm, "eps", _EPSILON))
+            name: (_wide(norm.running_mean).clone(), _wide(norm.running_var) + getattr(norm, "eps", _EPSILON))
             for name, norm in batch_norms(model).items()
         }
         self._sums: dict[tuple[int, str], Tensor] = {}
@@ -62,7 +63,7 @@ class NormStatistics:
         copied = layers.shallow_copy(model)
         norms = {name: norm for name, norm in batch_norms(copied).items() if name not in fitted}
         totals = {
-            name: each.running_mean.new_zeros(2, 3, len(each.running_mean)).double() for name, each in norms.items()
+            name: _wide(each.running_mean.new_zeros(2, 3, len(each.running_mean))) for name, each in norms.items()
         }
 
         def correct(name: str) -> None:
@@ -74,7 +75,7 @@ class NormStatistics:
             moved = (variance * factor.clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)).clamp(min=epsilon)
             values = new_mean - (old_mean - mean) * (moved / variance).nan_to_num(1).sqrt(), moved - epsilon
             for key, value in zip(("running_mean", "running_var"), values, strict=True):
-                norms[name]._buffers[key] = value.to(norms[name]._buffers[key].dtype)
+                norms[name]._buffers[key] = value.to(norms[name]._buffers[key])
 
         def see(number: int, name: str, norm: nn.Module, sums: Tensor) -> None:
             if name in norms and (number, name) in self._sums:
@@ -98,7 +99,7 @@ class NormStatistics:
             if args and args[0].numel() and args[0].shape[1:2] == norm.running_mean.shape:
                 see(number, name, norm, _sums(args[0]))
 
-        with ExitStack() as hooks, FastMatmuls():
+        with ExitStack() as hooks, FastMatmuls(), on_device(model):
             for name, norm in batch_norms(model).items():
                 hooks.enter_context(norm.register_forward_pre_hook(functools.partial(hook, name)))
             for number, batch in enumerate(tracked(self._batches, "normalize", self._progress)):  # noqa: B007
@@ -110,9 +111,14 @@ def _sums(x: Tensor) -> Tensor:
     """For each channel: the count of its values, their sum, and that of their squares."""
     axes = 0, *range(2, x.dim())
     mean = x.float().mean(axes, keepdim=True)
-    variance = (x - mean).square_().mean(axes).double()
-    mean = mean.flatten().double()
+    variance = _wide((x - mean).square_().mean(axes))
+    mean = _wide(mean.flatten())
     return torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * (x.numel() / x.shape[1])
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """On the CPU, since Apple's GPUs have no float64."""
+    return tensor.cpu().double()
 
 
 def _moments(sums: Tensor) -> tuple[Tensor, Tensor]:

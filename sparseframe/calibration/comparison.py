@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data, batch_at
+from sparseframe.calibration.devices import on_device
 from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
@@ -65,7 +66,7 @@ class Comparison:
                 break
             start = time.monotonic()
             batch = batches[batch_at(k, len(batches), 0)]
-            with FastMatmuls(), explained(batch, "the teacher"):
+            with FastMatmuls(), on_device(teacher), explained(batch, "the teacher"):
                 output = batch.run(teacher)
                 scores = self._objective.scores(teacher, batch, output)[0]
             seconds.append(time.monotonic() - start)
@@ -77,7 +78,7 @@ class Comparison:
     def _gap(self, model: nn.Module, k: int) -> tuple[Gap, int]:
         batch = self.batches[k]
         target, other_targets = self._targets.get(k)
-        with FastMatmuls(), explained(batch):
+        with FastMatmuls(), on_device(model), explained(batch):
             output = batch.run(model)
             scores, are_logits = self._objective.scores(model, batch, output)
         others = self._objective.others(model, batch, output)

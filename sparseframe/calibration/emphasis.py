@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.data import Data
+from sparseframe.calibration.devices import on_device
 from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import TensorError, describe, is_out_of_memory
 from sparseframe.model import layer_types, layers
@@ -47,7 +48,7 @@ def backward_passes(
         copied.get_submodule(name).register_forward_hook(functools.partial(hook, name), with_kwargs=True)
     for batch in tracked(data.batches, "weigh", progress):
         try:
-            with FastMatmuls():
+            with FastMatmuls(), on_device(copied):
                 loss = objective.random_loss(copied, batch, generator)
                 if loss.requires_grad:
                     loss.backward(inputs=[zero])
@@ -118,14 +119,15 @@ class Emphasis:
         gradient = gradient.to(total.dtype)
         if name in self._fewest_pixels:
             squares = gradient.square()
-            total += squares.sum((0, *range(2, gradient.dim())))
+            total += squares.sum((0, *range(2, gradient.dim()))).to(total)
             count = max(self._fewest_pixels[name], _PIXELS_OF_AN_IMAGE * len(gradient))
-            self._tokens[batch, name] = _sampled(squares.sum(1).sqrt_(), count)
+            self._tokens[batch, name] = _sampled(squares.sum(1).sqrt_().to(total), count)
             return
-        sizes = self._tokens[batch, name] = gradient.norm(dim=-1)
+        sizes = gradient.norm(dim=-1)
+        self._tokens[batch, name] = sizes.to(total)
         columns = gradient[sizes != 0].T.contiguous()
-        with torch.autocast(total.device.type, enabled=False):
-            total += matmul(columns, columns) if total.dim() == 2 else columns.square().sum(1)
+        with torch.autocast(gradient.device.type, enabled=False):
+            total += (matmul(columns, columns) if total.dim() == 2 else columns.square().sum(1)).to(total)
 
     def _readings(self) -> tuple[set[str], set[str]]:
         """The layers that were read at the first of several tokens, and those that were read at any other."""

@@ -100,6 +100,7 @@ class Aim:
         if key is None:
             return {}
         old = structure.tensor_at(model, key).detach()
+        shift = shift.to(old.device)
         return {key: (old + shift if key.endswith("bias") else old - shift).to(old.dtype)}
 
     def pixels(self, batch: Batch, name: str, output: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -107,6 +108,7 @@ class Aim:
         emphasis = self.emphasis.of_tokens(batch, name)
         if emphasis is None or emphasis.shape != output[:, 0].shape:
             emphasis = torch.ones_like(output[:, 0])
+        emphasis = emphasis.to(output.device)
         chosen = emphasis.nonzero(as_tuple=True)
         return chosen, emphasis[chosen]
 
@@ -172,8 +174,12 @@ class Regressions:
             elif emphasis is None or emphasis.shape != x.shape[:-1]:
                 emphasis = x.new_ones(x.shape[:-1])
             target = self._targets and self._targets.of(batch, name)
-            error = target.sub_(y) if isinstance(target, Tensor) and target.shape == y.shape else torch.zeros_like(y)
-            real = [x, error, emphasis[..., None]]
+            error = (
+                target.to(y.device).sub_(y)
+                if isinstance(target, Tensor) and target.shape == y.shape
+                else torch.zeros_like(y)
+            )
+            real = [x, error, emphasis[..., None].to(x.device)]
             real = real if is_convolution else [padding.dropped_from(each, x.dim() - 1, name) for each in real]
             with torch.autocast(x.device.type, enabled=False):
                 self._sums[name].add(*(each.reshape(-1, each.shape[-1]) for each in real))
@@ -195,7 +201,7 @@ class _Sums:
         self.slot = slot
         self._has_bias = has_bias
         self._moments = Sums(slot, axes, hessian=True)
-        self._emphasis = zeros(2, dtype=torch.float64)  # its sum, and that of its square
+        self._emphasis = torch.zeros(2, dtype=torch.float64, device="cpu")  # its sum, and that of its square
         self._inputs = zeros(weight.shape[1])
         self._fourths = zeros(weight.shape[1])
         self._errors = zeros(len(weight))
@@ -206,11 +212,12 @@ class _Sums:
             x, error, emphasis = (each[emphasis[:, 0] != 0] for each in (x, error, emphasis))
         if not len(x):
             return
-        x, error, emphasis = (each.to(self._inputs.dtype) for each in (x, error, emphasis))
+        x, error, emphasis = (each.to(self._inputs) for each in (x, error, emphasis))
         found = Input(x * emphasis.sqrt(), 1)
         with needing_memory(self._moments.no_memory):
             self._moments.add(found, *self._moments.terms(found.values, found))
-        self._emphasis += torch.stack([emphasis.double().sum(), emphasis.double().square().sum()])
+        wide = emphasis.cpu().double()
+        self._emphasis += torch.stack([wide.sum(), wide.square().sum()])
         self._inputs += emphasis[:, 0] @ x
         self._fourths += emphasis[:, 0] @ x.square().square_()
         self._errors += emphasis[:, 0] @ error

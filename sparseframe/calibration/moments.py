@@ -105,6 +105,7 @@ class Sums:
 
     def add(self, found: Input, count: int, terms: list[Tensor]) -> None:
         groups = slice(None) if found.part is None else slice(found.part, found.part + 1)
+        terms = [term.to(self._total.device) for term in terms]
         self._counts[groups] += count
         self._fourths[groups] += terms[0] if terms else 0
         for k, term in enumerate(terms[1:]):

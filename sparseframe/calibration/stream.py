@@ -9,6 +9,7 @@ import attrs
 from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import Call, intercepted
+from sparseframe.calibration.devices import on_device, resident
 from sparseframe.model.batch import Batch, explained
 from sparseframe.model.fast_matmul import FastMatmuls
 from sparseframe.model.heap import trim_at_times
@@ -61,18 +62,23 @@ class Stream:
     def position(self) -> int:
         return len(self.stores)
 
+    @property
+    def block(self) -> nn.Module:
+        return self.route.blocks[self.position]
+
     def visit(self, index: int, action: Callable[[Call], object]) -> None:
         """Run one batch up to the present block, and hand its call to `action`, unless the batch does not reach it."""
         trim_at_times()
-        with FastMatmuls(), explained(self.batches[index]):
+        with FastMatmuls(), on_device(self.model), explained(self.batches[index]):
             if index in self.off_route or not self._replay(index, action):
                 self.off_route.add(index)
                 self._run(index, action)
 
     def look(self, watch: Watch) -> None:
         """Run the present block on every batch, each within `watch(batch)`, which may end it by raising `Stop`."""
-        for index, batch in enumerate(self.batches):
-            self.visit(index, functools.partial(self._watched, watch, batch))
+        with resident(self.block):
+            for index, batch in enumerate(self.batches):
+                self.visit(index, functools.partial(self._watched, watch, batch))
 
     def advance(self, watch: Watch = nullcontext) -> None:
         """Run the present block on every batch, each within `watch(batch)`, and store its outputs."""
@@ -81,8 +87,9 @@ class Stream:
         def keep(index: int, call: Call) -> None:
             store.put(index, self._watched(watch, self.batches[index], call))
 
-        for index in range(len(self.batches)):
-            self.visit(index, functools.partial(keep, index))
+        with resident(self.block):
+            for index in range(len(self.batches)):
+                self.visit(index, functools.partial(keep, index))
         for earlier, stale in enumerate(self.stores):
             if not self._is_read(earlier, self.position + 1):
                 stale.empty()
@@ -92,9 +99,7 @@ class Stream:
         with watch(batch) as hook:
             output = call()
             if isinstance(hook, Hook):
-                hook.see(
-                    self.route.blocks[self.position], next(iter((*call.args, *call.keywords.values())), None), output
-                )
+                hook.see(self.block, next(iter((*call.args, *call.keywords.values())), None), output)
             return output
 
     def _is_read(self, position: int, start: int) -> bool:
@@ -135,7 +140,7 @@ class Stream:
             raise Stop
 
         try:
-            with intercepted([self.route.blocks[self.position]], handle):
+            with intercepted([self.block], handle):
                 self.batches[index].run(self.model)
         except Stop:
             pass

@@ -7,6 +7,7 @@ from torch import nn
 
 from sparseframe.calibration.blocks import find_blocks
 from sparseframe.calibration.data import Data
+from sparseframe.calibration.devices import on_device, resident
 from sparseframe.calibration.fitting import Aim, Regressions, Targets
 from sparseframe.calibration.moments import Moments
 from sparseframe.calibration.statistics import Statistics
@@ -78,22 +79,23 @@ class Sweep:
             fitted = [slot for slot in weights if aim is not None and aim.covers(slot)]
             if targets is not None:
                 group.gather(functools.partial(targets.advance, fitted))
-            for slots in self._stages(weights, fitted):
-                own = {slot: weights[slot] for slot in slots}
-                moments: Moments | Regressions
-                if aim is not None and slots and slots[0] in fitted:
-                    moments = Regressions(self._model, own, aim, targets)
-                else:
-                    moments = Moments(self._model, own, self._hessian)
-                if not self._in_turn:
-                    group.gather(functools.partial(stream.advance, moments.watching))
-                elif slots:
-                    all_once = all(map(self._is_used_once.__contains__, slots))
-                    group.gather(functools.partial(stream.look, functools.partial(moments.watching, stop=all_once)))
-                yield moments.statistics(group)
-                del moments  # before the next ones take their memory
-            if self._in_turn and position < len(self._on_route):
-                group.gather(stream.advance)
+            with resident(self._route.blocks[position - 1]):
+                for slots in self._stages(weights, fitted):
+                    own = {slot: weights[slot] for slot in slots}
+                    moments: Moments | Regressions
+                    if aim is not None and slots and slots[0] in fitted:
+                        moments = Regressions(self._model, own, aim, targets)
+                    else:
+                        moments = Moments(self._model, own, self._hessian)
+                    if not self._in_turn:
+                        group.gather(functools.partial(stream.advance, moments.watching))
+                    elif slots:
+                        all_once = all(map(self._is_used_once.__contains__, slots))
+                        group.gather(functools.partial(stream.look, functools.partial(moments.watching, stop=all_once)))
+                    yield moments.statistics(group)
+                    del moments  # before the next ones take their memory
+                if self._in_turn and position < len(self._on_route):
+                    group.gather(stream.advance)
         if any(group.gather(lambda: bool(stream.off_route))) and len(self._on_route) > 1:
             self.notes = [SLOW_NOTE]
 
@@ -106,5 +108,5 @@ class Sweep:
 
     def _whole_passes(self, moments: Moments) -> None:
         for batch in self._data.batches:
-            with FastMatmuls(), moments.watching(batch), explained(batch):
+            with FastMatmuls(), on_device(self._model), moments.watching(batch), explained(batch):
                 batch.run(self._model)

@@ -124,7 +124,7 @@ def _sample(output: object) -> Tensor:
     tensor = main_tensor(output)
     if tensor is None:
         return torch.empty(0)
-    return tensor.flatten()[:: tensor.numel() // _COMPARED | 1].double().nan_to_num(0, 0, 0)
+    return tensor.flatten()[:: tensor.numel() // _COMPARED | 1].cpu().double().nan_to_num(0, 0, 0)
 
 
 def _tensors(tree: object) -> list[Tensor]:

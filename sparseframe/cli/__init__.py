@@ -56,6 +56,9 @@ def main() -> None:
 @click.option("--sequence-length", type=int, help="To time at, for text. By default 128.")
 @click.option("--html", type=Path, metavar="FILE", help="Write the report here too, even if the target is not met.")
 @click.option("--seed", type=int, default=0, show_default=True)
+@click.option(
+    "--device", metavar="NAME", help="Such as cuda or mps, to shrink, prune and recover on. It times on the CPU."
+)
 @_json_option
 @_traceback_option
 def optimize(

@@ -93,8 +93,13 @@ def store_fields(builder: Any, pointer: Any, offset: Any, words: Any, shift: Any
 @operation(lambda *_: types.void)
 def prefetch(builder: Any, pointer: Any, offset: Any) -> None:
     """Start fetching the cache line of `pointer[offset]`. Any address is allowed."""
-    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
-    registers.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    _prefetch(builder, pointer, offset, locality=3)
+
+
+@operation(lambda *_: types.void)
+def prefetch_far(builder: Any, pointer: Any, offset: Any) -> None:
+    """`prefetch`, as far as the L2 cache. That can wait for more lines at once."""
+    _prefetch(builder, pointer, offset, locality=2)
 
 
 @operation(lambda a, b: a)
@@ -233,6 +238,11 @@ def transpose_strip(builder: Any, source: Any, source_stride: Any, target: Any, 
         lines = [shuffle(builder, lines[k], lines[k + 2], half) for k in range(2) for half in halves]
     for k, line in enumerate(lines):
         registers.store(builder, target, builder.mul(target_stride, I64(k)), [line])
+
+
+def _prefetch(builder: Any, pointer: Any, offset: Any, locality: int) -> None:
+    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
+    registers.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
 
 
 def _rows(builder: Any, table: Any, numbers: list[Any], width: int) -> list[Any]:

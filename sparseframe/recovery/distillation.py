@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
 from sparseframe.calibration.comparison import mean_error, relative_error
+from sparseframe.calibration.devices import on_device, resident
 from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
@@ -35,6 +36,11 @@ Targets = tuple[tuple[Tensor, ...], dict[str, list[Tensor]]]
 
 def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     """Returns the count of steps. The journal gets the state now and then, and the result."""
+    with resident(*find_blocks(run.student.model), *find_blocks(run.teacher)):
+        return _distil(run, saved, deadline)
+
+
+def _distil(run: Run, saved: Entry | None, deadline: float) -> int:
     student = run.student
     group = run.data.group
     clock = run.clock
@@ -67,7 +73,7 @@ def distil(run: Run, saved: Entry | None, deadline: float) -> int:
                 last_saved = clock.now()
             run.progress("distil", min(total - 1, round(over * total)), total)
             batch, index = run.lessons.at(step)
-            with FastMatmuls(), explained(batch), torch.enable_grad():
+            with FastMatmuls(), on_device(student.model), on_device(run.teacher), explained(batch), torch.enable_grad():
                 if run.loss is None or isinstance(run.loss, Distance):
                     loss = _loss(student.model, batch, targets(batch, index), run.objective, student.is_shrunk)
                 else:

@@ -28,7 +28,7 @@ class Optimizer:
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], student: Student, rate: float) -> None:
         self._parameters = parameters
-        self._masks = student.masks
+        self._masks = {key: student.masks[key].to(p.device) for key, p in parameters.items() if key in student.masks}
         self.state = dict[str, Tensor]()
         self._channels = {key: student.channels(key) for key in parameters}
         for key, parameter in parameters.items():

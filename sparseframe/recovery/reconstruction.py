@@ -10,6 +10,7 @@ from torch import nn
 from sparseframe.calibration.blocks import Call, find_blocks, main_tensor
 from sparseframe.calibration.comparison import relative_error
 from sparseframe.calibration.data import Data, batch_at, spread_sample
+from sparseframe.calibration.devices import resident
 from sparseframe.calibration.stream import Stream
 from sparseframe.calibration.tracing import trace
 from sparseframe.model.padding import Padding
@@ -60,7 +61,8 @@ class Reconstruction:
             elif keys:
                 # The student's own pass after training takes about as long as the teacher's just did.
                 deadline = start + (end - start) * sizes[position] / sum(sizes[position:]) - (clock.now() - start)
-                counts.append(self._train(run, students, teachers, deadline if end < math.inf else end))
+                with resident(students.block):
+                    counts.append(self._train(run, students, teachers, deadline if end < math.inf else end))
                 trained = {key: self._student.trained[key] for key in keys}
                 check_finite([*trained.values()], f"rebuilding {self._names[position] or 'the model'}", group)
                 run.journal.write(f"block-{position}", trained, steps=counts[-1], seconds=clock.now())

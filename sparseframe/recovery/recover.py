@@ -9,12 +9,14 @@ from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
 import attrs
+import torch
 from attrs.validators import ge, gt, le, optional
 from torch import nn
 
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.comparison import Comparison
 from sparseframe.calibration.data import Data, digest, prepare
+from sparseframe.calibration.devices import device_field, read_device, require_device, working_on
 from sparseframe.calibration.fisher import Objective
 from sparseframe.checkpoint import filters
 from sparseframe.checkpoint.folder import folder_path
@@ -105,6 +107,7 @@ def recover(
     seed: int = 0,
     loss: Loss | None = None,
     folder: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
     distributed: bool = True,
     progress: Progress | None = None,
 ) -> RecoverReport:
@@ -134,6 +137,8 @@ def recover(
     :param loss: `loss(output, teacher_output, batch)` returns the scalar that the second phase minimises. The batch has
         `args`, `kwargs` and `labels`. The default is the distance from the teacher's output.
     :param folder: Where to save progress. The same call goes on from there.
+    :param device: A device, such as "cuda" or "mps". One block at a time is moved there for reconstruction, and for
+        distillation all blocks of both models.
     :param distributed: Whether all ranks of a process group share the work. Each must then make this call.
     :param progress: A callback `progress(stage, done, total)`.
     :returns: A report with the distance from the teacher `before` and `after`, and the `steps` taken.
@@ -156,7 +161,7 @@ def recover(
     model = unwrapped(model)
     teacher = unwrapped(teacher)
     with plainly(model):
-        with group.together():
+        with group.together(), working_on(read_device(device)):
             seconds = _GENERATING * clock.limit
             batches = prepare(model, data, group, writer=teacher, seconds=seconds, regroup=not is_own_loss(loss))
             batches = batches.mapped(upcast)
@@ -351,9 +356,12 @@ class Recover(Step):
     pace: float = 1.0
     made_up: float | None = None
     seed: int = 0
+    device: str | None = device_field()
 
     def check(self, path: str) -> None:
-        build(Settings, attrs.asdict(self), path)
+        build(Settings, attrs.asdict(self, filter=attrs.filters.exclude("device")), path)
+        with located(path):
+            require_device(self.device)
 
     def reads_data(self, has_data: bool) -> bool:
         if not has_data:

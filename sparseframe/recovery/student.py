@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sparseframe.calibration.blocks import find_blocks, is_layer
+from sparseframe.calibration.devices import is_working_elsewhere
 from sparseframe.errors import ConfigError, some
 from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.convolution.layer import CompressedConvolution
@@ -142,7 +143,7 @@ class Student:
             layers.is_plain_linear(dense)
             and not layers.has_hooks(dense)
             and not isinstance(parent, nn.MultiheadAttention)
-            and (weight.is_cpu and weight.dtype == torch.float32 and uses_kernels())
+            and (weight.is_cpu and weight.dtype == torch.float32 and uses_kernels() and not is_working_elsewhere())
             and mask.numel() >= _SMALLEST_FOR_KERNELS
             and 0 < mask.count_nonzero() <= _DENSEST_FOR_KERNELS * mask.numel()
         ):

@@ -236,6 +236,27 @@ def test_half_precision_2_of_4_on_sparse_tensor_cores(dtype):
     with torch.no_grad():
         for _ in range(2):
             torch.testing.assert_close(layer(x), dense(x), atol=0.05, rtol=0.02)
-            for tensor in layer.values.data, dense.weight.data:
+            for tensor in layer.values, dense.weight:
                 tensor *= 2
-    assert isinstance(layer._checked._semi_structured._weight, torch.sparse.SparseSemiStructuredTensor)
+    assert isinstance(layer._prepared._semi_structured._weight, torch.sparse.SparseSemiStructuredTensor)
+
+
+@pytest.mark.parametrize("how", ["plainly", "autocast", "compiled"])
+@torch.no_grad()
+def test_sparse_tensor_cores_get_each_call_and_pack_a_weight_once(how, monkeypatch):
+    """A dense matrix on the CPU stands in for torch's form."""
+    packed = []
+    monkeypatch.setattr("sparseframe.layers.sparse.fallbacks._is_on_cuda", lambda values: True)
+    monkeypatch.setattr("sparseframe.layers.sparse.fallbacks._has_cores", lambda device: True)
+    monkeypatch.setattr(torch.sparse, "to_sparse_semi_structured", lambda matrix: packed.append(matrix) or matrix)
+    dtype = torch.float32 if how == "autocast" else torch.bfloat16
+    dense, x = pruned_linear(64, 128, "2:4").to(dtype), torch.randn(3, 5, 128, dtype=dtype)
+    layer = sf.SparseLinear.from_dense(dense, "nm")
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if how == "compiled" else layer
+    for count in 1, 2:
+        with torch.autocast("cpu", enabled=how == "autocast"):
+            for _ in range(3):
+                assert torch.equal(call(x), dense(x))
+        assert len(packed) == count
+        for tensor in layer.values, dense.weight:
+            tensor *= 2

@@ -16,6 +16,7 @@ import sparseframe as sf
 import tiny_models
 from convolutional_models import unit, with_statistics
 from searching import CLOCKS, network
+from simulated_device import simulated
 from sparseframe.cli import main
 from sparseframe.model import heap
 from sparseframe.model.batch import Batch
@@ -63,6 +64,13 @@ def test_a_model_that_is_too_large_to_distil_is_rebuilt_block_by_block(monkeypat
     report = optimize()
     assert {each.step["reconstruction"] for each in report.candidates if each.kind == "recover"} == {1}
     assert not any("failed" in note for note in report.notes)
+
+
+def test_the_steps_run_on_a_device():
+    with simulated() as seen:
+        report = optimize(device="mps")
+        assert all(tensor.is_cpu for tensor in report.model.state_dict().values())
+    assert seen.work[True] and report.best.step and not any("failed" in note for note in report.notes)
 
 
 def test_large_inputs_keep_their_values_on_the_disk():

@@ -99,9 +99,8 @@ def pack(weight: Tensor, form: Form) -> Packed:
         np.where(order < in_group, firsts + order, form.outputs).astype(np.int32),
     )
     values = torch.from_numpy(np.concatenate([steps[is_step].ravel(), np.zeros(_SPARE, steps.dtype)]))
-    indices, lengths, order = (torch.from_numpy(each.ravel()).clone() for each in arrays)
     values, masks = _masked(values.view(weight.dtype), form)
-    return Packed(values, indices, lengths, order, masks)
+    return Packed._make([values, *(torch.from_numpy(each.ravel()).clone() for each in arrays), masks])
 
 
 def unpack(packed: Sequence[Tensor], form: Form) -> Tensor:

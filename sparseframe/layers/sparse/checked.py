@@ -18,7 +18,7 @@ from sparseframe.host.specs import LayoutHandler
 from sparseframe.host.switches import uses_kernels
 from sparseframe.layers.linear import require_fit, result_form
 from sparseframe.layers.precision import Precision
-from sparseframe.layers.sparse.fallbacks import PlainMatmuls, SemiStructured, may_apply
+from sparseframe.layers.sparse.fallbacks import PlainMatmuls, SemiStructured, is_for_tensor_cores
 from sparseframe.layers.sparse.layout import Gradients, Layout, PackedWeight
 from sparseframe.model.packed import fingerprint
 from sparseframe.torch_private import allocate, reshaped
@@ -87,7 +87,7 @@ class Checked:
         padding = (rows >= self.outputs) | (columns >= self.inputs)
         return (rows * self.inputs + columns).masked_fill_(padding, self.outputs * self.inputs)
 
-    def linear(self, x: Tensor, values: Tensor, bias: Tensor | None, *, inference: bool = False) -> Tensor:
+    def linear(self, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, outside autograd. Kernels serve the CPU up to float32, and plain torch the rest."""
         shape = x.shape
         fits = x.layout is torch.strided and shape and shape[-1] == self.inputs
@@ -102,7 +102,7 @@ class Checked:
             and (bias is None or (bias.dtype is torch.float32 and bias.is_cpu))
         )
         if not native or (forward := self._forward) is None:
-            return reshaped(self._other_linear(x, values, bias, inference), [*shape[:-1], self.outputs])
+            return reshaped(self._other_linear(x, values, bias), [*shape[:-1], self.outputs])
         y = allocate(*result_form(shape, self.outputs))
         if 0 not in shape:
             forward(x.contiguous(), values.contiguous(), self._no_bias if bias is None else bias.contiguous(), y)
@@ -150,14 +150,18 @@ class Checked:
         kernels.of_both(rows, _rows(x, self.inputs), values.contiguous(), *results)
         return results
 
-    def _other_linear(self, x: Tensor, values: Tensor, bias: Tensor | None, inference: bool) -> Tensor:
-        self._check_alike(values, input=x, bias=bias)
+    def _other_linear(self, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         rows = _rows(x, self.inputs)
         shape = (self.outputs, self.inputs)
-        if inference and len(rows) and may_apply(values, shape):
-            weight = self._semi_structured.weight(values, lambda: scatter(values, self.flat_indices(values), *shape))
-            if weight is not None:
+        if x.dtype in _HALVES and is_for_tensor_cores(values, shape):  # under autocast, the values may be wider
+            self._check_alike(values.new_empty((), dtype=x.dtype).expand(values.shape), input=x, bias=bias)
+            weight = self._semi_structured.weight(
+                values, x.dtype, lambda: scatter(values, self.flat_indices(values), *shape)
+            )
+            if weight is not None and len(rows):
                 return torch.nn.functional.linear(rows, weight, bias).contiguous()
+            values = values.to(x.dtype)
+        self._check_alike(values, input=x, bias=bias)
         if x.dtype is torch.bfloat16 and self.on_cpu and len(rows) and (forward := self._bfloat16_forward) is not None:
             y = rows.new_empty(len(rows), self.outputs, dtype=torch.float32)
             forward(rows.float(), values.contiguous(), self._no_bias if bias is None else bias.float().contiguous(), y)

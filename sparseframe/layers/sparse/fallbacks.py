@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sparseframe.model.packed import fingerprint
+
 _GATHERED_AT_ONCE = 2**20  # values
 
 
@@ -36,29 +38,34 @@ class PlainMatmuls:
 _MULTIPLE = 64  # both of torch's back ends take sides that are multiples of this
 
 
-def may_apply(values: Tensor, shape: tuple[int, int]) -> bool:
-    return (
-        values.is_cuda
-        and values.dtype in (torch.float16, torch.bfloat16)
-        and shape[0] % _MULTIPLE == shape[1] % _MULTIPLE == 0
-        and 2 * len(values) == shape[0] * shape[1]
-        and torch.cuda.get_device_capability(values.device) >= (8, 0)
-        and torch.backends.cusparselt.is_available()
-    )
+def is_for_tensor_cores(values: Tensor, shape: tuple[int, int]) -> bool:
+    """As far as can be told while a graph is traced."""
+    has_shape = shape[0] % _MULTIPLE == shape[1] % _MULTIPLE == 0 and 2 * len(values) == shape[0] * shape[1]
+    return _is_on_cuda(values) and has_shape
 
 
 class SemiStructured:
-    """torch's form of a weight. It holds the values, so it is made anew when they differ from a copy that is kept."""
+    """torch's form of a weight. It holds the values, so it is made anew after each write that torch counts."""
 
     def __init__(self) -> None:
-        self._values: Tensor | None = None
+        self._memory: Tensor | None = None  # which keeps other values from getting its address
+        self._state: object = None
         self._weight: Tensor | None = None
 
-    def weight(self, values: Tensor, dense: Callable[[], Tensor]) -> Tensor | None:
-        """None if the weight is not 2:4."""
-        if self._values is None or self._values.dtype != values.dtype or not torch.equal(self._values, values):
-            matrix = dense()
-            fits = bool((matrix.view(-1, 4).count_nonzero(1) <= 2).all())
-            self._weight = torch.sparse.to_sparse_semi_structured(matrix) if fits else None
-            self._values = values.detach().clone()
+    def weight(self, values: Tensor, dtype: torch.dtype, dense: Callable[[], Tensor]) -> Tensor | None:
+        """None if the weight is not 2:4, or the GPU has no such cores."""
+        state = fingerprint([values]), dtype
+        if state != self._state:
+            matrix = dense().to(dtype) if _has_cores(values.device) else None
+            fits = matrix is not None and bool((matrix.view(-1, 4).count_nonzero(1) <= 2).all())
+            self._weight = torch.sparse.to_sparse_semi_structured(matrix) if fits else None  # type: ignore[arg-type]
+            self._memory, self._state = values.detach(), state
         return self._weight
+
+
+def _is_on_cuda(values: Tensor) -> bool:
+    return values.is_cuda
+
+
+def _has_cores(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0) and torch.backends.cusparselt.is_available()

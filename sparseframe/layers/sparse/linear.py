@@ -185,7 +185,7 @@ class SparseLinear(CompressedLinear):
             if values.is_meta:
                 return self._forward_in_graph(input)
             known = self._prepared = checked(values, *self._structure())
-        return known.linear(input, values, bias, inference=True)  # type: ignore[no-any-return]
+        return known.linear(input, values, bias)  # type: ignore[no-any-return]
 
     def _forward_in_graph(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.is_nested:  # as nn.TransformerEncoder makes of padded input

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparseframe.layers.linear import empty_output
 from sparseframe.layers.sparse.checked import checked
+from sparseframe.layers.sparse.fallbacks import is_for_tensor_cores
 
 # torch.library.custom_op would import the whole compiler on the first call, which takes seconds.
 _WEIGHT = "Tensor values, Tensor[] indices, str names, str layout, int outputs, int inputs"
@@ -22,13 +23,21 @@ _ops = torch.ops.sparseframe
 
 
 def linear(x: Tensor, bias: Tensor | None, values: Tensor, *structure: Any) -> Tensor:
-    """`x @ weight.T + bias`, with autograd. Under autocast it computes in float32, and then rounds."""
+    """`x @ weight.T + bias`, with autograd. Under autocast it computes in float32, and then rounds.
+
+    For sparse tensor cores the operator gets the layer's own values, by which it knows their packed copy.
+    """
     device = values.device.type
     if device == "meta" or not torch.is_autocast_enabled(device) or values.dtype == torch.float64:
         return _ops.linear(x, bias, values, *structure)  # type: ignore[no-any-return]
+    dtype = torch.get_autocast_dtype(device)
+    is_direct = not torch.is_grad_enabled() and is_for_tensor_cores(values, structure[-2:])
     with torch.autocast(device, enabled=False):
-        operands = (t.float() if t is not None and t.is_floating_point() else t for t in (x, bias, values))
-        return _ops.linear(*operands, *structure).to(torch.get_autocast_dtype(device))  # type: ignore[no-any-return]
+        operands = (
+            t.to(dtype if is_direct else torch.float32) if t is not None and t.is_floating_point() else t
+            for t in (x, bias)
+        )
+        return _ops.linear(*operands, values if is_direct else values.float(), *structure).to(dtype)  # type: ignore[no-any-return]
 
 
 def flat_indices(values: Tensor, *structure: Any) -> Tensor:

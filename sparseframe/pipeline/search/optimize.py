@@ -15,6 +15,7 @@ from attrs.validators import gt, le
 from torch import nn
 
 from sparseframe.calibration.data import contents, digest
+from sparseframe.calibration.devices import read_device, require_device
 from sparseframe.checkpoint.folder import RUN_PREFIX, annotate
 from sparseframe.checkpoint.manifest import MANIFEST, VERSION
 from sparseframe.compression import compensation
@@ -75,6 +76,7 @@ def optimize(
     output: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
     seed: int = 0,
+    device: str | torch.device | None = None,
     progress: Progress | None = None,
     **keys: Any,
 ) -> OptimizeReport:
@@ -98,6 +100,7 @@ def optimize(
     :param output: A folder for the checkpoint, the pipeline that reproduces it, and the HTML report.
     :param html: Another file for that report, which is written even if nothing meets the target.
     :param seed: The seed for all that is random in a step.
+    :param device: A device, such as "cuda" or "mps", for shrinking, pruning and recovery. Results are timed on the CPU.
     :param progress: A callback `progress(stage, done, total)`. The stage "search" counts the budget, up to 100.
     :param keys: Other keys of a pipeline's `[data]` table, such as `text_column`.
     :returns: A report with the resulting `model`, its `steps`, the `best` and all other `candidates`, and the `result`
@@ -109,6 +112,8 @@ def optimize(
     """
     clock = Clock(60 * build(_Budget, {"minutes": minutes}).minutes)
     goal = build(Goal, {"max_loss": max_loss, "speedup": speedup})
+    device = read_device(device)
+    require_device(device)
     if data is None:
         raise ConfigError("optimize needs data: inputs like those that the model will see")
     inputs = {"calibration": data, "evaluation": evaluation}
@@ -144,7 +149,7 @@ def optimize(
             if given.data is None:  # else the caller holds it anyway
                 prepared.contexts[:] = (attrs.evolve(c, data=on_disk(c.data or [])) for c in prepared.contexts)
             with _journal(prepared, group) as journal:
-                report = _optimize(goal, config, given, prepared, journal, clock, group)
+                report = _optimize(goal, config, given, prepared, journal, clock, group, device)
             if report.stopped:
                 raise _Stopped
     except _Stopped:
@@ -153,7 +158,14 @@ def optimize(
 
 
 def _optimize(
-    goal: Goal, config: Config, given: Given, prepared: Prepared, journal: Journal, clock: Clock, group: ProcessGroup
+    goal: Goal,
+    config: Config,
+    given: Given,
+    prepared: Prepared,
+    journal: Journal,
+    clock: Clock,
+    group: ProcessGroup,
+    device: str | None,
 ) -> OptimizeReport:
     state = _state(goal, prepared, journal, clock.limit, group)
     clock.set(clock.now() + state.seconds)
@@ -162,7 +174,7 @@ def _optimize(
     )
     stopped = False
     try:
-        search.run()
+        search.run(device)
     except KeyboardInterrupt as stop:
         if search.standing.best is None or group.rank:
             if prepared.destinations.progress and state.seconds:

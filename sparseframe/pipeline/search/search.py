@@ -92,9 +92,9 @@ class Search:
             objective = Objective.of(self._dense, self._data, self._context.loss)
         return Judge(self._measurement, objective, min(_LONGEST_TIMING, _FOR_A_TIMING * self._clock.limit))
 
-    def run(self) -> None:
+    def run(self, device: str | None) -> None:
         state = self.state
-        workshop = Workshop(self._dense, self._context, self._data, self._journal, state)
+        workshop = Workshop(self._dense, self._context, self._data, self._journal, state, device)
         try:
             if not state.candidates:
                 self._share(self._begin)

@@ -11,6 +11,7 @@ from torch import nn
 
 from sparseframe.calibration.blocks import is_layer, plainly
 from sparseframe.calibration.data import Data, spread_sample
+from sparseframe.calibration.devices import working_on
 from sparseframe.errors import ConfigError
 from sparseframe.host.patterns import NM, Blocks
 from sparseframe.model import layers, structure
@@ -60,7 +61,10 @@ class Made:
 class Workshop:
     """`context` has all of the calibration data, and `data` is that as the dense model reads it."""
 
-    def __init__(self, dense: nn.Module, context: StepContext, data: Data, journal: Journal, state: State) -> None:
+    def __init__(
+        self, dense: nn.Module, context: StepContext, data: Data, journal: Journal, state: State, device: str | None
+    ) -> None:
+        self._device = device
         self._dense = dense
         self._context = context
         self._data = data
@@ -172,7 +176,8 @@ class Workshop:
 
     def _timed(self, kind: str, units: float, work: Callable[[], _Result]) -> _Result:
         start = time.monotonic()
-        result = work()
+        with working_on(self._device):
+            result = work()
         if units:
             self._state.pace[kind] = (time.monotonic() - start) / units
         return result

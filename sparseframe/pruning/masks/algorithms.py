@@ -70,6 +70,8 @@ class BoundAlgorithm:
 
     def mask(self, scores: Tensor, pattern: Pattern, axes: Axes, *, absolute: bool) -> Tensor:
         """The checked mask of the highest scores, or of the highest absolute values, in the shape of `scores`."""
+        if scores.is_mps:  # which has no float64
+            return self.mask(scores.cpu(), pattern, axes, absolute=absolute).to(scores.device)
         stack = _arranged(scores, pattern, axes)
         keywords = {}
         if absolute and stack.dtype in (torch.int64, torch.uint64):

@@ -79,7 +79,7 @@ def cholesky(hessian: Tensor) -> Tensor:
 
 def from_each_on(terms: Tensor) -> Tensor:
     """Their sums without the first k, for k from none to all."""
-    return torch.nn.functional.pad(terms.double().cpu(), (0, 1)).flip(0).cumsum(0).flip(0)
+    return torch.nn.functional.pad(terms.cpu().double(), (0, 1)).flip(0).cumsum(0).flip(0)
 
 
 def checked(scores: object, part: Part | Channels) -> Tensor:

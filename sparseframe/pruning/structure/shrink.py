@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import find_blocks, is_layer, plainly
 from sparseframe.calibration.data import Data, prepare
+from sparseframe.calibration.devices import device_field, require_device, working_on
 from sparseframe.calibration.statistics import Statistics
 from sparseframe.errors import ConfigError, blamed, located, some
 from sparseframe.host.records import READ, build
@@ -111,6 +112,7 @@ def shrink(
     exclude: Globs = None,
     batches: int = BATCHES,
     seed: int = 0,
+    device: str | torch.device | None = None,
     distributed: bool = True,
     progress: Progress | None = None,
 ) -> ShrinkReport:
@@ -135,6 +137,7 @@ def shrink(
     :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
     :param batches: How many batches to read. More keep more quality. Texts and pictures are made up if need be.
     :param seed: The seed for the choice of the batches.
+    :param device: A device, such as "cuda" or "mps", to which one block at a time is moved for the work on `data`.
     :param distributed: Whether all ranks of a process group share the work. Each must then make this call.
     :param progress: A callback `progress(stage, done, total)`.
     :returns: A report with the fraction `kept`, the heads and neurons of the `parts`, and all `layers`.
@@ -143,7 +146,7 @@ def shrink(
     :raises PluginError: If the method is unknown, or its plugin fails.
     """
     given = {"keep": keep, "method": method, "options": options, "include": include, "exclude": exclude}
-    step = build(Shrink, given | {"batches": batches, "seed": seed})
+    step = build(Shrink, given | {"batches": batches, "seed": seed, "device": device})
     return step._run(model, data, StepContext(progress=progress or no_progress), ProcessGroup.current(distributed))
 
 
@@ -161,8 +164,11 @@ class Shrink(Step):
     exclude: tuple[str, ...] | None = globs_field()
     batches: int = attrs.field(default=BATCHES, kw_only=True, validator=[ge(1), le(2**18)])
     seed: int = attrs.field(default=0, kw_only=True)
+    device: str | None = device_field()
 
     def check(self, path: str) -> None:
+        with located(path):
+            require_device(self.device)
         with located(f"{path}.method"):
             spec = default_registry().get(Scorer, self.method)
         spec.read_options(self.options, f"{path}.options")
@@ -191,7 +197,7 @@ class Shrink(Step):
                 raise ConfigError("shrink needs data: pass an iterable of batches")
             self.check_model(model)
         inner = layers.unwrapped(model)
-        with group.together():
+        with group.together(), working_on(self.device):
             if (experts := plan_experts(inner, self.keep, self.include, self.exclude)) is not None:
                 return self._drop(inner, experts, data, group, context.progress)
             with plainly(inner):

@@ -58,7 +58,7 @@ def survey_parts(
     waiting: dict[Channels, list[Reading]] = {each: [] for each in plan.channels}
 
     def take(name: str, statistics: Statistics) -> None:
-        layer, sensitivity = model.get_submodule(name), emphasis.outputs[name]
+        layer, sensitivity = model.get_submodule(name), emphasis.outputs[name].to(statistics.squares.device)
         works: dict[Part | Channels, Callable[[], Curve]] = {}
         if name in readers and trial is not None and isinstance(statistics, Fit):
             given = readers[name], layers.matrix(layer), statistics, sensitivity, trial, score

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sparseframe.calibration.batch_norm import NormStatistics
+from sparseframe.calibration.devices import home_of
 from sparseframe.calibration.fitting import Aim
 from sparseframe.host.text import counted
 from sparseframe.model import paging, sharding, structure
@@ -52,12 +53,13 @@ def change_for(
 ) -> Change:
     """New values are written at once, and so are zeros that later blocks are calibrated behind."""
     weight = candidate.slot.weight
-    mask = paging.beside(weight, sharding.agreed(solution.mask.to(weight.device).contiguous(), weight))
-    own = sharding.local(weight)
-    kept = sharding.local_part(mask, weight)
+    home = home_of(weight)
+    mask = paging.beside(home, sharding.agreed(solution.mask.to(home.device).contiguous(), weight))
+    own = sharding.local(weight) if home is weight else weight  # a view would stay on the device
+    kept = sharding.local_part(mask, weight).to(home.device)
     if solution.values is not None or solution.squares is not None:
         values = own if solution.values is None else sharding.local_part(solution.values.to(weight.device), weight)
-        undo.write(own, values.where(kept, 0))
+        undo.write(own, values.where(kept.to(values.device), 0))
     for key, bias in solution.bias.items():
         undo.write(structure.tensor_at(model, key), bias.to(weight.device))
     slots = [slot for slot in sharers[id(weight)] if not slot.is_blocked]

@@ -72,6 +72,7 @@ def estimates(
 
 def _costs(weight: Tensor, fit: Fit, sensitivity: Tensor) -> Tensor:
     """That of removing each weight alone, if the others of its row make up for it."""
+    sensitivity = sensitivity.to(weight.device)
     hessian = fit.damped()
     norms = hessian.diagonal().sqrt()
     hessian.div_(norms).div_(norms[:, None]).diagonal().add_(_DAMPING)

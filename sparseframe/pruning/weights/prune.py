@@ -11,6 +11,7 @@ from sparseframe.calibration.augmentation import Augmenter
 from sparseframe.calibration.batch_norm import NormStatistics, batch_norms
 from sparseframe.calibration.blocks import plainly
 from sparseframe.calibration.data import MAX_BATCHES, Data, prepare
+from sparseframe.calibration.devices import device_field, read_device, require_device, working_on
 from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import ConfigError, PatternError, TensorError, located, some, suggest
 from sparseframe.host.patterns import NM, Pattern, PatternLike, Patterns, Unstructured, each_pattern, parse_patterns
@@ -94,6 +95,7 @@ def prune(
     exclude: Globs = None,
     options: Mapping[str, Any] | None = None,
     algorithm_options: Mapping[str, Any] | None = None,
+    device: str | torch.device | None = None,
     distributed: bool = True,
     progress: Progress | None = None,
 ) -> PruneReport:
@@ -125,6 +127,7 @@ def prune(
     :param exclude: Glob patterns for layers to leave alone. It wins over `include`.
     :param options: The pruner's options.
     :param algorithm_options: The mask algorithm's options.
+    :param device: A device, such as "cuda" or "mps", to which one block at a time is moved for the work on `data`.
     :param distributed: Whether all ranks of a process group share the work. Each must then make this call.
     :param progress: A callback `progress(stage, done, total)`.
     :returns: A report with the `sparsity` of the pruned weights, the `model_sparsity`, and what happened to each of the
@@ -143,6 +146,7 @@ def prune(
         include=read_globs(include),
         exclude=read_globs(exclude),
         algorithm_options=algorithm_options,
+        device=read_device(device),
     )
     return step._run(model, data, StepContext(progress=progress or no_progress), distributed)
 
@@ -258,8 +262,11 @@ class Prune(Step):
     exclude: tuple[str, ...] | None = globs_field()
     options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
     algorithm_options: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+    device: str | None = device_field()
 
     def check(self, path: str) -> None:
+        with located(path):
+            require_device(self.device)
         with located(f"{path}.method"):
             pruner = default_registry().get(Pruner, self.method)
         with located(f"{path}.algorithm"):
@@ -295,7 +302,7 @@ class Prune(Step):
         return self.batches is not None
 
     def _run(self, model: nn.Module, data: object, context: StepContext, distributed: bool) -> PruneReport:
-        with one_by_one(model):
+        with one_by_one(model), working_on(self.device):
             return self._prune(model, data, context, distributed)
 
     def _prune(self, model: nn.Module, data: object, context: StepContext, distributed: bool) -> PruneReport:

@@ -110,8 +110,10 @@ def _harms(
     harms = torch.zeros(len(reached), dtype=torch.float64)
 
     def note(k: int, weight: Tensor) -> None:
-        slopes = reached[k].axes.ordered(changes.get(reached[k]).float() * weight.grad).flatten(1).sum(1)
-        harms[k] += float(slopes.double().square().sum())
+        slopes = (
+            reached[k].axes.ordered(changes.get(reached[k]).to(weight.device).float() * weight.grad).flatten(1).sum(1)
+        )
+        harms[k] += float(slopes.cpu().double().square().sum())
         weight.grad = None
 
     def measure() -> None:

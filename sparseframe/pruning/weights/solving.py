@@ -116,7 +116,7 @@ def _fitted(
     model: nn.Module, candidate: Candidate, pruner: BoundPruner, pattern: Pattern, fit: Fit, aim: Aim
 ) -> Solution:
     layer, name = candidate.module, candidate.slot.path
-    scales = row_scales(aim.emphasis.outputs[name])
+    scales = row_scales(aim.emphasis.outputs[name]).to(fit.mean.device)
     old = layer_types.as_matrix(layer).detach()
     scaled = layer_types.as_weight(layer, fit.weight(old.to(scales.dtype)) * scales)
     values, mask = pruner.prune(candidate, pattern, fit, scaled)

@@ -67,7 +67,7 @@ def _expand_words(builder: Any, masks: Any, words: Any, values: Any, target: Any
 
 
 @subroutine
-def _expand(masks: Bytes, values: Any, target: Floats, words: int) -> Any:
+def _expand(masks: Bytes, values: Any, target: Floats, words: Any) -> Any:
     """Returns where the next values start."""
     prefetch(masks, _BYTES_AHEAD // 4)
     for at in range(0, words, _LINE):

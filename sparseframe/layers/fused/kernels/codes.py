@@ -141,7 +141,7 @@ def from_matrices(builder: Any, sums: Any) -> Any:
     """Return the sums that `dot_matrices` has made, with one row for each of the four outputs."""
     halves = sums[: len(sums) // 2], sums[len(sums) // 2 :]
     orders = (0, 1, 4, 5), (2, 3, 6, 7)
-    return [shuffle(builder, *own[k : k + 2], o) for own in halves for o in orders for k in range(0, len(own), 2)]
+    return [shuffle(builder, own[k], own[k + 1], o) for own in halves for o in orders for k in range(0, len(own), 2)]
 
 
 @operation(lambda sums, offsets: sums)

@@ -21,6 +21,7 @@ from sparseframe.kernels import (
     integer_zeros,
     load,
     prefetch,
+    prefetch_far,
     repeat,
     retyped,
     store,
@@ -38,7 +39,6 @@ from sparseframe.layers.low_precision.strips.operations import (
     dot_picked_step,
     dot_step,
     peak_of,
-    prefetch_far,
     store_line_pairs,
     store_shorts,
 )

@@ -88,13 +88,6 @@ def store_line_pairs(builder: Any, target: Any, stride: Any, first: Any, second:
         registers.store(builder, strip, I64(number % _PARTS * LANES), [builder.bitcast(pair, _WORDS)])
 
 
-@operation(lambda *_: types.void)
-def prefetch_far(builder: Any, pointer: Any, offset: Any) -> None:
-    """`prefetch`, as far as the L2 cache. That can wait for more lines at once."""
-    address = builder.bitcast(builder.gep(pointer, [offset]), _I8.as_pointer())
-    registers.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
-
-
 @operation(lambda pointer: types.CPointer(types.int16))
 def as_shorts(builder: Any, pointer: Any) -> Any:
     """Return the address as a pointer to 16-bit integers."""
@@ -124,8 +117,8 @@ def _dot_step_in_bytes(builder: Any, sums: list[Any], weights: Any, codes: Any, 
     for row in range(len(sums) // _PARTS):
         shorts = _whole(builder, builder.bitcast(_row(builder, codes, stride, row), _I16.as_pointer()), I64(0), STEP)
         highs = builder.ashr(builder.add(shorts, shorts.type([128] * STEP)), shorts.type([8] * STEP))
-        both = (builder.trunc(each, _BYTES) for each in (highs, shorts))
-        planes.append([builder.bitcast(shuffle(builder, each, each, order), _WORDS) for each in both])
+        halves = (builder.trunc(each, _BYTES) for each in (highs, shorts))
+        planes.append([builder.bitcast(shuffle(builder, each, each, order), _WORDS) for each in halves])
     for part in range(_PARTS):
         words = (registers.load(builder, weights, I64(k * STRIP + part * LANES), LANES)[0] for k in range(bits // 2))
         quads = [builder.bitcast(each, _BYTES) for each in words]

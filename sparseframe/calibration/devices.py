@@ -1,0 +1,161 @@
+"""Runs a model's blocks on another device, one at a time. Between blocks, all values are where the model is."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from sparseframe.calibration.blocks import find_blocks, intercepted
+from sparseframe.errors import ConfigError, describe
+from sparseframe.host.records import READ
+from sparseframe.model.batch import tensors_in
+from sparseframe.model.packed import PackedModule
+from sparseframe.torch_private import tree_map_only, write_count
+
+
+class _Away(NamedTuple):
+    """A tensor whose memory is on the device, with the one that it has left, and its count of writes by then."""
+
+    tensor: Tensor
+    home: Tensor
+    writes: int | None
+
+
+class _Work(NamedTuple):
+    device: torch.device
+    away: dict[int, _Away]
+
+
+_work: ContextVar[_Work | None] = ContextVar("work", default=None)
+
+
+def read_device(device: Any) -> str | None:
+    """Its name. It need not be there."""
+    try:
+        return None if device is None else str(torch.device(device))
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f'expected a device, such as "cuda", "cuda:1" or "mps", found {device!r:.40}') from error
+
+
+def device_field() -> Any:
+    """A step's field `device`."""
+    return attrs.field(default=None, kw_only=True, converter=read_device, metadata={READ: read_device})
+
+
+def require_device(name: str | None) -> torch.device | None:
+    """With its number. Raises `ConfigError` unless it can compute."""
+    if name is None:
+        return None
+    try:
+        probe = torch.ones(1, device=name)
+        probe.cpu()
+    except Exception as error:  # each backend has its own
+        raise ConfigError(f'device: "{name}" cannot be used here: {describe(error)}') from error
+    return probe.device
+
+
+@contextmanager
+def working_on(name: str | None) -> Iterator[None]:
+    """Within it, the other contexts here have an effect. None leaves that as it is."""
+    device = require_device(name)
+    if device is None:
+        yield
+        return
+    token = _work.set(work := _Work(device, {}))
+    try:
+        yield
+    finally:
+        _work.reset(token)
+        _bring_back(work, list(work.away))  # an error may have left a generator within `resident`
+
+
+def is_working_elsewhere() -> bool:
+    work = _work.get()
+    return work is not None and work.device.type != "cpu"
+
+
+def home_of(tensor: Tensor) -> Tensor:
+    """The tensor, or if it is on the device for a while, the memory that it will return to."""
+    work = _work.get()
+    return work.away[id(tensor)].home if work and id(tensor) in work.away else tensor
+
+
+@contextmanager
+def resident(*blocks: nn.Module) -> Iterator[bool]:
+    """Their tensors are on the device, and stay the same objects. What is written to them or replaced comes back.
+
+    It gives whether any had to move.
+    """
+    work = _work.get()
+    if work is None:
+        yield False
+        return
+    moved = {key: tensor for key, tensor in _tensors(blocks).items() if tensor.device != work.device}
+    home = next((tensor.device for tensor in moved.values()), work.device)
+    try:
+        for key, tensor in moved.items():
+            work.away[key] = _Away(tensor, tensor.data, None if tensor.is_inference() else write_count(tensor))
+            _move(tensor, work.device)
+        yield bool(moved)
+    finally:
+        _bring_back(work, [key for key in moved if key in work.away])
+        for key, tensor in _tensors(blocks).items() if moved else ():
+            if key not in work.away:
+                _move(tensor, home)
+
+
+def on_device(model: nn.Module) -> AbstractContextManager[None]:
+    """Each call of a block runs there. So does one of another module that shares a weight with a resident block."""
+    work = _work.get()
+    if work is None:
+        return nullcontext()
+    blocks = find_blocks(model)
+    within = {module for block in blocks for module in block.modules()}
+    others = (module for module in model.modules() if within.isdisjoint(module.modules()))
+    sharing = [module for module in others if any(id(p) in work.away for p in module._parameters.values())]
+
+    def run(block: nn.Module, call: Any) -> Any:
+        if _is_packed(block):
+            return call()
+        home = next((tensor.device for tensor in tensors_in((call.args, call.keywords))), torch.device("cpu"))
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(work.device), (call.args, call.keywords))
+        with resident(block) as has_moved, _saved_on(home) if has_moved else nullcontext():
+            return tree_map_only(Tensor, lambda tensor: tensor.to(home), call.func(*args, **kwargs))
+
+    return intercepted([*blocks, *sharing], run)
+
+
+def _saved_on(home: torch.device) -> AbstractContextManager[Any]:
+    """What a backward pass needs of a block waits there. Weights go back to their own memory."""
+
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        return home_of(tensor).detach().to(home), tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1]))
+
+
+def _is_packed(block: nn.Module) -> bool:
+    """Our own kernels, on the CPU, are faster for it than torch's sparse ones."""
+    return any(isinstance(module, PackedModule) for module in block.modules())
+
+
+def _tensors(blocks: tuple[nn.Module, ...]) -> dict[int, Tensor]:
+    own = (block for block in blocks if not _is_packed(block))
+    return {id(tensor): tensor for block in own for tensor in (*block.parameters(), *block.buffers())}
+
+
+def _move(tensor: Tensor, device: torch.device) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.data.to(device)
+
+
+def _bring_back(work: _Work, keys: list[int]) -> None:
+    for tensor, home, writes in map(work.away.pop, keys):
+        with torch.inference_mode(tensor.is_inference()):
+            if writes is None or writes != write_count(tensor):
+                home.copy_(tensor.data)
+            tensor.data = home
