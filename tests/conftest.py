@@ -1,9 +1,12 @@
 import gc
+import os
 
 import pytest
 import torch
 
 import sparseframe as sf
+
+os.environ["SPARSEFRAME_PROBES"] = "0"  # no test may depend on a timing
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,8 @@ from numba.misc.appdirs import user_cache_dir
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-class KernelCache:
-    """Serves a Numba function as its cache. `name` must stand for all that the machine code depends on."""
+class CacheFile:
+    """`name` must stand for all that the content depends on. One of its folders lies beside the `source`."""
 
     def __init__(self, name: str, source: Path) -> None:
         folders = [Path(config.CACHE_DIR, "sparseframe")] if config.CACHE_DIR else []
@@ -29,20 +29,18 @@ class KernelCache:
         self._name = name
         self._paths = [folder / f"{name}.nbc" for folder in folders]
 
-    def load_overload(self, signature: object, context: Any) -> Any:
-        """The kernel from the first sound file, or None. An earlier folder that can be written to gets a copy."""
-        context.refresh()
+    def read(self) -> bytes | None:
+        """From the first sound file, or None. An earlier folder that can be written to gets a copy."""
         for position, path in enumerate(self._paths):
             content = self._read(path)
             if content is not None:
                 self._write(content, self._paths[:position])
                 _log("loaded from", path)
-                return CompileResult._rebuild(context, *pickle.loads(content))
+                return content
         return None
 
-    def save_overload(self, signature: object, compiled: Any) -> None:
-        if not compiled.library.has_dynamic_globals:  # such code holds addresses of this process
-            self._write(dumps(compiled._reduce()), self._paths)
+    def write(self, content: bytes) -> None:
+        self._write(content, self._paths)
 
     def _read(self, path: Path) -> bytes | None:
         try:
@@ -69,6 +67,19 @@ class KernelCache:
 
     def _checksum(self, content: bytes) -> bytes:
         return hashlib.sha256(self._name.encode() + content).digest()
+
+
+class KernelCache(CacheFile):
+    """Serves a Numba function as its cache."""
+
+    def load_overload(self, signature: object, context: Any) -> Any:
+        context.refresh()
+        content = self.read()
+        return None if content is None else CompileResult._rebuild(context, *pickle.loads(content))
+
+    def save_overload(self, signature: object, compiled: Any) -> None:
+        if not compiled.library.has_dynamic_globals:  # such code holds addresses of this process
+            self.write(dumps(compiled._reduce()))
 
 
 def _log(action: str, path: Path) -> None:

@@ -27,7 +27,7 @@ def made_up(kernel, precision, outputs, inputs):
     scales = scales if precision.weights == "int4" else scales.abs()
     weight = choice.RoundedWeight(codes, scales, precision, was_pruned=kernel == "picked")
     (own,) = (each for each in own_kernels(precision) if each.name == kernel)
-    option = choice.Option(layout=None, kernel=own, codes=codes, cycles=0)
+    option = choice.Option(layout=None, kernel=own, codes=codes, cycles=())
     layer = low_precision_stand_in(nn.Linear(inputs, outputs), weight, option, torch.float32)
     return layer, codes * scales.double()[:, torch.arange(inputs) // (precision.group_size or inputs)]
 

@@ -1,5 +1,6 @@
 """The kernels that can run a low-precision weight on this machine, with their estimated times."""
 
+import functools
 import statistics
 import warnings
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from sparseframe.errors import ConfigError, PatternError, PluginError, PluginWar
 from sparseframe.host.registry import default_registry
 from sparseframe.host.specs import LayoutHandler
 from sparseframe.layers.encoding import entries_of
-from sparseframe.layers.low_precision.prepared import Form, own_kernels
+from sparseframe.layers.low_precision import probes
+from sparseframe.layers.low_precision.prepared import Form, Prepared, own_kernels
 from sparseframe.layers.low_precision.strips.layouts import ColumnLayout, PickedLayout
 from sparseframe.layers.low_precision.strips.sizes import SKIPPING_ROWS
 from sparseframe.layers.precision import Precision, round_weight
@@ -24,6 +26,8 @@ from sparseframe.model.selection import is_pruned
 _USUAL_ROWS = (1, 4, 512)
 _USUAL_INTEGER_ROWS = (8, 512)
 _ROUNDING_CALL = 25_000  # cycles, and then one for each input
+_WORTH_A_PROBE = 3  # times the best estimate; the dense kernel always is, since AMX is faster than any estimate
+_CLEAR_GAIN = 1.2  # by which probes overrule the estimates; less may be noise
 _DENSEST = 0.8  # beyond which no sparse kernel is asked
 
 
@@ -57,12 +61,16 @@ class RoundedWeight:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Option:
-    """A kernel of some `layout`, or one of the host's own. `cycles` is the geometric mean over the row counts."""
+    """A kernel of some `layout`, or one of the host's own. It has estimated `cycles` for each row count."""
 
     layout: str | None
     kernel: NarrowLayout
     codes: Tensor
-    cycles: float
+    cycles: Sequence[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.cycles)
 
     @property
     def is_sparse(self) -> bool:
@@ -98,7 +106,13 @@ def options(weight: RoundedWeight, input_sparsity: float = 0) -> list[Option]:
         found += _own_options(weight, is_sparse, input_sparsity)
     if not found:
         raise refusals[0]
-    return sorted(found, key=lambda option: option.cycles)
+    found.sort(key=lambda option: option.mean)
+    near = [option for option in found if option.layout is None or option.mean < _WORTH_A_PROBE * found[0].mean]
+    if len(near) < 2 or not probes.can_probe(codes):
+        return found
+    kind = probes.kind_of(weight.count() / codes.shape.numel())
+    near.sort(key=lambda option: _probed(option, weight, kind) * (1 if option is found[0] else _CLEAR_GAIN))
+    return list(dict.fromkeys(near + found))
 
 
 def kernels(precision: Precision, layout: str | None) -> list[tuple[str, NarrowLayout]]:
@@ -139,4 +153,24 @@ def _option(layout: str | None, kernel: NarrowLayout, codes: Tensor, rows: Seque
         cycles = kernel.estimate(codes, rows)
     if kernel.precision.activations and not kernel.rounds_inputs:
         cycles = [own + _ROUNDING_CALL + count * codes.shape[1] for own, count in zip(cycles, rows, strict=True)]
-    return Option(layout=layout, kernel=kernel, codes=codes, cycles=statistics.geometric_mean(cycles))
+    return Option(layout=layout, kernel=kernel, codes=codes, cycles=cycles)
+
+
+def _probed(option: Option, weight: RoundedWeight, kind: int) -> float:
+    """The mean of its estimates, each times what such an estimate was worth. Only its ratio to another's counts."""
+
+    def worth(rows: int) -> float:
+        sample = probes.sample_of(entries_of(weight.codes))
+        own = _option(option.layout, option.kernel, sample, [rows])
+        outputs, groups = weight.precision.scales_shape(sample.shape)
+        form, tensors = own.packed(weight.scales[:outputs, :groups].contiguous())
+        return probes.seconds(Prepared(form, tensors), rows) / own.cycles[0]
+
+    def factor(rows: int) -> float:
+        key = option.name, weight.precision, kind, rows
+        return probes.remembered(key, functools.partial(worth, rows))
+
+    pairs = zip(option.cycles, weight.row_counts(), strict=True)
+    return statistics.geometric_mean(
+        own * (factor(probes.probed_rows(rows)) if rows >= probes.FEWEST_ROWS else 1) for own, rows in pairs
+    )
