@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch import nn
 
 import sparseframe as sf
 import tiny_models
@@ -133,3 +134,56 @@ def test_shared_blocks_experts_and_a_compressed_student(family):
     with simulated():
         report = sf.recover(model, dense, data, steps=4, device="mps")
     assert report.after <= report.before and not any(map(is_there, model.parameters()))
+
+
+class Wrapped(nn.Module):
+    """`function(model, x)` is the forward, and `step(layer, *arguments)` that of each of two blocks."""
+
+    class Block(nn.Module):
+        def __init__(self, step):
+            super().__init__()
+            self.layer, self.step = nn.Linear(8, 8), step
+
+        def forward(self, *arguments):
+            return self.step(self.layer, *arguments)
+
+    def __init__(self, function, step=lambda layer, x: layer(x)):
+        super().__init__()
+        self.blocks = nn.ModuleList(self.Block(step) for _ in range(2))
+        self.lstm = nn.LSTM(8, 8)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def packing(model, x):
+    return model.blocks[0](model.lstm(nn.utils.rnn.pack_padded_sequence(x, [4, 4, 3, 1]))[0].data)
+
+
+def in_place(model, x):
+    return model.blocks[1](model.blocks[0](y := x + 1) + y)
+
+
+@pytest.mark.parametrize("arguments", [(packing,), (in_place, lambda layer, x: layer(x.relu_()))])
+def test_packed_sequences_and_writes_to_an_argument(arguments):
+    dense, data = Wrapped(*arguments), torch.randn(4, 4, 4, 8).unbind()
+    expected = recovered(copy.deepcopy(dense), data)
+    with simulated():
+        found = recovered(dense, data, device="mps")
+    assert (found.before, found.after) == pytest.approx((expected.before, expected.after), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            (lambda model, x: model.blocks[0](x, []), lambda layer, x, seen: seen.append(x) or layer(x)),
+            "changes a list",
+        ),
+        ((lambda model, x: model.blocks[0](x) @ model.blocks[0].layer.weight,), "only in its forward"),
+    ],
+)
+def test_what_cannot_go_block_by_block_is_refused(arguments, message):
+    with simulated(), pytest.raises(sf.ConfigError, match=message):
+        recovered(Wrapped(*arguments), torch.randn(4, 4, 8).unbind(), device="mps")

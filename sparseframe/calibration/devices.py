@@ -1,20 +1,24 @@
 """Runs a model's blocks on another device, one at a time. Between blocks, all values are where the model is."""
 
+import functools
+import operator
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from sparseframe.calibration.blocks import find_blocks, intercepted
 from sparseframe.errors import ConfigError, describe
 from sparseframe.host.records import READ
 from sparseframe.model.batch import tensors_in
 from sparseframe.model.packed import PackedModule
-from sparseframe.torch_private import tree_map_only, write_count
+from sparseframe.torch_private import tree_flatten, tree_map_only, write_count
 
 
 class _Away(NamedTuple):
@@ -51,6 +55,8 @@ def require_device(name: str | None) -> torch.device | None:
     if name is None:
         return None
     try:
+        if name == "cuda" and not torch.cuda.current_device():  # each of torchrun's ranks takes its own
+            name = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
         probe = torch.ones(1, device=name)
         probe.cpu()
     except Exception as error:  # each backend has its own
@@ -68,6 +74,11 @@ def working_on(name: str | None) -> Iterator[None]:
     token = _work.set(work := _Work(device, {}))
     try:
         yield
+    except ConfigError as error:
+        if "device" not in str(error.__cause__):
+            raise
+        advice = "A block must get its tensors as arguments, and its weights must be used only in its forward"
+        raise ConfigError(f'device: on "{name}", {error}. {advice}; else move the whole model there') from error
     finally:
         _work.reset(token)
         _bring_back(work, list(work.away))  # an error may have left a generator within `resident`
@@ -94,7 +105,8 @@ def resident(*blocks: nn.Module) -> Iterator[bool]:
     if work is None:
         yield False
         return
-    moved = {key: tensor for key, tensor in _tensors(blocks).items() if tensor.device != work.device}
+    earlier = _tensors(blocks)
+    moved = {key: tensor for key, tensor in earlier.items() if tensor.device != work.device}
     home = next((tensor.device for tensor in moved.values()), work.device)
     try:
         for key, tensor in moved.items():
@@ -104,7 +116,7 @@ def resident(*blocks: nn.Module) -> Iterator[bool]:
     finally:
         _bring_back(work, [key for key in moved if key in work.away])
         for key, tensor in _tensors(blocks).items() if moved else ():
-            if key not in work.away:
+            if key not in earlier:
                 _move(tensor, home)
 
 
@@ -118,15 +130,41 @@ def on_device(model: nn.Module) -> AbstractContextManager[None]:
     others = (module for module in model.modules() if within.isdisjoint(module.modules()))
     sharing = [module for module in others if any(id(p) in work.away for p in module._parameters.values())]
 
-    def run(block: nn.Module, call: Any) -> Any:
-        if _is_packed(block):
-            return call()
-        home = next((tensor.device for tensor in tensors_in((call.args, call.keywords))), torch.device("cpu"))
-        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(work.device), (call.args, call.keywords))
-        with resident(block) as has_moved, _saved_on(home) if has_moved else nullcontext():
-            return tree_map_only(Tensor, lambda tensor: tensor.to(home), call.func(*args, **kwargs))
+    return intercepted([*blocks, *sharing], functools.partial(_run, work.device))
 
-    return intercepted([*blocks, *sharing], run)
+
+def _run(device: torch.device, block: nn.Module, call: Any) -> Any:
+    given = call.args, call.keywords
+    home = next((tensor.device for tensor in tensors_in(given)), torch.device("cpu"))
+    if _is_packed(block) or home == device:
+        return call()
+    args, kwargs = moved = _on(device, given)
+    leaves, nesting = tree_flatten(moved)
+    writes = [write_count(tensor) for tensor in tensors_in(moved)]
+    with ExitStack() as stack:
+        if stack.enter_context(resident(block)):
+            stack.enter_context(_saved_on(home))
+        if any(isinstance(module, nn.RNNBase) for module in block.modules()):
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward pass in eval mode
+        output = _on(home, call.func(*args, **kwargs))
+    now, its_nesting = tree_flatten(moved)
+    if its_nesting != nesting or any(map(operator.is_not, now, leaves)):
+        raise ConfigError(
+            f"device: {type(block).__name__} changes a list or a dict that it is given; move the whole model"
+        )
+    for original, copy, count in zip(tensors_in(given), tensors_in(moved), writes, strict=False):
+        if copy is not original and write_count(copy) != count:
+            original.copy_(copy)
+    return output
+
+
+def _on(device: torch.device, value: Any) -> Any:
+    """A packed sequence keeps its sizes on the CPU."""
+    if isinstance(value, PackedSequence):
+        return value.to(device)
+    if type(value) is tuple:
+        return tuple(_on(device, part) for part in value)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
 
 def _saved_on(home: torch.device) -> AbstractContextManager[Any]:

@@ -241,14 +241,30 @@ def test_half_precision_2_of_4_on_sparse_tensor_cores(dtype):
     assert isinstance(layer._prepared._semi_structured._weight, torch.sparse.SparseSemiStructuredTensor)
 
 
-@pytest.mark.parametrize("how", ["plainly", "autocast", "compiled"])
-@torch.no_grad()
-def test_sparse_tensor_cores_get_each_call_and_pack_a_weight_once(how, monkeypatch):
-    """A dense matrix on the CPU stands in for torch's form."""
-    packed = []
+@pytest.fixture
+def packed(monkeypatch):
+    """The weights for sparse tensor cores. A dense matrix on the CPU stands in for torch's form."""
+    found = []
     monkeypatch.setattr("sparseframe.layers.sparse.fallbacks._is_on_cuda", lambda values: True)
     monkeypatch.setattr("sparseframe.layers.sparse.fallbacks._has_cores", lambda device: True)
-    monkeypatch.setattr(torch.sparse, "to_sparse_semi_structured", lambda matrix: packed.append(matrix) or matrix)
+    monkeypatch.setattr(torch.sparse, "to_sparse_semi_structured", lambda matrix: found.append(matrix) or matrix)
+    return found
+
+
+def test_sparse_tensor_cores_follow_a_fused_optimizer(packed):
+    layer = sf.SparseLinear.from_dense(pruned_linear(64, 128, "2:4").bfloat16(), "nm")
+    optimizer, x = torch.optim.AdamW(layer.parameters(), 0.1, fused=True), torch.randn(3, 128).bfloat16()
+    for is_frozen in False, False, True:
+        layer(x).square().sum().backward()
+        layer(x)
+        optimizer.step()
+        assert torch.equal(layer.requires_grad_(not is_frozen)(x), layer.to_dense()(x))
+    assert packed
+
+
+@pytest.mark.parametrize("how", ["plainly", "autocast", "compiled"])
+@torch.no_grad()
+def test_sparse_tensor_cores_get_each_call_and_pack_a_weight_once(how, packed):
     dtype = torch.float32 if how == "autocast" else torch.bfloat16
     dense, x = pruned_linear(64, 128, "2:4").to(dtype), torch.randn(3, 5, 128, dtype=dtype)
     layer = sf.SparseLinear.from_dense(dense, "nm")

@@ -110,7 +110,7 @@ def options(weight: RoundedWeight, input_sparsity: float = 0) -> list[Option]:
     near = [option for option in found if option.layout is None or option.mean < _WORTH_A_PROBE * found[0].mean]
     if len(near) < 2 or not probes.can_probe(codes):
         return found
-    kind = probes.kind_of(weight.count() / codes.shape.numel())
+    kind = probes.kind_of(codes.shape, weight.count())
     near.sort(key=lambda option: _probed(option, weight, kind) * (1 if option is found[0] else _CLEAR_GAIN))
     return list(dict.fromkeys(near + found))
 
@@ -156,7 +156,7 @@ def _option(layout: str | None, kernel: NarrowLayout, codes: Tensor, rows: Seque
     return Option(layout=layout, kernel=kernel, codes=codes, cycles=cycles)
 
 
-def _probed(option: Option, weight: RoundedWeight, kind: int) -> float:
+def _probed(option: Option, weight: RoundedWeight, kind: object) -> float:
     """The mean of its estimates, each times what such an estimate was worth. Only its ratio to another's counts."""
 
     def worth(rows: int) -> float:

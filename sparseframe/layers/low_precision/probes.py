@@ -46,9 +46,9 @@ def probed_rows(rows: int) -> int:
     return FEWEST_ROWS if rows * rows < FEWEST_ROWS * _MANY_ROWS else _MANY_ROWS
 
 
-def kind_of(density: float) -> int:
-    """Weights of about the same density share their probes."""
-    return round(math.log2(density + 1e-9) - 0.25)
+def kind_of(shape: torch.Size, count: int) -> tuple[int, ...]:
+    """Weights share their probes if their samples have about the same shape, and they about the same density."""
+    return *(min(size, _SIDE).bit_length() for size in shape), round(math.log2(max(1, count) / shape.numel()) - 0.25)
 
 
 def seconds(weight: Prepared, rows: int) -> float:

@@ -124,6 +124,7 @@ class Checked:
     def value_gradient(self, grad: Tensor, x: Tensor, values: Tensor) -> Tensor:
         """The entries of `grad.T @ x` at the stored positions. Of `values`, only the shape and kind are used."""
         self._check_alike(values, gradient=grad, input=x)
+        self._semi_structured.note_training()
         if grad.shape[:-1] != x.shape[:-1]:
             raise TensorError(f"a gradient of shape {list(grad.shape)} does not go with an input of {list(x.shape)}")
         if grad.dtype in _HALVES:
@@ -140,6 +141,7 @@ class Checked:
     def gradients(self, grad: Tensor, x: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """`input_gradient` and `value_gradient`, in one pass where the layout can."""
         self._check_alike(values, gradient=grad, input=x)
+        self._semi_structured.note_training()
         if grad.dtype in _HALVES:
             of_input, of_values = self.gradients(grad.float(), x.float(), values.float())
             return of_input.to(grad.dtype), of_values.to(grad.dtype)

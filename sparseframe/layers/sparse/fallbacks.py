@@ -45,21 +45,29 @@ def is_for_tensor_cores(values: Tensor, shape: tuple[int, int]) -> bool:
 
 
 class SemiStructured:
-    """torch's form of a weight. It holds the values, so it is made anew after each write that torch counts."""
+    """torch's form of a weight. It holds the values, so it is made anew after each write that torch counts.
+
+    A fused optimizer's writes are not counted. So once it is trained, it is made for each call until it is frozen.
+    """
 
     def __init__(self) -> None:
+        self._is_trained = False
         self._memory: Tensor | None = None  # which keeps other values from getting its address
         self._state: object = None
         self._weight: Tensor | None = None
 
+    def note_training(self) -> None:
+        self._is_trained, self._state = True, None
+
     def weight(self, values: Tensor, dtype: torch.dtype, dense: Callable[[], Tensor]) -> Tensor | None:
         """None if the weight is not 2:4, or the GPU has no such cores."""
         state = fingerprint([values]), dtype
-        if state != self._state:
+        may_go_stale = self._is_trained and values.requires_grad
+        if may_go_stale or state != self._state:
             matrix = dense().to(dtype) if _has_cores(values.device) else None
             fits = matrix is not None and bool((matrix.view(-1, 4).count_nonzero(1) <= 2).all())
             self._weight = torch.sparse.to_sparse_semi_structured(matrix) if fits else None  # type: ignore[arg-type]
-            self._memory, self._state = values.detach(), state
+            self._memory, self._state = values.detach(), None if may_go_stale else state
         return self._weight
 
 
