@@ -45,6 +45,7 @@ class Kernel:
         """
         self._argument_count = len(inspect.signature(body).parameters) - 2
         self._compiled = compile_kernel(body)
+        self._worker()  # so that a warm-up leaves nothing to compile
 
     def job(
         self, tasks: int, threads: int, scratch_floats: int, last_arguments: Sequence[int] = ()
@@ -62,7 +63,7 @@ class Kernel:
         varying = self._argument_count - len(last_arguments)
         needed = stride * threads
         runtime = openmp.RUNTIME
-        worker = _compile_worker(self._argument_count, runtime.argument if runtime else 0).address
+        worker = self._worker().address
         blank = array("q", (0, 0, threads, tasks, self._compiled.address, stride, 0, *[0] * varying, *last_arguments))
         fill = struct.Struct(f"{1 + varying}q").pack_into
         work = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(worker)
@@ -84,6 +85,9 @@ class Kernel:
 
         run.kernel = self  # type: ignore[attr-defined]  # the machine code lives only as long as its owner
         return run
+
+    def _worker(self) -> Any:
+        return _compile_worker(self._argument_count, openmp.RUNTIME.argument if openmp.RUNTIME else 0)
 
 
 class Launch(NamedTuple):

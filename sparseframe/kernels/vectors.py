@@ -98,7 +98,7 @@ def prefetch(builder: Any, pointer: Any, offset: Any) -> None:
 
 @operation(lambda *_: types.void)
 def prefetch_far(builder: Any, pointer: Any, offset: Any) -> None:
-    """`prefetch`, as far as the L2 cache. That can wait for more lines at once."""
+    """Start fetching the line of `pointer[offset]` into the L2 cache, which can wait for more lines at once."""
     _prefetch(builder, pointer, offset, locality=2)
 
 

@@ -162,7 +162,7 @@ def _probed(option: Option, weight: RoundedWeight, kind: object) -> float:
     def worth(rows: int) -> float:
         sample = probes.sample_of(entries_of(weight.codes))
         own = _option(option.layout, option.kernel, sample, [rows])
-        outputs, groups = weight.precision.scales_shape(sample.shape)
+        outputs, groups = weight.precision.scales_shape((sample.shape[0], sample.shape[1]))
         form, tensors = own.packed(weight.scales[:outputs, :groups].contiguous())
         return probes.seconds(Prepared(form, tensors), rows) / own.cycles[0]
 
