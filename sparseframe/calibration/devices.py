@@ -161,7 +161,7 @@ def _run(device: torch.device, block: nn.Module, call: Any) -> Any:
 def _on(device: torch.device, value: Any) -> Any:
     """A packed sequence keeps its sizes on the CPU."""
     if isinstance(value, PackedSequence):
-        return value.to(device=device)
+        return value.to(device)  # type: ignore[arg-type]
     if type(value) is tuple:
         return tuple(_on(device, part) for part in value)
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
