@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from sparseframe.kernels import Kernel
 
 OUTPUT_TILE_FLOATS = 48 * 1024  # stays in a 256 KiB L2 cache
-_CYCLES_PER_THREAD = 15_000  # less work than this does not pay for waking a thread
 _CYCLES_PER_PASS = 7_000  # Python's part of a launch
 _CYCLES_PER_INPUT = 1  # to move it into a tile
 _CYCLES_PER_OUTPUT = 2  # to move it out of a tile
@@ -78,26 +77,24 @@ def prepare_matmul(
     units = -(-outputs // unit)
 
     @functools.lru_cache(64)
-    def plan(size: int, most_threads: int) -> list[tuple[Callable[..., None], int, int]]:
-        """Return a job for each pass, with the bytes of x and of y that come before its rows."""
+    def passes(size: int) -> list[tuple[int, int, int]]:
+        return [(*one, int(costs.pass_cycles(*one))) for one in costs.passes(size // outputs)]
+
+    @functools.lru_cache(128)
+    def job(height: int, rows: int, threads: int) -> Callable[..., None]:
         addresses = [index if isinstance(index, int) else index.data_ptr() for index in indices]
-        jobs = []
-        done = 0
-        for height, rows in costs.passes(size // outputs):
-            threads = max(1, min(most_threads, int(costs.pass_cycles(height, rows)) // _CYCLES_PER_THREAD))
-            tiles = -(-rows // height)
-            fewest = -(-units * unit * height // output_tile_floats)
-            span = -(-units // min(units, balanced_parts(fewest, tiles, threads))) * unit
-            scratch = scratch_floats(inputs, height, span)
-            arguments = (rows, span, inputs, outputs, *addresses)
-            job = kernel(height).job(tiles * -(-outputs // span), threads, scratch, arguments)
-            jobs.append((job, 4 * done * inputs, 4 * done * outputs))
-            done += rows
-        return jobs
+        tiles = -(-rows // height)
+        fewest = -(-units * unit * height // output_tile_floats)
+        span = -(-units // min(units, balanced_parts(fewest, tiles, threads))) * unit
+        arguments = (rows, span, inputs, outputs, *addresses)
+        return kernel(height).job(tiles * -(-outputs // span), threads, scratch_floats(inputs, height, span), arguments)
 
     def forward(x: Tensor, values: Tensor, bias: Tensor, y: Tensor) -> None:
-        for run, x_skip, y_skip in plan(y.numel(), thread_count()):
-            run(x.data_ptr() + x_skip, y.data_ptr() + y_skip, values.data_ptr(), bias.data_ptr())
+        done = 0  # bytes of each column
+        for height, rows, cycles in passes(y.numel()):
+            run = job(height, rows, thread_count(cycles))
+            run(x.data_ptr() + done * inputs, y.data_ptr() + done * outputs, values.data_ptr(), bias.data_ptr())
+            done += 4 * rows
 
     return forward
 

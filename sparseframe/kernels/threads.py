@@ -29,6 +29,9 @@ from sparseframe.kernels.waiting import take_number
 # The threads share an array of int64: these fields, then the kernel's own arguments.
 _NEXT_TASK, _NEXT_WORKER, _WORKERS, _TASKS, _FUNCTION, _SCRATCH_BYTES, _SCRATCH, _ARGUMENTS = range(8)
 
+_CYCLES_TO_WAKE = 30_000  # less work than this does not pay for waking the team
+_CYCLES_PER_THREAD = 1_500  # at least, once it is awake
+
 
 class Kernel:
     """A compiled `body(task, scratch, ...)`, to be run once for each task number.
@@ -126,9 +129,14 @@ def _run_in_pool(work: Callable[[], None], threads: int) -> None:
                 wait(helpers)
 
 
-def thread_count() -> int:
-    """Return the threads that a kernel may use, which is torch's count."""
-    return torch.get_num_threads()
+def thread_count(cycles: int = 2**62) -> int:
+    """Return the threads that a kernel may use, which is torch's count unless the job is small.
+
+    :param cycles: About how long the job takes on one thread.
+    """
+    if cycles < _CYCLES_TO_WAKE and _recorder.launches is None:  # a recorded job runs on threads that are awake
+        return 1
+    return min(torch.get_num_threads(), cycles // _CYCLES_PER_THREAD or 1)
 
 
 class Scratch(threading.local):

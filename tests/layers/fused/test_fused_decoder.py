@@ -13,6 +13,7 @@ import tiny_models
 from layers.fused.blocks import assert_close, padding, pair, stirred
 from sparseframe.layers.fused.decoder import matmuls, program, recognition
 from sparseframe.layers.fused.fusing import unfuse
+from sparseframe_layouts.csr import WINDOW
 
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 SIZE = tiny_models.SIZE | TOKENS | {"intermediate_size": 44, "initializer_range": 0.2}
@@ -155,6 +156,29 @@ def test_each_kind_of_layer_gives_what_it_does_by_itself(pattern, settings, repl
     assert len(replays) == 6
     assert sorted(errors)[len(errors) * 3 // 4] < 1e-5  # a last bit may decide how an input is rounded
     assert max(errors) < (0.05 if "activations" in settings else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "settings"),
+    [
+        ("10%", {"weights": "int8"}),
+        ("10%", {"weights": "int4"}),
+        ("2:4", {"layout": "nm"}),
+        ("2:4", {"weights": "int8", "activations": "int8", "layout": "nm"}),
+        ("80%", {"layout": "csr"}),
+    ],
+)
+def test_sixteen_threads_share_each_matmul_of_one_token(pattern, settings, threads, monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "head_dim": 64, "num_hidden_layers": 1}
+    _, model, _ = pair(built(**sizes, num_attention_heads=16, num_key_value_heads=16), pattern, **settings)
+    token, made, replay = torch.tensor([[3]]), [], program.Replay
+    expected = model(token).logits
+    monkeypatch.setattr(program, "Replay", lambda stages, count: made.extend(stages) or replay(stages, count))
+    threads(16)
+    assert_close(model(token).logits, expected)
+    tasks = sorted(sum(launch.tasks for launch in stage) for stage in made)
+    fewest = 1024 // WINDOW if settings.get("layout") == "csr" else 16
+    assert tasks[-3] >= 16 and tasks[-5] >= fewest  # four stages of matmuls, and attention
 
 
 def layered_copy(model):
