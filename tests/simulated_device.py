@@ -1,5 +1,6 @@
 """A stand-in for an Apple GPU. Its tensors are ordinary ones with a marked storage, under a real device's rules."""
 
+import gc
 import weakref
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -77,6 +78,11 @@ class Device(TorchDispatchMode):
         self.most_weights = 0
         self._watched = watched
 
+    def held(self):
+        """The bytes that are there now."""
+        gc.collect()
+        return sum(storage.nbytes() for storage in _there)
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if func is aten.copy_.default:
@@ -99,7 +105,7 @@ class Device(TorchDispatchMode):
 
 
 @contextmanager
-def simulated(watched=()):
+def simulated(watched=(), free=2**40):
     def numpy(tensor, real=Tensor.numpy, **options):
         if is_there(tensor):
             raise TypeError("NumPy cannot read this device")
@@ -117,5 +123,6 @@ def simulated(watched=()):
     with ExitStack() as stack:
         for name, value in attributes.items():
             stack.enter_context(mock.patch.object(Tensor, name, value))
+        stack.enter_context(mock.patch.object(torch.accelerator, "get_memory_info", lambda device: (free, 2**40)))
         stack.enter_context(_Factories())
         yield stack.enter_context(Device(list(watched)))

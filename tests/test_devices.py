@@ -11,6 +11,7 @@ import sparseframe as sf
 import tiny_models
 from convolutional_models import resnet, with_statistics
 from simulated_device import is_there, simulated
+from sparseframe.calibration.devices import on_device, working_on
 from support import mlp, snapshot
 
 GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -78,6 +79,30 @@ def test_one_block_is_there_at_a_time():
     assert seen.most_weights == sum(each.numel() for each in model.bert.encoder.layer[0].parameters())
 
 
+@pytest.mark.parametrize("free", [2**40, 2**10])
+@pytest.mark.parametrize("family", ["gpt2", "resnet"])
+def test_distillation_takes_all_blocks_only_if_they_fit(family, free):
+    dense, data = MODELS[family]()
+    sf.prune(model := copy.deepcopy(dense.eval()), "2:4")
+    options = {"steps": 4, "reconstruction": 0}
+    expected = sf.recover(copy.deepcopy(model), dense, data, **options)
+    idle = []
+    with simulated(free=free) as seen:
+        found = sf.recover(model, dense, data, device="mps", progress=lambda *_: idle.append(seen.held()), **options)
+    assert found.after == pytest.approx(expected.after, rel=1e-3) and found.after < found.before
+    assert ("one block at a time" in str(found)) == (max(idle) <= 4) == (free == 2**10)  # the loss may stay
+
+
+def test_a_backward_pass_takes_frozen_weights_from_their_own_memory():
+    model = Wrapped(lambda model, x: model.blocks[0](x)).requires_grad_(False)
+    x, weight = torch.randn(3, 8, requires_grad=True), model.blocks[0].layer.weight
+    with simulated(), working_on("mps"), on_device(model):
+        total = model(x).sum()
+        weight.data.fill_(1)
+        total.backward()
+    assert (x.grad == 8).all()
+
+
 def test_an_error_leaves_the_model_as_it_was():
     def interrupt(stage, done, total):
         if stage == "prune" and done == 2:
@@ -124,14 +149,15 @@ def test_a_model_that_is_there_whole_needs_no_float64(family, work):
         assert all(map(is_there, model.parameters()))
 
 
+@pytest.mark.parametrize("free", [2**40, 0])
 @pytest.mark.parametrize("family", ["t5", "albert", "mixtral", "llama"])
-def test_shared_blocks_experts_and_a_compressed_student(family):
+def test_shared_blocks_experts_and_a_compressed_student(family, free):
     dense = getattr(tiny_models, family)()
     model, data = copy.deepcopy(dense), tiny_models.batches(dense)
     with simulated():
         sf.prune(model, "2:4", "admm", data, device="mps")
     sf.compress(model, layout="nm", include="*.0.*")
-    with simulated():
+    with simulated(free=free):
         report = sf.recover(model, dense, data, steps=4, device="mps")
     assert report.after <= report.before and not any(map(is_there, model.parameters()))
 
@@ -165,11 +191,12 @@ def in_place(model, x):
     return model.blocks[1](model.blocks[0](y := x + 1) + y)
 
 
+@pytest.mark.parametrize("free", [2**40, 0])
 @pytest.mark.parametrize("arguments", [(packing,), (in_place, lambda layer, x: layer(x.relu_()))])
-def test_packed_sequences_and_writes_to_an_argument(arguments):
+def test_packed_sequences_and_writes_to_an_argument(arguments, free):
     dense, data = Wrapped(*arguments), torch.randn(4, 4, 4, 8).unbind()
     expected = recovered(copy.deepcopy(dense), data)
-    with simulated():
+    with simulated(free=free):
         found = recovered(dense, data, device="mps")
     assert (found.before, found.after) == pytest.approx((expected.before, expected.after), rel=1e-3)
 

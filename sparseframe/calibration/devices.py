@@ -18,7 +18,7 @@ from sparseframe.errors import ConfigError, describe
 from sparseframe.host.records import READ
 from sparseframe.model.batch import tensors_in
 from sparseframe.model.packed import PackedModule
-from sparseframe.torch_private import tree_flatten, tree_map_only, write_count
+from sparseframe.torch_private import base_of, tree_flatten, tree_map_only, write_count
 
 
 class _Away(NamedTuple):
@@ -95,6 +95,17 @@ def home_of(tensor: Tensor) -> Tensor:
     return work.away[id(tensor)].home if work and id(tensor) in work.away else tensor
 
 
+def has_room(size: int) -> bool:
+    """Whether so many bytes are free there. A device that cannot tell has none."""
+    work = _work.get()
+    if work is None or work.device.type == "cpu":
+        return True
+    try:
+        return size <= torch.accelerator.get_memory_info(work.device)[0]
+    except (RuntimeError, ValueError):
+        return False
+
+
 @contextmanager
 def resident(*blocks: nn.Module) -> Iterator[bool]:
     """Their tensors are on the device, and stay the same objects. What is written to them or replaced comes back.
@@ -142,7 +153,7 @@ def _run(device: torch.device, block: nn.Module, call: Any) -> Any:
     leaves, nesting = tree_flatten(moved)
     writes = [write_count(tensor) for tensor in tensors_in(moved)]
     with ExitStack() as stack:
-        if stack.enter_context(resident(block)):
+        if stack.enter_context(_trained_on(device, block)) | stack.enter_context(resident(block)):
             stack.enter_context(_saved_on(home))
         if any(isinstance(module, nn.RNNBase) for module in block.modules()):
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward pass in eval mode
@@ -167,10 +178,28 @@ def _on(device: torch.device, value: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
 
+@contextmanager
+def _trained_on(device: torch.device, block: nn.Module) -> Iterator[bool]:
+    """Copies stand in for parameters that need gradients, so that those come home. It gives whether there are any."""
+    trained = {p for p in block.parameters() if p.requires_grad and p.device != device and torch.is_grad_enabled()}
+    copies = {p: p.to(device) for p in trained}
+    slots = [(m._parameters, name, p) for m in block.modules() for name, p in m._parameters.items() if p in trained]
+    try:
+        for table, name, parameter in slots:
+            table[name] = copies[parameter]  # type: ignore[assignment]
+        yield bool(slots)
+    finally:
+        for table, name, parameter in slots:
+            table[name] = parameter
+
+
 def _saved_on(home: torch.device) -> AbstractContextManager[Any]:
-    """What a backward pass needs of a block waits there. Weights go back to their own memory."""
+    """What a backward pass needs of a block waits there. Frozen weights go back to their own memory."""
 
     def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        base = base_of(tensor)
+        if base is not None and base.dim() == 2 and tensor.is_set_to(base.T):  # as a linear layer saves its weight
+            return home_of(base).detach().T.to(home), tensor.device
         return home_of(tensor).detach().to(home), tensor.device
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparseframe.calibration.blocks import find_blocks, is_layer, main_tensor
 from sparseframe.calibration.comparison import mean_error, relative_error
-from sparseframe.calibration.devices import on_device, resident
+from sparseframe.calibration.devices import has_room, on_device, resident
 from sparseframe.calibration.fisher import Objective
 from sparseframe.errors import ConfigError
 from sparseframe.model.batch import Batch, explained
@@ -27,6 +27,7 @@ ENTRY = "distillation"
 SAVE_SECONDS = 120.0
 
 _RATE = 0.002
+_COPIES_IN_TRAINING = 3  # of a weight: its gradient, and Adam's two means
 _KEPT_FOR_A_BATCH, _KEPT_IN_ALL = 2**26, 2**32  # bytes of the teacher's outputs, kept for later passes
 
 See = Callable[[str, Tensor], object]
@@ -36,7 +37,12 @@ Targets = tuple[tuple[Tensor, ...], dict[str, list[Tensor]]]
 
 def distil(run: Run, saved: Entry | None, deadline: float) -> int:
     """Returns the count of steps. The journal gets the state now and then, and the result."""
-    with resident(*find_blocks(run.student.model), *find_blocks(run.teacher)):
+    blocks = nn.ModuleList([*find_blocks(run.student.model), *find_blocks(run.teacher)])
+    size = sum(p.nbytes for p in (*blocks.parameters(), *_COPIES_IN_TRAINING * [*run.student.trained.values()]))
+    fits = has_room(2 * size)  # the other half is for a batch
+    if not fits:
+        run.notes.append("The device had no room for both models, so distillation moved one block at a time.")
+    with resident(*blocks) if fits else nullcontext():
         return _distil(run, saved, deadline)
 
 

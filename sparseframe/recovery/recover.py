@@ -137,8 +137,8 @@ def recover(
     :param loss: `loss(output, teacher_output, batch)` returns the scalar that the second phase minimises. The batch has
         `args`, `kwargs` and `labels`. The default is the distance from the teacher's output.
     :param folder: Where to save progress. The same call goes on from there.
-    :param device: A device, such as "cuda" or "mps". One block at a time is moved there for reconstruction, and for
-        distillation all blocks of both models.
+    :param device: A device, such as "cuda" or "mps". One block at a time is moved there. For distillation all of them
+        are, if they fit.
     :param distributed: Whether all ranks of a process group share the work. Each must then make this call.
     :param progress: A callback `progress(stage, done, total)`.
     :returns: A report with the distance from the teacher `before` and `after`, and the `steps` taken.
