@@ -1,6 +1,6 @@
 """Describes the public interface as a flat table, through public names alone.
 
-released_interface.json is what this gave for the last release. For a new release, add its rows, and change none.
+released_interface.json is what this gave for the last release. For a new release, add its rows and parameters.
 """
 
 import enum
