@@ -28,7 +28,8 @@ def smoothed_squares(statistics: sf.Statistics, smoothing: float) -> Tensor:
         return squares
     is_seen = squares > 0
     seen = squares.where(is_seen, torch.nan)
-    typical = seen.minimum(seen.nanquantile(1 - _OUTLIERS, dim=1, keepdim=True)).nanmean(1, keepdim=True)
+    cap = seen.cpu().nanquantile(1 - _OUTLIERS, dim=1, keepdim=True)  # ranks in float64, which some devices lack
+    typical = seen.minimum(cap.to(seen.device)).nanmean(1, keepdim=True)
     median = kurtosis.where(is_seen, torch.nan).nanmedian(1, keepdim=True).values
     rarity = (torch.maximum(median / _LAYER_KURTOSIS, kurtosis / _INPUT_KURTOSIS) - 1).clamp(0, 1)
     return squares + (smoothing * rarity * typical).nan_to_num(0)
