@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 import sparseframe as sf
 from harness import against, print_machine, print_table
@@ -29,19 +29,28 @@ def batches(kind):
     return (uniform * ROWS).long() if kind == "uniform" else torch.randperm(ROWS)[(ROWS**uniform).long() - 1]
 
 
-def speeds(dense, ours, mean, theirs, bits, indices):
+class Model(nn.Module):
+    def __init__(self, bags):
+        super().__init__()
+        self.bags = bags
+
+    def forward(self, indices, offsets):
+        return self.bags(indices, offsets)
+
+
+def speeds(dense, ours, mean, graph, placed, theirs, bits, indices):
     lookup, offsets = getattr(torch.ops.quantized, f"{PEERS[bits]}_rowwise_offsets"), torch.arange(BAGS) * LENGTH
     calls = {
         "ours": ours,
         "mean": mean,
+        "graph": graph,
         "float": dense,
         "torch": functools.partial(lookup, theirs),
-        "torch on our table": functools.partial(lookup, ours.weight_quantized.rows),
+        "torch on our table": functools.partial(lookup, placed.weight_quantized.rows),
     }
     expected = calls["torch"](indices[0], offsets)
-    torch.testing.assert_close(
-        (ours(indices[0], offsets), LENGTH * mean(indices[0], offsets)), (expected,) * 2, atol=1e-3, rtol=0
-    )
+    for call, factor in (ours, 1), (mean, LENGTH), (graph, 1):
+        torch.testing.assert_close(factor * call(indices[0], offsets), expected, atol=1e-3, rtol=0)
     coming = itertools.cycle(indices)  # no call finds the rows of the one before in the cache
     seconds = median_seconds(
         {name: lambda call=call: call(next(coming), offsets) for name, call in calls.items()}, 1.5, 15
@@ -50,6 +59,7 @@ def speeds(dense, ours, mean, theirs, bits, indices):
     return [
         f"{1e3 * seconds['ours']:.2f}",
         against(ratios["torch"], 1.0),
+        against(ratios["torch"] / ratios["graph"], 1.0),
         f"{ratios['torch on our table']:.2f}",
         against(ratios["float"], 1.2),
         against(ratios["mean"], 1.1, at_most=True),
@@ -61,16 +71,17 @@ def lookups():
     for width in 64, 128:
         dense = nn.EmbeddingBag(ROWS, width, mode="sum")
         for bits in PEERS:
-            ours, theirs = (
-                sf.quantize(copy.deepcopy(dense), bits=bits).model,
-                getattr(torch.ops.quantized, f"{PEERS[bits]}_prepack")(dense.weight),
-            )
+            # Contenders that shared a table would fill the cache for each other.
+            ours, mean, placed = (sf.quantize(copy.deepcopy(dense), bits=bits).model for _ in range(3))
+            theirs = getattr(torch.ops.quantized, f"{PEERS[bits]}_prepack")(dense.weight)
             assert torch.equal(ours.weight_quantized.rows, theirs)
-            (mean := copy.copy(ours)).mode = "mean"
+            mean.mode = "mean"
+            graph = sf.quantize(fx.symbolic_trace(Model(dense)), bits=bits).model
             for kind, threads in itertools.product(("uniform", "skewed"), (1, 2)):
                 torch.set_num_threads(threads)
-                table.append([width, bits, kind, threads, *speeds(dense, ours, mean, theirs, bits, batches(kind))])
-    header = ["width", "bits", "indices", "threads", "ms", "over torch's", "the same on our table", "over float"]
+                cells = speeds(dense, ours, mean, graph, placed, theirs, bits, batches(kind))
+                table.append([width, bits, kind, threads, *cells])
+    header = ["width", "bits", "indices", "threads", "ms", "over torch's", "as a graph", "on our table", "over float"]
     print_table([*header, "time of mean"], table)
 
 

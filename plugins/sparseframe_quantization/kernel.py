@@ -1,7 +1,9 @@
 """Bags of quantized rows. The time goes into waiting for rows, so they are prefetched, across the ends of bags.
 
 A bag's sums stay in registers, for a whole row or for a tile of a wide one. Codes that share a byte are kept in
-separate registers until the bag is stored. Each task first checks its own indices and offsets.
+separate registers until the bag is stored. Indices and offsets are checked as they are used.
+
+The rows' biases are summed apart, which leaves one multiply-add for each register of a row.
 """
 
 import functools
@@ -20,7 +22,9 @@ from sparseframe_quantization.rows import code_bytes, row_bytes
 _WIDEST = 256  # values; a wider row is summed in tiles
 _TILE = 128  # values
 _AHEAD = 32  # rows
+_RUN = 64  # rows whose biases are summed apart; over many more, the sums would grow and lose digits
 _VALUES_PER_TASK = 2**18
+_TASKS_PER_THREAD = 8  # at most, since nothing prefetches a task's first rows
 _PRUNED = 2**32 - 1  # the mapping's -1, read without a sign
 
 
@@ -35,10 +39,12 @@ def run(bags: Bags, y: Tensor) -> bool:
     )
     bag_count, width = y.shape
     count = bags.indices.numel()
-    tasks = max(1, min(bag_count, (count + bag_count) * max(width, 64) // _VALUES_PER_TASK))
+    threads = sk.thread_count()
+    values = (count + bag_count) * max(width, 64)
+    tasks = max(1, min(bag_count, values // _VALUES_PER_TASK, _TASKS_PER_THREAD * threads))
     per_task = -(-bag_count // tasks)
     features = bags.weights is not None, bags.mapping is not None, bags.padding_idx is not None
-    job = _job(bags.bits, width, MODES[bags.mode], features, -(-bag_count // per_task), sk.thread_count())
+    job = _job(bags.bits, width, MODES[bags.mode], features, -(-bag_count // per_task), threads)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, y)]
     offset_count = 0 if bags.offsets is None else bags.offsets.shape[0]
     sizes = count, bag_count, per_task, offset_count, bags.row_count, *bags.rows.shape
@@ -62,14 +68,6 @@ def _start(offsets: Offsets, offset_count: int, bag: int, bags: int, count: int)
     if not offset_count:
         return bag * (count // bags)
     return offsets[bag] if bag < offset_count else count
-
-
-@sk.subroutine
-def _are_below(indices: Offsets, count: int, row_count: int) -> bool:
-    largest = uint64(0)
-    for k in range(count):
-        largest = max(largest, uint64(indices[k]))
-    return count == 0 or largest < uint64(row_count)
 
 
 @functools.cache
@@ -109,8 +107,7 @@ def _kernel(
         own = range(task * per_task, min(bags, (task + 1) * per_task))
         end = _start(offsets, offset_count, own.start, bags, count)
         last = _start(offsets, offset_count, own.stop, bags, count)
-        is_valid = 0 <= end <= last <= count and (task > 0 or end == 0)
-        if not (is_valid and _are_below(advance(indices, end), last - end, row_count)):
+        if not (0 <= end <= last <= count and (task > 0 or end == 0)):
             failed[0] = 1
             return
         scratch[lanes] = -math.inf if is_max else 0
@@ -124,10 +121,10 @@ def _kernel(
                 first = 0 if known_codes else min(wanted, (codes + 3) // 4 * 4 - tile)  # the last tile overlaps
                 total = spread(load(scratch, lanes, 1), lanes)
                 members = end - start
-                k = start
-                while k < end:
-                    ahead = _AHEAD if k < count - 2 * _AHEAD else 0
-                    stop = min(end, count - 2 * _AHEAD) if ahead else end
+                for k in range(start, end, _RUN):
+                    stop = min(k + _RUN, end)
+                    ahead = min(_AHEAD, (count - stop) // 2)
+                    biases = zeros(1)
                     for position in range(k, stop):
                         later = indices[position + ahead]
                         if is_pruned:
@@ -139,6 +136,9 @@ def _kernel(
                         sk.prefetch_far(rows, later * stride + stride - 1)
 
                         index = indices[position]
+                        if uint64(index) >= uint64(row_count):
+                            failed[0] = 1
+                            return
                         if has_padding and index == padding:
                             members -= 1
                             continue
@@ -158,14 +158,15 @@ def _kernel(
                             scale = sk.load_half(row, codes)
                             bias = sk.load_half(row, codes + 2)
                         values = sk.load_codes(row, first, tile, bits)
-                        values = sk.fma(values, spread(scale, lanes), spread(bias, lanes))
                         if is_max:
-                            total = sk.maximum(total, values)
-                        elif is_weighted:
-                            total = sk.fma(values, spread(load(weights, position, 1), lanes), total)
-                        else:
-                            total = sk.add(total, values)
-                    k = stop
+                            total = sk.maximum(total, sk.fma(values, spread(scale, lanes), spread(bias, lanes)))
+                            continue
+                        if is_weighted:
+                            scale = sk.times(scale, load(weights, position, 1))
+                            bias = sk.times(bias, load(weights, position, 1))
+                        total = sk.fma(values, spread(scale, lanes), total)
+                        biases = sk.add(biases, bias)
+                    total = sk.add(total, spread(biases, lanes))
 
                 scratch[0] = 1 / members if is_mean and members else 1
                 factor = spread(load(scratch, 0, 1), lanes)

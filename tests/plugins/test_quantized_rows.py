@@ -206,6 +206,14 @@ def test_many_bags_are_the_same_on_any_number_of_threads(threads):
         layer(indices, offsets)
 
 
+@every_width
+def test_a_long_bag_keeps_its_digits_wherever_it_stands(bits):
+    layer, indices = bag(torch.randn(20_000, 16), bits, mode="sum"), torch.arange(20_000)
+    first, last = layer(indices.expand(2, -1))
+    assert torch.equal(first, last)
+    torch.testing.assert_close(first.double(), layer.weight.double().sum(0), atol=5e-3, rtol=0)
+
+
 def test_packing_takes_no_copy_of_the_table():
     weight = torch.randn(40_000, 64)
     with LargestTensor() as largest:
