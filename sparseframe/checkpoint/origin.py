@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from sparseframe.checkpoint.manifest import TransformersModel
 from sparseframe.checkpoint.rebuilding import check_settings
@@ -97,7 +98,8 @@ def _computes_nothing(*modules: nn.Module | None) -> bool:
 def _is_same_kind(module: nn.Module, other: nn.Module) -> bool:
     holds_packed = any(isinstance(child, PackedModule) for child in module.children())  # a rewrite may swap its class
     is_linear = layers.is_plain_linear(module) and layers.is_plain_linear(other)
-    return type(module) is type(other) or is_linear or (holds_packed and isinstance(module, type(other)))
+    is_same_class = type_before_parametrizations(module) is type_before_parametrizations(other)
+    return is_same_class or is_linear or (holds_packed and isinstance(module, type(other)))
 
 
 def _adapts_to_inputs(module: nn.Module) -> bool:

@@ -62,7 +62,7 @@ def from_pretrained(
     Runs no remote code, invents no weights, and takes no codes for weights. With more bytes than `paged_above`, its
     weights are paged.
     """
-    with explained(f'cannot load "{name}"'), quiet(), _only_reading(), _paging(paged_above):
+    with explained(f'cannot load "{name}"'), quiet(), _only_reading(), _local_attention(), _paging(paged_above):
         config = _config(name, commit)
         if config.model_type == "timm_wrapper":
             require("timm", "a model of timm")
@@ -88,6 +88,13 @@ def from_pretrained(
 def _only_reading() -> AbstractContextManager[object]:
     """transformers would fetch compiled kernels for some quantized models, and ask the Hub to convert pickled ones."""
     return mock.patch.dict(os.environ, USE_HUB_KERNELS="NO", DISABLE_SAFETENSORS_CONVERSION="1")
+
+
+def _local_attention() -> AbstractContextManager[object]:
+    """The modules of GPT-Neo and Bark would ask the Hub for flash attention as they are imported, maybe as a part."""
+    library = require("transformers.modeling_flash_attention_utils", "a Hugging Face model")
+    is_installed = library.is_flash_attn_available
+    return mock.patch.object(library, "is_flash_attn_available", lambda **_: is_installed())
 
 
 @contextmanager
@@ -221,8 +228,11 @@ def empty_model(folder: Path, class_name: str, attention: str | None) -> nn.Modu
 def empty_of(cls: Any, config: Any, folder: Path, attention: str | None, *args: Any, **kwargs: Any) -> Any:
     """As `empty_model`. `folder` may hold its settings for generation, and the other arguments are its own."""
     vars(config).pop(_WEIGHTS_KEY, None)
-    with _parameters_on_meta(), torch.random.fork_rng(devices=[]):
-        if attention:
+    with _local_attention(), _parameters_on_meta(), torch.random.fork_rng(devices=[]):
+        if attention == "sdpa":  # which is each part's default if it has it, and an error to ask of another
+            config._attn_implementation = None
+            config._attn_implementation = {"": attention}
+        elif attention:
             config._attn_implementation = attention
         model = cls(config, *args, **kwargs) if args else cls._from_config(config, **kwargs)
     if model.can_generate() and (folder / "generation_config.json").is_file():
@@ -288,7 +298,8 @@ def _config(name: str, commit: str | None = None) -> Any:
 
 def model_class(name: str) -> Any:
     transformers = _transformers()
-    found = getattr(transformers, name, None) if name.isidentifier() and name[0].isupper() else None
+    with _local_attention():
+        found = getattr(transformers, name, None) if name.isidentifier() and not name.islower() else None
     if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):
         raise ConfigError(
             f'transformers has no model class "{name}", and sparseframe runs no code that comes with a model'

@@ -216,6 +216,30 @@ def test_a_model_that_changes_itself_as_it_runs_is_still_rebuilt(tmp_path):
     assert torch.equal(logits(sf.load(tmp_path)), expected)
 
 
+def speech_model():
+    """Its positions are a convolution with a parametrization, for which torch makes up a class each time."""
+    convolutions = {"conv_dim": [8], "conv_stride": [20], "conv_kernel": [20], "num_conv_pos_embeddings": 16}
+    config = hf.Wav2Vec2Config(**tiny_models.SIZE, **convolutions, intermediate_size=48)
+    return hf.Wav2Vec2ForCTC(config), torch.randn(2, 200)
+
+
+def detector():
+    """It has SDPA, and its backbone has not."""
+    backbone = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_features=["stage2"])
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+    config = hf.DetrConfig(backbone_config=backbone, d_model=32, num_queries=4, **sizes)
+    return hf.DetrForObjectDetection(config), torch.randn(2, 3, 32, 32)
+
+
+@pytest.mark.parametrize("build", [speech_model, detector])
+@torch.no_grad()
+def test_a_model_with_unusual_parts_is_rebuilt(build, tmp_path):
+    model, x = build()
+    expected = model.eval()(x).logits
+    sf.save(model, tmp_path)
+    assert torch.equal(sf.load(tmp_path)(x).logits, expected)
+
+
 def test_saving_only_adapters_is_never_taken_for_saving_the_model(tmp_path):
     wrapped = peft.get_peft_model(tiny_models.llama(), peft.LoraConfig(target_modules=["q_proj"]))
     sparse(wrapped)
