@@ -17,7 +17,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", torch: "torch==2.13.0" }
-          - { python: "3.15", torch: "torch" }
+          - { python: "3.14", torch: "torch" }
     env:
       TORCH: ${{ matrix.torch }}
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
